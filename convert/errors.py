@@ -1,0 +1,2 @@
+class CheckpointError(Exception):
+    """A checkpoint cannot be read. The message gives the cause and the remedy."""

@@ -1,0 +1,22 @@
+"""Speculative decoding in JAX: the target's own output, sooner."""
+
+from jspec.drafters import DraftContext, Drafter, Observation, Proposal
+from jspec.errors import JspecError, RequestError, SetupError
+from jspec.llm import LLM
+from jspec.outputs import CompletionOutput, RequestOutput
+from jspec.sampling_params import SamplingParams
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "DraftContext",
+    "Drafter",
+    "JspecError",
+    "Observation",
+    "Proposal",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SetupError",
+]

@@ -1,0 +1,99 @@
+"""The arguments of `LLM`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from jspec.config.options import FRACTION, Keys, at_least, check_fields, field_names, option
+from jspec.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
+from jspec.errors import SetupError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = option(None, "a Hugging Face name or a folder")
+    tokenizer: str | None = option(None, "take the tokenizer from this name or folder instead")
+    skip_tokenizer_init: bool = option(False, "work in token ids, with no tokenizer")
+    revision: str | None = option(None, "the model's branch, tag or commit")
+    download_dir: str | None = option(None, "where downloads go (default: Hugging Face's cache)")
+    trust_remote_code: bool = option(False, "let a checkpoint run its own tokenizer code")
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto", "which weight files to read; dummy makes random weights from the config"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "precision of weights and caches (auto: the checkpoint's)"
+    )
+    seed: int | None = option(0, "seeds the requests that have no seed of their own")
+    max_model_len: int | Literal["auto"] | None = option(
+        None, "most tokens in a sequence (default: the model's limit, or what fits)", at_least(2)
+    )
+    max_num_seqs: int | None = option(
+        None, "most sequences at once (default: 256, or 32 on a CPU)", at_least(1)
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "most prompt tokens in one pass (default: 8192, or 512 on a CPU)", at_least(1)
+    )
+    block_size: int = option(16, "tokens in a cache page", at_least(1))
+    num_gpu_blocks_override: int | None = option(
+        None, "pages in the cache (default: as many as fit and can be used)", at_least(1)
+    )
+    gpu_memory_utilization: float = option(0.9, "share of the device's memory to use", FRACTION)
+    kernels: Literal["auto", "pallas", "reference", "interpret"] = option(
+        "auto", "GPU kernels, plain jnp, or the GPU kernels interpreted (slow, for debugging)"
+    )
+    disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
+    speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> Self:
+        """Check the keywords of `LLM`, and report everything wrong with them at once."""
+        keys, problems = ENGINE_KEYS.sort(given)
+        keywords = {key: keys.pop(key) for key in SPECULATIVE_KEYWORDS if key in keys}
+        try:
+            if speculative := gather_keys(keys.pop("speculative_config", None), keywords):
+                keys["speculative_config"] = SpeculativeConfig.from_keys(speculative)
+        except SetupError as error:
+            problems += error.args
+
+        keys = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
+        if "dtype" in keys:  # A name, or a dtype of JAX, NumPy or torch.
+            name = str(getattr(keys["dtype"], "__name__", keys["dtype"])).removeprefix("torch.")
+            keys["dtype"] = _DTYPE_ALIASES.get(name, name)
+        if keys.get("max_model_len") == -1:
+            keys["max_model_len"] = "auto"
+        config = cls(**keys)
+        if problems := problems + list(check_fields(config)):
+            raise SetupError(*problems)
+        return config
+
+
+ENGINE_KEYS = Keys(
+    "LLM",
+    honoured=field_names(EngineConfig) | set(SPECULATIVE_KEYWORDS),
+    meaningless=frozenset(
+        """compilation_config disable_custom_all_reduce disable_logprobs_during_spec_decoding
+        enable_chunked_prefill enforce_eager max_seq_len_to_capture num_lookahead_slots
+        safetensors_load_strategy speculative_disable_mqa_scorer swap_space
+        use_v2_block_manager""".split()
+    ),
+    unsupported={
+        "tensor_parallel_size": (1,),
+        "pipeline_parallel_size": (1,),
+        "data_parallel_size": (1,),
+        "enable_expert_parallel": (False,),
+        "distributed_executor_backend": ("mp", "uni"),
+        "enable_prefix_caching": (False,),
+        "kv_cache_dtype": ("auto",),
+        "quantization": (),
+        "tokenizer_mode": ("auto",),
+        "tokenizer_revision": (),
+        "cpu_offload_gb": (0,),
+        "enable_lora": (False,),
+        "hf_overrides": (),
+        "typical_acceptance_sampler_posterior_threshold": (),
+        "typical_acceptance_sampler_posterior_alpha": (),
+    },
+)

@@ -1,0 +1,150 @@
+"""`speculative_config`, and the separate keywords that stand for its keys."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from jspec.config.options import Keys, at_least, between, check_fields, field_names, option
+from jspec.drafters import Drafter
+from jspec.errors import SetupError
+
+# Keyword of `LLM` -> key of `speculative_config`. All but the first three are from vLLM 0.7.
+SPECULATIVE_KEYWORDS = {
+    "spec_model": "model",
+    "spec_method": "method",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_model_quantization": "quantization",
+    "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
+    "speculative_disable_by_batch_size": "disable_by_batch_size",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "spec_decoding_acceptance_method": "rejection_sample_method",
+}
+_NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
+_DEFAULT_NGRAM = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    model: str | Drafter | None = option(None, "a draft model's name or folder, or a Drafter")
+    method: Literal["draft_model", "ngram"] | None = option(None, "inferred from model if unset")
+    num_speculative_tokens: int = option(None, "drafts per round", between(1, 32))
+    revision: str | None = option(None, "the draft model's branch, tag or commit")
+    max_model_len: int | None = option(None, "longest sequence to draft for", at_least(1))
+    prompt_lookup_min: int | None = option(None, "shortest n-gram to match", between(1, 64))
+    prompt_lookup_max: int | None = option(None, "longest n-gram to match", between(1, 64))
+    draft_sample_method: Literal["probabilistic", "greedy"] = option(
+        "probabilistic", "whether the drafter samples for requests that do"
+    )
+    rejection_sample_method: Literal["block", "standard"] = option(
+        "block", "how unseeded samples are verified: as a block, or token by token"
+    )
+
+    @property
+    def ngram_range(self) -> tuple[int, int]:
+        shortest, longest = self.prompt_lookup_min, self.prompt_lookup_max
+        return shortest or longest or _DEFAULT_NGRAM, longest or shortest or _DEFAULT_NGRAM
+
+    @classmethod
+    def from_keys(cls, given: Mapping[str, Any]) -> Self:
+        keys, problems = _KEYS.sort(given)
+        keys = {key: value for key, value in keys.items() if value is not None}
+        if isinstance(keys.get("model"), os.PathLike):
+            keys["model"] = os.fspath(keys["model"])
+        if keys.get("model") in _NGRAM_NAMES:
+            keys.setdefault("method", keys.pop("model"))
+        if keys.get("method") in _NGRAM_NAMES:
+            keys["method"] = "ngram"
+        elif isinstance(keys.get("model"), str):
+            keys.setdefault("method", "draft_model")
+
+        if "num_speculative_tokens" not in keys:
+            if not problems:  # Otherwise it is probably there, misspelt.
+                problems.append("Speculation needs num_speculative_tokens. Add it; 4 is typical.")
+            keys["num_speculative_tokens"] = 1
+        config = cls(**keys)
+        problems += list(check_fields(config)) or config._conflicts()
+        if problems:
+            raise SetupError(*problems)
+        return config
+
+    def _conflicts(self) -> list[str]:
+        if self.method == "ngram" and self.model is not None:
+            return [f"Method 'ngram' uses no model, but {self.model!r:.80} is named. Drop one."]
+        if self.method != "ngram" and self.model is None:
+            return ["Speculation needs a drafter. Name a draft model, or set method to 'ngram'."]
+        if self.method and isinstance(self.model, Drafter):
+            return ["A Drafter is its own method. Leave method out."]
+        if self.ngram_range[0] > self.ngram_range[1]:
+            return ["prompt_lookup_min is above prompt_lookup_max. Lower it."]
+        return [
+            f"{key} applies only to method {method!r}. Leave it out."
+            for method, keys in _METHOD_KEYS.items()
+            for key in keys
+            if self.method != method and getattr(self, key) is not None
+        ]
+
+
+def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge `speculative_config`, a mapping or its JSON, with the keywords that were given."""
+    if isinstance(config, str):
+        try:
+            config = json.loads(config)
+        except ValueError as error:
+            raise SetupError(
+                f"speculative_config is not valid JSON ({error}). Write it like "
+                """'{"model": "NAME", "num_speculative_tokens": 4}'."""
+            ) from error
+    if not isinstance(config, Mapping | None):
+        raise SetupError(f"speculative_config is {config!r:.80}, but must be a dict.")
+
+    keys = dict(config or {})
+    for keyword, value in keywords.items():
+        if value is None:
+            continue
+        key = SPECULATIVE_KEYWORDS[keyword]
+        value = "standard" if value == "rejection_sampler" else value
+        if keys.setdefault(key, value) != value:
+            raise SetupError(f"{keyword}={value!r} contradicts {key}={keys[key]!r}. Give one.")
+    if keywords.get("ngram_prompt_lookup_max"):
+        keys.setdefault("prompt_lookup_min", 1)  # That keyword's own default.
+    return keys
+
+
+_METHOD_KEYS = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "draft_model": ("revision", "max_model_len"),
+}
+_KEYS = Keys(
+    "speculative_config",
+    honoured=field_names(SpeculativeConfig),
+    meaningless=frozenset(
+        """attention_backend code_revision disable_logprobs disable_mqa_scorer
+        disable_padded_drafter_batch draft_enable_eplb enforce_eager moe_backend
+        parallel_drafting use_local_argmax_reduction""".split()
+    ),
+    unsupported={
+        "adaptive": (False,),
+        "draft_tensor_parallel_size": (1,),
+        "draft_decode_context_parallel_size": (1,),
+        "kv_cache_dtype": ("auto",),
+        "enable_adaptive_verification": (False,),
+        "prefill_context_kv_only": (False,),
+        **dict.fromkeys(
+            """disable_by_batch_size draft_lm_head_quantization draft_load_config
+            dspark_draft_topk fly_entropy_threshold fly_entropy_top_k fly_window_size
+            index_share_for_mtp_iteration num_speculative_tokens_per_batch_size quantization
+            speculator_options subfolder suffix_decoding_corpus_tokens
+            suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
+            suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
+            synthetic_acceptance_length synthetic_acceptance_rates tensor_parallel_size
+            xpress_topc""".split(),
+            (),
+        ),
+    },
+)

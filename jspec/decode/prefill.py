@@ -1,0 +1,46 @@
+"""Prefill: run the target and the drafter over tokens that are already known.
+
+Prompts are cut into pieces of one fixed width, a piece to a row. Each layer caches every row before
+it attends, so pieces of one prompt can share a pass, and prompts of any lengths pack tightly.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jspec.decode.logprobs import Logprobs, logprobs_of
+from jspec.decode.state import Settings, State, read_history
+from jspec.drafters import Drafter, Observation
+from jspec.layers import Block
+from jspec.models import Model
+
+
+class Pieces(NamedTuple):
+    slots: Int[Array, " rows"]
+    starts: Int[Array, " rows"]
+    counts: Int[Array, " rows"]
+    page_table: Int[Array, "rows max_pages"]
+
+
+def prefill(
+    target: Model, drafter: Drafter, state: State, pieces: Pieces, *, width: int, settings: Settings
+) -> tuple[State, Logprobs | None]:
+    """Cache the pieces. The log-probabilities, if asked for, are of each position's next token."""
+    positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]
+    known = read_history(state.history, pieces.slots, positions)
+    tokens, next_tokens = known[:, :-1], known[:, 1:]
+    block = Block(tokens, pieces.starts, pieces.counts, pieces.page_table, settings.kernels)
+    output = target(block, state.cache, drafter.taps)
+    drafter_state = drafter.observe(
+        state.drafter,
+        Observation(target, pieces.slots, block, next_tokens, output.hidden, output.taps, False),
+    )
+    state = State(state.history, output.cache, drafter_state)
+    if not settings.logprobs:
+        return state, None
+    # Row by row, since logits for a whole pass could outgrow the weights.
+    return state, lax.map(
+        lambda row: logprobs_of(row[0], target.logits(row[1])), (next_tokens, output.hidden)
+    )

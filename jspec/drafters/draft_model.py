@@ -1,0 +1,53 @@
+"""A smaller language model with the target's tokenizer, run token by token."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
+from jspec.layers import CacheLayout
+from jspec.models import Model
+
+
+class DraftModel(Drafter):
+    """Its state is the model's cache. It stops drafting for sequences past `max_length`."""
+
+    def __init__(self, model: Model, max_length: int) -> None:
+        self.model = model
+        self.max_length = max_length
+
+    def init_state(self, layout: CacheLayout) -> PyTree:
+        return self.model.init_cache(layout)
+
+    def observe(self, state: PyTree, seen: Observation) -> PyTree:
+        if seen.proposed:
+            return state  # Cached while drafting.
+        counts = jnp.clip(self.max_length - seen.block.starts, 0, seen.block.counts)
+        return self.model(replace(seen.block, counts=counts), state).cache
+
+    def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
+        """Every step runs the two newest tokens.
+
+        The first step has to: when all drafts are accepted, the last was never run. Doing the same
+        in the others reads no more weights, and keeps a single copy of the model in the program.
+        """
+        limits = jnp.clip(self.max_length + 1 - context.lengths, 0, context.limits)
+        rows = jnp.arange(len(limits))
+
+        def draft(carry: tuple[Array, Array, PyTree], step: Array) -> tuple[PyTree, Array | None]:
+            pair, drafts, cache = carry
+            length = context.lengths + step
+            count = jnp.minimum(length, 2)  # One, for a prompt of a single token.
+            tokens = jnp.where(pair < 0, pair[:, 1:], pair)
+            block = context.block(tokens, length - count, jnp.where(step < limits, count, 0))
+            hidden, _, cache = self.model(block, cache)
+            token, probs = context.sample(self.model.logits(hidden[rows, count - 1]), drafts, step)
+            return (jnp.stack([pair[:, 1], token], 1), drafts.at[:, step].set(token), cache), probs
+
+        drafts = jnp.zeros((len(rows), context.num_drafts), jnp.int32)
+        (_, drafts, state), probs = lax.scan(
+            draft, (context.last_tokens(2), drafts, state), jnp.arange(context.num_drafts)
+        )
+        return Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1)), state

@@ -1,0 +1,88 @@
+"""The requests of one call. Several jobs can be open at once, and share the engine's batches."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+
+import numpy as np
+
+from jspec.console import logger
+from jspec.engine.engine import Engine
+from jspec.engine.request import Request, make_sequences
+from jspec.engine.sequence import Sequence
+from jspec.errors import RequestError
+from jspec.outputs import Speculation
+from jspec.prompts import Prompt
+from jspec.sampling_params import SamplingParams
+
+
+class Job:
+    def __init__(
+        self,
+        engine: Engine,
+        inputs: Iterable[tuple[Callable[[], Prompt], SamplingParams]],
+        entropy: np.random.Generator,
+    ) -> None:
+        """A request that cannot run fails alone. If none can run, the first one's error is raised."""
+        self._engine = engine
+        self.requests: list[Request] = []
+        errors = []
+        for index, (read, params) in enumerate(inputs):
+            prompt = Prompt(None, [])
+            try:
+                prompt = read()
+                sequences = make_sequences(prompt, params, engine.plan, entropy)
+            except RequestError as error:
+                errors.append((index, error))
+                sequences = [Sequence(tokens=[], prompt_length=0, max_length=0)]
+                sequences[0].fail(str(error))
+            self.requests.append(Request(str(index), prompt, sequences))
+        if errors and len(errors) == len(self.requests):
+            raise errors[0][1]
+        if errors:
+            logger.warning("%d of the prompts cannot run. Prompt %d: %s", len(errors), *errors[0])
+        self._owners = {s: request for request in self.requests for s in request.sequences}
+        self._began = self._clock()
+        self.generated = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._owners)
+
+    def run(
+        self, *, streamed: bool, show_progress: bool
+    ) -> Generator[dict[Request, list[Sequence]], None, None]:
+        """Step until all is finished, yielding what changed. Leaving early cancels the rest."""
+        news = {sequence: None for sequence in self._owners if sequence.finished}
+        unfinished = dict.fromkeys(self._owners, 0)  # With the tokens counted so far.
+        for sequence in unfinished:
+            sequence.news, sequence.streamed = news, streamed
+        try:
+            self._engine.add(sequence for sequence in self._owners if not sequence.finished)
+            while unfinished:
+                if not news:
+                    self._engine.step(show_progress=show_progress)
+                changed = defaultdict(list)
+                for sequence in list(news):
+                    del news[sequence]
+                    if sequence in unfinished:
+                        changed[self._owners[sequence]].append(sequence)
+                        self.generated += sequence.generated - unfinished.pop(sequence)
+                        if not sequence.finished:
+                            unfinished[sequence] = sequence.generated
+                yield changed
+        finally:
+            self._engine.cancel(unfinished)
+
+    def summary(self) -> str:
+        """Speed since the job began, prefill included and compilation left out."""
+        total = sum((sequence.speculation for sequence in self._owners), Speculation())
+        seconds = self._clock() - self._began
+        accepted = f", {total.accepted} of {total.drafted} drafts accepted" if total.drafted else ""
+        return (
+            f"{self.generated} tokens in {seconds:.1f} s: {self.generated / seconds:.1f} tokens/s, "
+            f"{total.tokens_per_round:.2f} tokens per round{accepted}"
+        )
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._engine.runner.compile_seconds

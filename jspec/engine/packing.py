@@ -1,0 +1,107 @@
+"""Sequences as the padded arrays that the device programs take."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jspec.decode.prefill import Pieces
+from jspec.decode.state import (
+    MAX_BIASED_TOKENS,
+    MAX_STOP_TOKENS,
+    Adjustments,
+    Randomness,
+    Rows,
+    Settings,
+)
+from jspec.engine.scheduler import Piece
+from jspec.engine.sequence import Sequence
+
+
+def bucket(count: int, limit: int) -> int:
+    """Row counts are rounded up to a power of two, so that few programs are compiled."""
+    return min(1 << (count - 1).bit_length(), limit)
+
+
+def settings_for(sequences: list[Sequence], base: Settings) -> Settings:
+    """Switch on the costly features that some sequence uses."""
+    options = [sequence.params for sequence in sequences]
+    return replace(
+        base,
+        sampled=any(p.temperature for p in options),
+        adjusted=any(
+            p.repetition_penalty != 1
+            or p.frequency_penalty
+            or p.presence_penalty
+            or p.logit_bias
+            or p.min_tokens
+            for p in options
+        ),
+        logprobs=any(p.logprobs is not None for p in options),
+    )
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Pads to `rows` rows. Padding is finished, greedy, unadjusted and in no slot."""
+
+    rows: int
+    num_slots: int
+    max_pages: int
+
+    def pieces(self, pieces: list[Piece]) -> Pieces:
+        return Pieces(
+            slots=self._column((piece.sequence.slot for piece in pieces), self.num_slots),
+            starts=self._column((piece.start for piece in pieces), 0),
+            counts=self._column((piece.size for piece in pieces), 0),
+            page_table=self._table((piece.sequence.pages for piece in pieces), self.max_pages, 0),
+        )
+
+    def burst(self, sequences: list[Sequence], settings: Settings) -> Rows:
+        return Rows(
+            slots=self._column((s.slot for s in sequences), self.num_slots),
+            lengths=self._column((len(s.tokens) for s in sequences), 1),
+            max_lengths=self._column((s.max_length for s in sequences), 1),
+            page_table=self._table((s.pages for s in sequences), self.max_pages, 0),
+            stop_tokens=self._table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
+            randomness=self._randomness(sequences) if settings.sampled else None,
+            adjustments=self._adjustments(sequences) if settings.adjusted else None,
+        )
+
+    def _randomness(self, sequences: list[Sequence]) -> Randomness:
+        options = [s.params for s in sequences]
+        return Randomness(
+            temperature=self._column((p.temperature for p in options), 0.0),
+            top_k=self._column((min(p.top_k, 2**30) if p.temperature else 0 for p in options), 0),
+            top_p=self._column((p.top_p if p.temperature else 1 for p in options), 1.0),
+            min_p=self._column((p.min_p for p in options), 0.0),
+            keys=self._table((s.key for s in sequences), 2, np.uint32(0)),
+            seeded=self._column((p.seed is not None for p in options), False),
+        )
+
+    def _adjustments(self, sequences: list[Sequence]) -> Adjustments:
+        options = [s.params for s in sequences]
+        biases = [p.logit_bias or {} for p in options]
+        return Adjustments(
+            repetition_penalty=self._column((p.repetition_penalty for p in options), 1.0),
+            frequency_penalty=self._column((p.frequency_penalty for p in options), 0.0),
+            presence_penalty=self._column((p.presence_penalty for p in options), 0.0),
+            prompt_lengths=self._column((s.prompt_length for s in sequences), 0),
+            min_lengths=self._column(
+                (min(s.prompt_length + s.params.min_tokens, s.max_length) for s in sequences), 0
+            ),
+            bias_tokens=self._table(biases, MAX_BIASED_TOKENS, -1),
+            bias_values=self._table((bias.values() for bias in biases), MAX_BIASED_TOKENS, 0.0),
+        )
+
+    def _column(self, values: Iterable[Any], padding: Any) -> Any:
+        return self._table(([value] for value in values), 1, padding)[:, 0]
+
+    def _table(self, rows: Iterable[Collection[Any]], width: int, padding: Any) -> Any:
+        """Its dtype is the 32-bit kind of `padding`."""
+        dtype = {int: np.int32, float: np.float32}.get(type(padding), type(padding))
+        table = np.full((self.rows, width), padding, dtype)
+        for index, row in enumerate(rows):
+            table[index, : len(row)] = list(row)
+        return table

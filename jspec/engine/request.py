@@ -1,0 +1,116 @@
+"""A prompt with its options: checked on the way in, and reported on the way out."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from jspec.decode.state import MAX_STOP_TOKENS
+from jspec.engine.detokenizer import Detokenizer
+from jspec.engine.sequence import Sequence
+from jspec.errors import RequestError
+from jspec.outputs import CompletionOutput, RequestOutput
+from jspec.plan import Plan
+from jspec.prompts import Prompt
+from jspec.sampling_params import DefaultLimit, SamplingParams
+
+
+class Request:
+    def __init__(self, request_id: str, prompt: Prompt, sequences: list[Sequence]) -> None:
+        self.request_id, self.prompt, self.sequences = request_id, prompt, sequences
+        self._index = {sequence: index for index, sequence in enumerate(sequences)}
+        self._reported = dict.fromkeys(sequences, (0, 0))  # Characters and tokens.
+        self._unreported = set(sequences)  # Those whose end has not been reported.
+
+    def report(self, sequences: list[Sequence]) -> RequestOutput | None:
+        """What is new in `sequences` since they were last reported, if anything is."""
+        outputs = [self._report(s) for s in sequences if s in self._unreported]
+        if not (outputs := [o for o in outputs if o.token_ids or o.finish_reason]):
+            return None
+        finished = not self._unreported
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.tokens,
+            prompt_logprobs=self.sequences[0].prompt_logprobs if finished else None,
+            outputs=outputs,
+            finished=finished,
+            error=next((s.error for s in sequences if s.error), None),
+        )
+
+    def _report(self, sequence: Sequence) -> CompletionOutput:
+        characters, tokens = self._reported[sequence]
+        text, wanted = "", sequence.params.logprobs is not None
+        if (detokenizer := sequence.detokenizer) is not None:
+            text = detokenizer.text[characters : None if sequence.finished else detokenizer.settled]
+        self._reported[sequence] = characters + len(text), sequence.generated
+        if sequence.finished:
+            self._unreported.remove(sequence)
+        return CompletionOutput(
+            index=self._index[sequence],
+            text=text,
+            token_ids=sequence.tokens[sequence.prompt_length + tokens :],
+            logprobs=sequence.logprobs[tokens:] if wanted else None,
+            cumulative_logprob=sequence.cumulative_logprob if wanted else None,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stop_reason,
+            speculation=sequence.speculation,
+        )
+
+
+def make_sequences(
+    prompt: Prompt, params: SamplingParams, plan: Plan, entropy: np.random.Generator
+) -> list[Sequence]:
+    """The `n` samples of a request. Raises `RequestError` if it cannot run."""
+    params = dataclasses.replace(params)  # Checked again, and safe from the caller's later edits.
+    tokenizer, length = plan.text.tokenizer, len(prompt.tokens)
+    stop_tokens = frozenset(params.stop_token_ids or ())
+    if not params.ignore_eos:
+        stop_tokens |= plan.text.end_tokens
+    if problem := next(_problems(prompt, params, stop_tokens, plan), None):
+        raise RequestError(problem)
+
+    limit = params.max_tokens or plan.memory.max_model_len
+    if isinstance(limit, DefaultLimit):
+        limit = plan.memory.max_model_len if prompt.is_chat else max(limit, params.min_tokens)
+    seed = int(entropy.integers(2**63)) if params.seed is None else int(params.seed) % 2**64
+    return [
+        Sequence(
+            tokens=list(prompt.tokens),
+            prompt_length=length,
+            max_length=min(length + limit, plan.memory.max_model_len),
+            params=params,
+            stop_tokens=stop_tokens,
+            key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
+            detokenizer=None
+            if tokenizer is None
+            else Detokenizer(tokenizer, prompt.tokens, params),
+            prompt_logprobs=None if index or params.prompt_logprobs is None else [None],
+        )
+        for index in range(params.n)
+    ]
+
+
+def _problems(
+    prompt: Prompt, params: SamplingParams, stop_tokens: frozenset[int], plan: Plan
+) -> Iterator[str]:
+    vocab, limit = plan.target.vocab_size, plan.memory.max_model_len
+    if not prompt.tokens:
+        yield "The prompt is empty. Give at least one token."
+    if len(prompt.tokens) >= limit:
+        yield (
+            f"The prompt has {len(prompt.tokens):,} tokens, which leaves no room for output within "
+            f"max_model_len={limit}. Shorten it, or raise max_model_len."
+        )
+    for name, tokens in (
+        ("The prompt", prompt.tokens),
+        ("stop_token_ids", params.stop_token_ids),
+        ("logit_bias", params.logit_bias),
+    ):
+        for token in tokens or ():
+            if not 0 <= token < vocab:
+                yield f"{name} has token id {token}. Use this model's ids, 0 to {vocab - 1}."
+    if len(stop_tokens) > MAX_STOP_TOKENS:
+        yield f"There are {len(stop_tokens)} stop tokens. Give at most {MAX_STOP_TOKENS}."
+    if params.stop and plan.text.tokenizer is None:
+        yield "Stop strings need a tokenizer. Load one, or use stop_token_ids."

@@ -1,0 +1,82 @@
+"""One sample of one request, from arrival to its last token."""
+
+from dataclasses import dataclass, field
+
+from jspec.engine.detokenizer import Detokenizer
+from jspec.outputs import FinishReason, Logprob, Speculation
+from jspec.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """While it runs, `cached < len(tokens) < max_length`, and `pages` covers `tokens`."""
+
+    tokens: list[int]
+    """The prompt, then the output."""
+    prompt_length: int
+    max_length: int
+    params: SamplingParams = field(default_factory=SamplingParams)
+    stop_tokens: frozenset[int] = frozenset()
+    key: tuple[int, int] = (0, 0)
+    detokenizer: Detokenizer | None = None
+    streamed: bool = False
+    """Someone is waiting for each token."""
+    news: dict["Sequence", None] = field(default_factory=dict)
+    """An ordered set, shared by the sequences of one call, of those with something to report."""
+
+    # The scheduler's.
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    cached: int = 0
+    """How many tokens the target has run on."""
+
+    # The result so far.
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    speculation: Speculation = field(default_factory=Speculation)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    error: str | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def prefilled(self) -> bool:
+        return self.cached == len(self.tokens) - 1
+
+    def append(self, token: int, logprobs: dict[int, Logprob] | None = None) -> None:
+        """Take one token. Stopping is decided here, so it never depends on how tokens arrive."""
+        self.tokens.append(token)
+        self.cached += 1
+        self.news[self] = None
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+            self.cumulative_logprob += logprobs[token].logprob
+
+        stops, stop_string = token in self.stop_tokens, None
+        if self.detokenizer and (not stops or self.params.include_stop_str_in_output):
+            may_stop = self.generated > self.params.min_tokens
+            stop_string = self.detokenizer.add(token, may_stop=may_stop)
+        if stop_string is not None:
+            self.finish("stop", stop_string)
+        elif stops:
+            self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)
+        elif len(self.tokens) == self.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        self.news[self] = None
+        if self.detokenizer:
+            self.detokenizer.finish()
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self.finish("error")

@@ -1,0 +1,82 @@
+"""Answer prompts. A single answer streams. Text goes to stdout; progress and speed go to stderr."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jspec.config import EngineConfig
+from jspec.config.options import field_names
+from jspec.console import notice
+from jspec.errors import RequestError
+from jspec.flags import Parser, engine_keywords, run_command
+from jspec.llm import LLM
+from jspec.outputs import RequestOutput
+from jspec.plan import make_plan
+from jspec.sampling_params import SamplingParams
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _generate(_parser().read(argv)))
+
+
+def _parser() -> Parser:
+    parser = Parser("jspec generate", __doc__)
+    parser.add_argument("prompts", nargs="*", default=[], help="default: read one from stdin")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and load nothing")
+    parser.add_fields("sampling", SamplingParams, skip=("seed", "logprobs", "prompt_logprobs"))
+    parser.add_engine_flags()
+    return parser
+
+
+def _generate(flags: dict[str, Any]) -> int:
+    keywords = engine_keywords(flags)
+    sampling = {name: flags[name] for name in field_names(SamplingParams) & flags.keys()}
+    samples = SamplingParams(**sampling).n  # Also refuses bad options before anything loads.
+    if flags.get("raw") and "system" in flags:
+        raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
+    if flags.get("dry_run"):
+        print(make_plan(EngineConfig.from_keywords(keywords)))
+        return 0
+
+    texts = flags["prompts"] or ([] if sys.stdin.isatty() else [sys.stdin.read()])
+    if not any(texts):
+        raise RequestError('There is no prompt. Try: jspec generate "Why is the sky blue?"')
+    keywords = {
+        "max_num_seqs": min(len(texts) * samples, 32),
+        "disable_log_stats": False,
+    } | keywords
+    with LLM(**keywords) as llm:
+        defaults = llm.get_default_sampling_params()
+        params = dataclasses.replace(defaults, **{"max_tokens": None, **sampling})
+        prompts = _prompts(llm, texts, flags)
+        if len(texts) * samples == 1:
+            return _print(llm.stream(prompts, params, use_tqdm=True))
+        return _print((llm.generate if prompts is texts else llm.chat)(prompts, params))
+
+
+def _prompts(llm: LLM, texts: list[str], flags: dict[str, Any]) -> list[Any]:
+    if flags.get("raw"):
+        return texts
+    if not llm.get_tokenizer().chat_template and "system" not in flags:
+        notice("This model has no chat template, so the prompt is completed as it is (--raw).")
+        return texts
+    system = [{"role": "system", "content": flags["system"]}] if "system" in flags else []
+    return [[*system, {"role": "user", "content": text}] for text in texts]
+
+
+def _print(results: Iterable[RequestOutput]) -> int:
+    status = 0
+    for result in results:
+        for output in result.outputs:
+            print(output.text, end="\n" if output.finish_reason else "", flush=True)
+        if result.error:
+            print(f"jspec: prompt {result.request_id} failed: {result.error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""Grouped-query self-attention over a paged cache."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jspec.errors import SetupError
+from jspec.layers.block import Block, CacheLayout
+from jspec.layers.linear import Linear
+from jspec.layers.norm import RMSNorm
+from jspec.layers.rope import Rope
+from jspec.layers.weight import Placement
+from pallas_kernels import KVPages, paged_attention, write_pages
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self,
+        place: Placement,
+        *,
+        embed: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        qkv_bias: bool,
+        output_bias: bool,
+        rope: Rope | None = None,
+        qk_norm_eps: float | None = None,
+        scale: float | None = None,
+    ) -> None:
+        if heads % kv_heads:
+            raise SetupError(
+                f"{heads} attention heads cannot share {kv_heads} key heads. Correct config.json."
+            )
+        queries, keys = heads * head_dim, kv_heads * head_dim
+        self.q_proj = Linear((queries, embed), ("heads", "embed"), place, bias=qkv_bias)
+        self.k_proj = Linear((keys, embed), ("kv_heads", "embed"), place, bias=qkv_bias)
+        self.v_proj = Linear((keys, embed), ("kv_heads", "embed"), place, bias=qkv_bias)
+        self.o_proj = Linear((embed, queries), ("embed", "heads"), place, bias=output_bias)
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else RMSNorm(head_dim, qk_norm_eps, place, "head_dim")
+            for _ in range(2)
+        )
+        self.rope = rope
+        self.scale = head_dim**-0.5 if scale is None else scale
+        self.kv_heads, self.head_dim = kv_heads, head_dim
+        self.place = place
+
+    def init_cache(self, layout: CacheLayout) -> KVPages:
+        pages = self.place.array(
+            (layout.num_pages, layout.page_size, self.kv_heads, self.head_dim),
+            ("pages", None, "kv_heads", "head_dim"),
+            indexed=True,
+        )
+        return KVPages(*(jnp.zeros(pages.shape, pages.dtype, device=pages.sharding) for _ in "kv"))
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: Block, cache: KVPages
+    ) -> tuple[Float[Array, "rows width embed"], KVPages]:
+        queries, keys, values = (
+            projection(x).reshape(*x.shape[:2], -1, self.head_dim)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        if self.rope is not None:
+            queries, keys = self.rope(queries, block.positions), self.rope(keys, block.positions)
+
+        where = block.page_table, block.starts, block.counts
+        cache = write_pages(cache, keys.astype(values.dtype), values, *where)
+        mixed = paged_attention(
+            queries.astype(values.dtype), cache, *where, scale=self.scale, kernels=block.kernels
+        )
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache

@@ -1,0 +1,161 @@
+"""`LLM`: the way in from Python."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jspec.config import EngineConfig
+from jspec.console import progress
+from jspec.engine.engine import Engine
+from jspec.engine.job import Job
+from jspec.errors import JspecError, RequestError
+from jspec.outputs import RequestOutput
+from jspec.plan import make_plan
+from jspec.plan.text import Tokenizer
+from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, is_conversation
+from jspec.sampling_params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A target model, and optionally a drafter that speeds it up without changing its output.
+
+    The keywords are vLLM's; docs/options.md lists them. A set-up that cannot work raises
+    `SetupError` before any weight is read.
+
+        llm = LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", speculative_config={
+            "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 4})
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = EngineConfig.from_keywords({"model": model, **options})
+        self._plan = plan = make_plan(config)
+        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._entropy = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
+        self._engine: Engine | None = Engine(plan)
+
+    def generate(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Complete each prompt, with one `SamplingParams` for all or one for each.
+
+        A prompt that cannot run gets a result with an `error`, and the others go on. If none can
+        run, `RequestError` is raised.
+        """
+        job = self._job(_as_list(prompts), self._reader.completion, sampling_params)
+        return self._complete(job, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer each conversation, up to the end token unless `max_tokens` is given."""
+        options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        read = functools.partial(self._reader.chat, **options)
+        return self._complete(self._job(_as_list(messages), read, sampling_params), use_tqdm)
+
+    def stream(
+        self,
+        prompts: PromptInput | Conversation | Iterable[PromptInput | Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[RequestOutput]:
+        """Like `generate` for prompts and `chat` for conversations, yielding output as it comes.
+
+        Each result holds what is new for one request. Closing the iterator cancels the rest.
+        """
+        options = {"tools": tools, "add_generation_prompt": True, **(chat_template_kwargs or {})}
+
+        def read(prompt: Any) -> Prompt:
+            if is_conversation(prompt):
+                return self._reader.chat(prompt, **options)
+            return self._reader.completion(prompt)
+
+        return self._stream(self._job(_as_list(prompts), read, sampling_params), use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._plan.text.tokenizer is None:
+            raise JspecError("No tokenizer is loaded. Name one, and drop skip_tokenizer_init.")
+        return self._plan.text.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What is used when none are given: the defaults, updated from generation_config.json."""
+        return SamplingParams(**self._plan.text.sampling_defaults)
+
+    def close(self) -> None:
+        """Cancel everything, and give the device's memory back."""
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _job(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> Job:
+        if self._engine is None:
+            raise JspecError("This LLM is closed. Create another.")
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(inputs)
+        if len(each) != len(inputs) or not all(isinstance(p, SamplingParams) for p in each):
+            raise RequestError(
+                f"sampling_params must be one SamplingParams, or a list of {len(inputs)}: "
+                "one for each prompt."
+            )
+        readers = (functools.partial(read, prompt) for prompt in inputs)
+        return Job(self._engine, zip(readers, each, strict=True), self._entropy)
+
+    def _complete(self, job: Job, use_tqdm: bool) -> list[RequestOutput]:
+        with (
+            progress("Generating", show=use_tqdm, total=job.size, miniters=0) as bar,
+            contextlib.closing(job.run(streamed=False, show_progress=use_tqdm)) as steps,
+        ):
+            for changed in steps:
+                bar.set_postfix_str(f"{job.generated} tokens", refresh=False)
+                bar.update(sum(s.finished for sequences in changed.values() for s in sequences))
+        self._log(job)
+        return list(filter(None, (request.report(request.sequences) for request in job.requests)))
+
+    def _stream(self, job: Job, use_tqdm: bool) -> Iterator[RequestOutput]:
+        with contextlib.closing(job.run(streamed=True, show_progress=use_tqdm)) as steps:
+            for changed in steps:
+                yield from filter(None, (r.report(sequences) for r, sequences in changed.items()))
+        self._log(job)
+
+    def _log(self, job: Job) -> None:
+        if not self._plan.config.disable_log_stats:
+            print(job.summary(), file=sys.stderr)
+
+
+def _as_list(inputs: Any) -> list[Any]:
+    single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
+    return [inputs] if single or is_conversation(inputs) else list(inputs)

@@ -1,0 +1,62 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Under the target's own distribution, before temperature, penalties or bias."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Each round yields its accepted drafts and one more token."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return 1 + self.accepted / self.rounds if self.rounds else 0.0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(
+            self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted
+        )
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One sample. From `LLM.stream`, `text`, `token_ids` and `logprobs` hold only what is new."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    """The stop string or stop token that ended it; None for the model's own end token."""
+    speculation: Speculation
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    """The prompt's position in the call that it was passed to."""
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    error: str | None = None
+    """Why a sample has the finish reason "error"."""
+    num_cached_tokens: int = 0

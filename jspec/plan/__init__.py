@@ -1,0 +1,5 @@
+"""Check first, load later: configs, tokenizers and file headers decide everything but the values."""
+
+from jspec.plan.plan import Plan, make_plan
+
+__all__ = ["Plan", "make_plan"]

@@ -1,0 +1,80 @@
+"""The device: how much of it may be used, and which dtype and kernels it can run."""
+
+import gc
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax._src.xla_bridge import backends_are_initialized
+
+from jspec.config import EngineConfig
+from jspec.console import format_bytes, notice
+from jspec.errors import SetupError
+from pallas_kernels import Kernels, has_bfloat16, has_pallas
+
+_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Any
+    budget: int
+    """Bytes that this engine may allocate."""
+    held: int = 0
+    """Bytes that other arrays of this process hold on the device."""
+
+    @classmethod
+    def find(cls, utilization: float) -> Self:
+        """JAX's default device. Starts JAX with the right to `utilization` of a GPU, if it can."""
+        share = next((float(os.environ[v]) for v in _SHARE_VARIABLES if v in os.environ), None)
+        if share is None and not backends_are_initialized():
+            share = utilization
+            os.environ[_SHARE_VARIABLES[0]] = str(share)
+        device = jax.local_devices()[0]
+        stats = device.memory_stats()
+        if not stats:
+            return cls(device, int(psutil.virtual_memory().available * utilization))
+
+        if stats["bytes_in_use"]:
+            gc.collect()  # A dropped LLM may be waiting for it.
+        limit, held = stats["bytes_limit"], device.memory_stats()["bytes_in_use"]
+        share = (share or _JAX_SHARE) if device.platform == "gpu" else 1.0
+        if utilization > share:
+            notice(
+                f"JAX is already limited to {share:.0%} of the GPU ({format_bytes(limit)}), so "
+                f"gpu_memory_utilization={utilization} is cut to that. To get more, create the "
+                f"LLM before any other use of JAX, or set {_SHARE_VARIABLES[0]}."
+            )
+        return cls(device, min(limit - held, int(limit / share * utilization)), held)
+
+    @property
+    def platform(self) -> str:
+        return str(self.device.platform)
+
+    def choose_dtype(self, config: EngineConfig, stored: Any) -> np.dtype:
+        """`stored` is the dtype named in the checkpoint's config, if any."""
+        name = config.dtype
+        if name == "auto":
+            name = stored if stored in ("bfloat16", "float16") else "float32"
+        if name == "bfloat16" and not has_bfloat16(self.device):
+            cause = f"The {self.device.device_kind} has no bfloat16"
+            if config.dtype != "auto":
+                raise SetupError(f'{cause}. Set dtype to "float16" or "float32".')
+            notice(f"{cause} and cannot run the Pallas kernels: using float16 and plain jnp.")
+            name = "float16"
+        return jnp.dtype(name)
+
+    def choose_kernels(self, config: EngineConfig) -> Kernels:
+        if config.kernels == "auto":
+            return "pallas" if has_pallas(self.device) else "reference"
+        if config.kernels == "pallas" and not has_pallas(self.device):
+            raise SetupError(
+                f"The Pallas kernels need an NVIDIA GPU from the A100 on, and this device is a "
+                f'{self.device.device_kind}. Set kernels to "auto".'
+            )
+        return config.kernels

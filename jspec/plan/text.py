@@ -1,0 +1,86 @@
+"""The text side of a checkpoint: its tokenizer, end tokens and sampling defaults."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from convert import Repository, open_repository
+from jspec.config import EngineConfig
+from jspec.console import notice
+from jspec.errors import RequestError, SetupError
+from jspec.sampling_params import SamplingParams
+
+Tokenizer = Any  # A transformers tokenizer.
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: Tokenizer | None
+    end_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def plan_text(config: EngineConfig, repository: Repository, model_config: dict[str, Any]) -> Text:
+    tokenizer = None
+    if not config.skip_tokenizer_init:
+        home = repository
+        if config.tokenizer is not None:
+            home = open_repository(config.tokenizer, None, config.download_dir)
+        tokenizer = load_tokenizer(home, config.trust_remote_code)
+        if tokenizer is None and (config.tokenizer or config.load_format != "dummy"):
+            raise SetupError(
+                f"{home.name} has no tokenizer (none of {', '.join(_VOCABULARY_FILES)}). Name one "
+                "with `tokenizer`, or set skip_tokenizer_init=True and pass token ids."
+            )
+
+    generation = repository.read_json("generation_config.json") or {}
+    ends = generation.get("eos_token_id", model_config.get("eos_token_id"))
+    ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        checked = SamplingParams(
+            stop_token_ids=[end for end in ends if end is not None], **defaults
+        )
+    except RequestError as error:
+        raise SetupError(f"Correct {repository.name}'s generation_config.json: {error}") from error
+    return Text(tokenizer, frozenset(checked.stop_token_ids or ()), defaults)
+
+
+def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
+    """None if the repository has none: transformers would make up an empty one."""
+    settings = repository.read_json("tokenizer_config.json") or {}
+    if not any(map(repository.has, _VOCABULARY_FILES)) and "auto_map" not in settings:
+        return None
+    from transformers import AutoTokenizer  # Slow to import, so only now.
+
+    try:
+        return AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        reason = " ".join(str(error).split())[:300]
+        raise SetupError(
+            f"Cannot load the tokenizer of {repository.name} ({reason}). Download its files "
+            "again, or name another with `tokenizer`."
+        ) from error
+
+
+def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
+    """Refuse a drafter for which an ordinary token id means other text than for the target."""
+    ours, theirs = ({i: t for t, i in each.get_vocab().items()} for each in (target, drafter))
+    differing = sorted(i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i])
+    added = target.added_tokens_decoder.keys() & drafter.added_tokens_decoder.keys()
+    if ordinary := [i for i in differing if i not in added]:
+        first = ordinary[0]
+        raise SetupError(
+            f"The drafter {drafter_name} has another tokenizer than the target: {len(ordinary):,} "
+            f"ids differ. Id {first} is {theirs[first]!r} for it and {ours[first]!r} for the "
+            "target. Use a draft model of the target's family, or method 'ngram'."
+        )
+    if differing:
+        notice(
+            f"The drafter {drafter_name} names {len(differing)} special tokens differently from "
+            "the target. Output is unaffected, but fewer drafts may be accepted."
+        )

@@ -1,0 +1,94 @@
+"""Prompts and conversations, as users give them, to token ids."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jspec.errors import RequestError
+from jspec.plan.text import Tokenizer
+
+PromptInput = str | Mapping[str, Any]
+"""Text, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+    is_chat: bool = False
+
+
+def is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, Sequence) and value else None
+    return isinstance(first, Mapping) and "role" in first
+
+
+class PromptReader:
+    def __init__(self, tokenizer: Tokenizer | None, max_tokens: int) -> None:
+        self._tokenizer, self._max_tokens = tokenizer, max_tokens
+
+    def completion(self, prompt: PromptInput) -> Prompt:
+        match prompt:
+            case {"prompt_token_ids": tokens}:
+                try:
+                    return Prompt(prompt.get("prompt"), list(map(operator.index, tokens)))
+                except TypeError as error:
+                    raise RequestError("prompt_token_ids must be a list of integers.") from error
+            case str(text) | {"prompt": str(text)}:
+                return Prompt(text, self._encode(text, add_special_tokens=True))
+        raise RequestError(
+            f'A prompt must be a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}. '
+            "For messages, use chat."
+        )
+
+    def chat(self, messages: Conversation, **template_options: Any) -> Prompt:
+        tokenizer = self._require_tokenizer()
+        if not is_conversation(messages) or not all(is_conversation([m]) for m in messages):
+            raise RequestError(
+                'A conversation must be a list of {"role": ..., "content": ...} messages, '
+                f"not {messages!r:.80}."
+            )
+        if not (template_options.get("chat_template") or tokenizer.chat_template):
+            raise RequestError("This model has no chat template. Use generate, or pass one.")
+        messages = [_with_text_content(message) for message in messages]
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
+        except Exception as error:  # A template can raise anything.
+            raise RequestError(f"The chat template refused these messages: {error}") from error
+        return Prompt(text, self._encode(text, add_special_tokens=False), is_chat=True)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._require_tokenizer()
+        if len(text) > self._max_tokens and len(text) > self._max_tokens * self._longest_token:
+            raise RequestError(
+                f"The prompt has {len(text):,} characters, too many for "
+                f"max_model_len={self._max_tokens}. Shorten it, or raise max_model_len."
+            )
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from error
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._require_tokenizer().get_vocab()))
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                'Text needs a tokenizer, and none is loaded. Pass {"prompt_token_ids": [...]}, '
+                "or name one with `tokenizer`."
+            )
+        return self._tokenizer
+
+
+def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Join OpenAI's content parts, which a template for plain strings would print as a list."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return dict(message)
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise RequestError("Only text content is supported. Remove the message's other parts.")
+    return {**message, "content": "\n".join(part["text"] for part in parts)}

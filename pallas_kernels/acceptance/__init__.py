@@ -1,0 +1,112 @@
+"""Which drafted tokens stay, and which token follows them.
+
+Position `j` of `logits` is the target's prediction for the slot of draft `j`; the last position
+follows the last draft. Only the first `lengths` drafts of a row count. The passes over the
+vocabulary are in `reference` and `gpu`; the rules here see a few numbers per position.
+"""
+
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.acceptance import gpu, reference
+from pallas_kernels.acceptance.reference import Residual
+from pallas_kernels.backend import Kernels
+
+Rule = Literal["block", "standard"]
+
+
+class Verdict(NamedTuple):
+    accepted: Int[Array, " rows"]
+    """How many drafts stay."""
+    token: Int[Array, " rows"]
+    """The target's own token after them."""
+
+
+def accept_greedy(
+    logits: Float[Array, "rows drafts+1 vocab"],
+    drafts: Int[Array, "rows drafts"],
+    lengths: Int[Array, " rows"],
+    noise: Float[Array, "rows drafts+1 vocab"] | None = None,
+    *,
+    kernels: Kernels,
+) -> Verdict:
+    """Keep drafts while they equal the argmax of `logits + noise`.
+
+    With Gumbel noise that argmax is a sample, so the output does not depend on the drafts at all.
+    """
+    choices, _ = _choose(logits, noise, None, kernels)
+    return _verdict(_leading(choices[:, :-1] == drafts, lengths), choices)
+
+
+def accept_sampled(
+    logits: Float[Array, "rows drafts+1 vocab"],
+    drafts: Int[Array, "rows drafts"],
+    lengths: Int[Array, " rows"],
+    noise: Float[Array, "rows drafts+1 vocab"],
+    *,
+    draft_probs: Float[Array, "rows drafts vocab"],
+    uniforms: Float[Array, "rows drafts"],
+    coupled: Bool[Array, " rows"],
+    rule: Rule,
+    kernels: Kernels,
+) -> Verdict:
+    """Keep drafts sampled from `draft_probs` so that the output follows `softmax(logits)`.
+
+    "standard" is token-wise rejection sampling (arXiv 2211.17192). "block" judges each prefix as
+    a whole and keeps the longest that passes (arXiv 2403.10444, algorithm 2). Both need Gumbel
+    `noise` and `uniforms` that the drafter has not seen. Rows marked `coupled` share their noise
+    with the drafter instead, and follow `accept_greedy`.
+    """
+    real = jnp.arange(drafts.shape[1])[None] < lengths[:, None]
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    target_prob = jnp.exp(_at(logits[:, :-1], drafts) - log_total[:, :-1])
+    draft_prob = _at(draft_probs, drafts)
+    ratios = jnp.where(real & (draft_prob > 0), target_prob / draft_prob, 0)
+
+    weights = _prefix_weights(ratios) if rule == "block" else jnp.ones_like(log_total)
+    residual = Residual(draft_probs, log_total, weights, jnp.where(coupled, 0, lengths))
+    choices, mass = _choose(logits, noise, residual, kernels)
+
+    if rule == "block":
+        # Prefix i passes with probability mass / (mass + 1 - weight). Past the last draft the
+        # mass is the weight itself. Where the two models agree, that is 0 / 0, and a pass.
+        weights, mass = weights[:, 1:], mass[:, 1:]
+        passes = real & ((uniforms * (mass + (1 - weights)) < mass) | (weights == 1))
+        accepted = jnp.max(passes * jnp.arange(1, drafts.shape[1] + 1)[None], axis=1)
+    else:
+        accepted = _leading(uniforms < ratios, lengths)
+    matched = _leading(choices[:, :-1] == drafts, lengths)
+    return _verdict(jnp.where(coupled, matched, accepted), choices)
+
+
+def _prefix_weights(ratios: Float[Array, "rows drafts"]) -> Float[Array, "rows drafts+1"]:
+    """The chance that each prefix survives: w[0] = 1, w[i + 1] = min(1, w[i] * ratio[i])."""
+    weights = [jnp.ones(len(ratios))]
+    for ratio in ratios.T:
+        weights.append(jnp.minimum(1, weights[-1] * ratio))
+    return jnp.stack(weights, axis=1)
+
+
+def _choose(
+    logits: Array, noise: Array | None, residual: Residual | None, kernels: Kernels
+) -> tuple[Array, Array]:
+    on_gpu = functools.partial(gpu.choose, interpret=kernels == "interpret")
+    return (reference.choose if kernels == "reference" else on_gpu)(logits, noise, residual)
+
+
+def _leading(keep: Bool[Array, "rows drafts"], lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """How many of each row's first `lengths` entries are true before one is false."""
+    steps = jnp.arange(keep.shape[1])[None]
+    return jnp.minimum(jnp.min(steps, axis=1, where=~keep, initial=keep.shape[1]), lengths)
+
+
+def _at(values: Array, indices: Array) -> Array:
+    return jnp.take_along_axis(values, indices[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _verdict(accepted: Int[Array, " rows"], choices: Int[Array, "rows drafts+1"]) -> Verdict:
+    return Verdict(accepted, _at(choices, accepted))
