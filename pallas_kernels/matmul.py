@@ -36,11 +36,12 @@ def _dot(a: Float[Array, "m inputs"], b: Float[Array, "n inputs"]) -> Float[Arra
 def _on_cpu(
     x: Float[Array, "rows inputs"], weight: Shaped[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
+    # Tying the weight to `x` stops XLA from hoisting a float32 copy of it out of a loop.
+    x, weight = lax.optimization_barrier((x, weight))
     if len(x) > _STREAMED_ROWS:
         # The right operand is the one that gets repacked, so the weight goes on the left.
         return lax.optimization_barrier(_dot(from_storage(weight), x)).T
-    x = lax.optimization_barrier(x.astype(jnp.float32))
-    passes = jnp.array_split(x, math.ceil(len(x) / _ROWS_PER_PASS))
+    passes = jnp.array_split(x.astype(jnp.float32), math.ceil(len(x) / _ROWS_PER_PASS))
     return jnp.concatenate([_stream(rows, weight) for rows in passes])
 
 

@@ -1,0 +1,1 @@
+"""`jspec bench`: plain decoding, speculation and transformers, timed in turns on one machine."""

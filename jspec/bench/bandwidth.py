@@ -1,0 +1,26 @@
+"""How fast this device reads its memory: the ceiling for decoding one request."""
+
+import timeit
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import compiler_options, matmul
+
+
+def measure_read_bandwidth() -> float:
+    """Bytes per second: the best of a sum and a matrix-vector product, far outside any cache."""
+    platform = jax.default_backend()
+    rows = 2**16 if platform == "cpu" else 2**19
+    matrix, vector = jnp.ones((rows, 4096)), jnp.ones((1, 4096))
+    options = compiler_options(platform)
+    readers = (
+        jax.jit(lambda matrix, _: matrix.sum(1), compiler_options=options),
+        jax.jit(lambda matrix, v: matmul(v, matrix, jnp.float32), compiler_options=options),
+    )
+    seconds = min(
+        timeit.timeit(lambda read=read: read(matrix, vector).block_until_ready(), number=1)  # type: ignore[misc]
+        for read in readers
+        for _ in range(12)
+    )
+    return matrix.nbytes / seconds

@@ -1,0 +1,165 @@
+"""Time plain decoding, speculation and transformers on the same prompts, one request at a time."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jspec.bench.agreement import Disagreement, check_agreement
+from jspec.bench.bandwidth import measure_read_bandwidth
+from jspec.bench.contenders import Contender, Jspec, Run, Transformers
+from jspec.bench.prompts import PROMPTS
+from jspec.bench.report import FORMAT_VERSION, format_table, summarise
+from jspec.bench.worker import Worker
+from jspec.config import EngineConfig
+from jspec.console import notice, progress
+from jspec.errors import SetupError
+from jspec.flags import Parser, engine_keywords, run_command
+from jspec.plan import Plan, make_plan
+from jspec.prompts import PromptReader
+
+_PLAIN = "jspec plain"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _bench(_parser().read(argv)))
+
+
+def _parser() -> Parser:
+    parser = Parser("jspec bench", __doc__)
+    for flag, default, meaning in (
+        ("--num-prompts", 4, f"prompts to run, cycling through the {len(PROMPTS)} there are"),
+        ("--max-tokens", 64, "most tokens for each"),
+    ):
+        help = f"{meaning} (default: {default})"
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=help)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("--no-transformers", action="store_true", help="time only jspec")
+    parser.add_engine_flags()
+    return parser
+
+
+def _bench(flags: dict[str, Any]) -> int:
+    if flags["num_prompts"] < 1 or flags["max_tokens"] < 2:
+        raise SetupError("Timing needs at least --num-prompts 1 and --max-tokens 2.")
+    if "json" in flags and (flags["json"].is_dir() or not os.access(flags["json"].parent, os.W_OK)):
+        raise SetupError(f"Cannot write {flags['json']}. Name a file in a folder that exists.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The contenders share a GPU.
+
+    keywords = {"max_num_seqs": 1, **engine_keywords(flags)}
+    plan = make_plan(EngineConfig.from_keywords({"max_model_len": "auto", **keywords}))
+    prompts = _encode_prompts(plan, flags["num_prompts"])
+    needed = max(map(len, prompts)) + flags["max_tokens"]
+    if needed > plan.memory.max_model_len:
+        raise SetupError(
+            f"The benchmark needs {needed} tokens of context, and there are "
+            f"{plan.memory.max_model_len}. Lower --max-tokens, or raise --max-model-len."
+        )
+    contenders = _ours({"max_model_len": needed, **keywords})
+    if not flags.get("no_transformers"):
+        contenders |= _theirs(plan)
+
+    try:
+        report = _race(plan, contenders, prompts, flags["max_tokens"])
+    except Disagreement as error:
+        print(f"jspec: no timings, because the outputs disagree. {error}", file=sys.stderr)
+        return 1
+    print(format_table(report))
+    if "json" in flags:
+        flags["json"].write_text(json.dumps(report, indent=2) + "\n")
+    return 0
+
+
+def _encode_prompts(plan: Plan, count: int) -> list[list[int]]:
+    texts = [PROMPTS[index % len(PROMPTS)][1] for index in range(count)]
+    tokenizer = plan.text.tokenizer
+    if tokenizer is None:
+        return [[byte % plan.target.vocab_size for byte in text.encode()] for text in texts]
+    reader = PromptReader(tokenizer, sys.maxsize)
+    if not tokenizer.chat_template:
+        return [reader.completion(text).tokens for text in texts]
+    chats = ([{"role": "user", "content": text}] for text in texts)
+    return [reader.chat(chat, add_generation_prompt=True).tokens for chat in chats]
+
+
+def _ours(keywords: dict[str, Any]) -> dict[str, Callable[[], Contender]]:
+    setups = {_PLAIN: {**keywords, "speculative_config": None}}
+    if "speculative_config" in keywords:
+        setups["jspec speculative"] = keywords
+    return {name: functools.partial(Jspec, setup) for name, setup in setups.items()}
+
+
+def _theirs(plan: Plan) -> dict[str, Callable[[], Contender]]:
+    if plan.weights is None:
+        notice("transformers is left out: it cannot share random weights.")
+        return {}
+    if importlib.util.find_spec("torch") is None:
+        notice("transformers is left out: it needs torch. Run `pip install torch` to include it.")
+        return {}
+    make = functools.partial(
+        Transformers,
+        str(plan.weights.checkpoint.repository.folder),
+        str(plan.place.dtype),
+        "cuda" if plan.hardware.platform == "gpu" else "cpu",
+        sorted(plan.text.end_tokens),
+    )
+    contenders: dict[str, Callable[[], Contender]] = {"transformers plain": make}
+    if (weights := plan.drafting.weights) is not None:
+        folder = str(weights.checkpoint.repository.folder)
+        contenders["transformers assisted"] = functools.partial(make, assistant=folder)
+    elif drafts := plan.settings.num_drafts:
+        contenders["transformers lookup"] = functools.partial(make, lookup_tokens=drafts)
+    return contenders
+
+
+def _race(
+    plan: Plan,
+    contenders: dict[str, Callable[[], Contender]],
+    prompts: list[list[int]],
+    max_tokens: int,
+) -> dict[str, Any]:
+    with Worker() as worker:
+        bandwidth = worker.evaluate(measure_read_bandwidth)
+
+    with contextlib.ExitStack() as stack:
+        workers = {name: stack.enter_context(Worker()) for name in contenders}
+        for name in progress("Warming up", iterable=contenders):
+            workers[name].create(contenders[name])
+            workers[name].call("warm_up", prompts[: len(PROMPTS)])
+
+        # All take each prompt in turn, so that a slow spell of the machine is shared.
+        runs: dict[str, list[Run]] = {name: [] for name in workers}
+        turns = [(prompt, name) for prompt in prompts for name in workers]
+        for prompt, name in progress("Timing", iterable=turns):
+            runs[name].append(workers[name].call("run", prompt, max_tokens))
+        results = {n: summarise(runs[n], w.call("memory"), bandwidth) for n, w in workers.items()}
+
+        judge = functools.partial(workers[_PLAIN].call, "next_logprobs")
+        for name, figures in results.items():
+            figures["identical_outputs"] = sum(
+                check_agreement(name, prompt, plain.tokens, run.tokens, plan.place.dtype, judge)
+                for prompt, plain, run in zip(prompts, runs[_PLAIN], runs[name], strict=True)
+            )
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": plan.config.model,
+        "drafter": plan.drafting.description,
+        "num_speculative_tokens": plan.settings.num_drafts,
+        "synthetic": plan.weights is None,
+        "device": plan.hardware.device.device_kind,
+        "dtype": str(plan.place.dtype),
+        "kernels": plan.settings.kernels,
+        "jax": jax.__version__,
+        "read_bandwidth": bandwidth,
+        "runs": len(prompts),
+        "max_tokens": max_tokens,
+        "results": results,
+    }
