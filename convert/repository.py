@@ -85,7 +85,7 @@ def open_repository(name: str, revision: str | None, download_dir: str | None) -
     return Repository(name, Path(snapshot), Path(snapshot).name, download_dir)
 
 
-class _Silent(tqdm):
+class _Silent(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "disable": True})
 

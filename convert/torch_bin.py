@@ -41,7 +41,13 @@ def read_tensors(repository: Repository, file: str) -> dict[str, Tensor]:
 
     def view(tensor: Any, dtype: np.dtype) -> np.ndarray:
         return (
-            tensor.detach().reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+            tensor.detach()
+            .contiguous()
+            .reshape(-1)
+            .view(torch.uint8)
+            .numpy()
+            .view(dtype)
+            .reshape(tensor.shape)
         )
 
     tensors = {}

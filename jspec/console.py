@@ -15,7 +15,7 @@ def notice(message: str) -> None:
     logger.warning(message)
 
 
-def progress(description: str, *, show: bool = True, **options: Any) -> tqdm:
+def progress(description: str, *, show: bool = True, **options: Any) -> "tqdm[Any]":
     """A bar that clears itself when done. TQDM_DISABLE=1 hides every one."""
     if not show:
         options["disable"] = True

@@ -34,6 +34,7 @@ def _parser() -> Parser:
 def _generate(flags: dict[str, Any]) -> int:
     keywords = engine_keywords(flags)
     sampling = {name: flags[name] for name in field_names(SamplingParams) & flags.keys()}
+    sampling.setdefault("max_tokens", None)
     samples = SamplingParams(**sampling).n  # Also refuses bad options before anything loads.
     if flags.get("raw") and "system" in flags:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
@@ -50,7 +51,7 @@ def _generate(flags: dict[str, Any]) -> int:
     } | keywords
     with LLM(**keywords) as llm:
         defaults = llm.get_default_sampling_params()
-        params = dataclasses.replace(defaults, **{"max_tokens": None, **sampling})
+        params = dataclasses.replace(defaults, **sampling)
         prompts = _prompts(llm, texts, flags)
         if len(texts) * samples == 1:
             return _print(llm.stream(prompts, params, use_tqdm=True))

@@ -28,7 +28,7 @@ class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, max_tokens: int) -> None:
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
 
-    def completion(self, prompt: PromptInput) -> Prompt:
+    def completion(self, prompt: Any) -> Prompt:
         match prompt:
             case {"prompt_token_ids": tokens}:
                 try:

@@ -30,6 +30,6 @@ def from_storage(stored: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def take(
-    stored: Shaped[Array, "entries *entry"], indices: Int[Array, "*indices"]
+    stored: Shaped[Array, "entries ..."], indices: Int[Array, "*indices"]
 ) -> Float[Array, "..."]:
     return from_storage(jnp.take(stored, indices, axis=0, mode="clip"))

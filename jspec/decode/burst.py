@@ -26,7 +26,7 @@ def burst(
     settings: Settings,
 ) -> tuple[State, Round]:
     """Run up to `rounds` rounds. The scan's other steps, and those after all rows end, are idle."""
-    tally = Tally.count(state.history, rows, target.vocab_size) if settings.adjusted else None
+    tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
     carry = Carry(state, rows, tally)
     work = functools.partial(jax.jit(run_round, static_argnames="settings"), settings=settings)
     _, outputs = jax.eval_shape(work, target, drafter, carry)

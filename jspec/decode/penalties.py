@@ -15,7 +15,7 @@ class Tally(NamedTuple):
     generated: Float[Array, "rows vocab"]
 
     @classmethod
-    def count(cls, history: Int[Array, "slots max_len"], rows: Rows, vocab: int) -> Self:
+    def of(cls, history: Int[Array, "slots max_len"], rows: Rows, vocab: int) -> Self:
         assert rows.adjustments is not None
         tokens, positions = history[rows.slots], jnp.arange(history.shape[1])[None]
         in_prompt = positions < rows.adjustments.prompt_lengths[:, None]

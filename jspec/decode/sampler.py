@@ -92,12 +92,10 @@ class Sampler:
         return jnp.where(sampling, gumbel(self._keys(use, steps)), 0)
 
     def _keys(self, use: _Use, steps: Int[Array, " width"]) -> Key[Array, "rows width"]:
-        assert self.rows.randomness is not None
-
-        def row_keys(data: Array, seeded: Array, length: Array) -> Array:
-            key = jax.random.wrap_key_data(data, impl="threefry2x32")
-            key = jax.random.fold_in(key, jnp.where(seeded, 0, length * len(_Use) + use))
-            return jax.vmap(jax.random.fold_in, (None, 0))(key, length + steps)
-
-        options = self.rows.randomness
-        return jax.vmap(row_keys)(options.keys, options.seeded, self.rows.lengths)
+        """Threefry gives unrelated streams for keys that differ at all, so none is hashed here."""
+        options, lengths = self.rows.randomness, self.rows.lengths
+        assert options is not None
+        occasion = jnp.where(options.seeded, 0, lengths * len(_Use) + use)
+        words = jnp.broadcast_arrays(occasion[:, None], lengths[:, None] + steps[None])
+        data = options.keys[:, None] + jnp.stack(words, axis=-1).astype(jnp.uint32)
+        return jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -35,7 +35,7 @@ def truncate(
 def _keep_best(
     logits: Float[Array, "rows width vocab"],
     weights: Float[Array, "rows width vocab"],
-    goal: Float[Array, "rows #width 1"],
+    goal: Float[Array, "rows 1_or_width 1"],
     wanted: Bool[Array, "rows 1 1"],
 ) -> Float[Array, "rows width vocab"]:
     """Keep the fewest best tokens whose weights reach `goal`.

@@ -1,4 +1,4 @@
-"""The drafter interface. Its methods are traced into the compiled programs, so they are pure JAX."""
+"""The drafter interface. Its methods are traced into the programs, so they are pure JAX."""
 
 import abc
 from dataclasses import dataclass

@@ -24,7 +24,7 @@ class NgramDrafter(Drafter):
             # A candidate is the position after a match: in "a b c a b", position 2 matches twice.
             candidates = index * stretch + jnp.arange(stretch)[None]
             text = context.tokens(index * stretch + jnp.arange(-longest, stretch)[None])
-            matching, sizes = candidates < lengths, 0
+            matching, sizes = candidates < lengths, jnp.zeros_like(candidates)
             for back in reversed(range(longest)):
                 before = text[:, back : back + stretch]
                 matching &= (before == ending[:, back, None]) & (before >= 0)

@@ -17,6 +17,9 @@ class Detokenizer:
         self._tokenizer, self._params = tokenizer, params
         self._stops = params.stop or ()
         self.text = ""
+        self._window: list[int] = []
+        self._carried = 0  # Tokens at the window's start that are there only as context.
+        self._emitted = 0  # Characters of the window's text that are accounted for.
         self._restart(list(prompt[-_CONTEXT:]))
 
     @property

@@ -23,7 +23,7 @@ class Job:
         inputs: Iterable[tuple[Callable[[], Prompt], SamplingParams]],
         entropy: np.random.Generator,
     ) -> None:
-        """A request that cannot run fails alone. If none can run, the first one's error is raised."""
+        """A request that cannot run fails alone. If none can, the first error is raised."""
         self._engine = engine
         self.requests: list[Request] = []
         errors = []

@@ -32,7 +32,7 @@ class Recorder:
                 known.append(self._entry(sequence.tokens[position], logprobs, at, count))
 
     def burst(self, sequences: list[Sequence], outputs: Round) -> None:
-        """Tokens after a stop string or a cancellation, which the device cannot see, are dropped."""
+        """Tokens after a stop string or a cancellation, unknown to the device, are dropped."""
         tokens, counts, drafted, failed = (np.swapaxes(a, 0, 1).tolist() for a in outputs[:4])
         for row, sequence in enumerate(sequences):
             for step, count in enumerate(counts[row]):

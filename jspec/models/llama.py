@@ -17,6 +17,7 @@ class Llama(Model):
         rope = config.rope_parameters
         attention = functools.partial(
             Attention,
+            place,
             embed=embed,
             heads=heads,
             kv_heads=config.num_key_value_heads,
@@ -28,7 +29,7 @@ class Llama(Model):
         mlp_bias = getattr(config, "mlp_bias", False)
         norm = functools.partial(RMSNorm, embed, config.rms_norm_eps, place)
         self.layers = nnx.List(
-            TransformerLayer(attention(place), mlp(place, bias=mlp_bias), norm)
+            TransformerLayer(attention(), mlp(place, bias=mlp_bias), norm)
             for _ in range(config.num_hidden_layers)
         )
         self.norm = norm()

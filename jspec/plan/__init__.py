@@ -1,4 +1,4 @@
-"""Check first, load later: configs, tokenizers and file headers decide everything but the values."""
+"""Check first, load later: configs, tokenizers and file headers decide all but the values."""
 
 from jspec.plan.plan import Plan, make_plan
 

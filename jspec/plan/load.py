@@ -15,6 +15,8 @@ from jspec.plan.model import Stored, Weights, parameters
 from jspec.plan.plan import Plan
 from jspec.plan.problems import as_setup_error
 
+_ALIGNMENT = 64
+
 
 def load_weights(plan: Plan) -> None:
     """Fill in the plan's models, in place. Host memory holds one tensor at a time."""
@@ -52,13 +54,19 @@ def _read(stored: Stored, like: jax.ShapeDtypeStruct, dtype: np.dtype) -> Array:
     tensor, source = stored
     whole = tensor.view().T if source.transposed else tensor.view()
     part = np.split(whole, source.parts)[source.part]
-    # Copied, since on a CPU the array would otherwise go on sharing memory with the file.
     array = jax.make_array_from_callback(
-        like.shape,
-        like.sharding,
-        lambda index: np.array(part[index], dtype, order="C").view(like.dtype),
+        like.shape, like.sharding, lambda index: _aligned_copy(part[index], dtype).view(like.dtype)
     )
     return array.block_until_ready()
+
+
+def _aligned_copy(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy that JAX's CPU backend adopts as it is, huge pages from NumPy's allocator included."""
+    size = values.size * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(values.shape)
+    np.copyto(copy, values, casting="unsafe")
+    return copy
 
 
 def _invent(name: str, like: jax.ShapeDtypeStruct, dtype: np.dtype) -> Array:

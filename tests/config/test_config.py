@@ -1,0 +1,77 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jspec import LLM, SetupError
+from jspec.config import EngineConfig
+
+
+def config(**keywords):
+    return EngineConfig.from_keywords({"model": "m", **keywords})
+
+
+def drafter(**keys):
+    return {"speculative_config": {"model": "d", "num_speculative_tokens": 3, **keys}}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"max_modle_len": 5}, "no option 'max_modle_len'. Did you mean 'max_model_len'"),
+        (
+            {"speculative_config": {"model": "d", "num_speculative_tokeens": 1}},
+            "^speculative_config has no .* Did you mean 'num_speculative_tokens'",
+        ),
+        ({"speculative_config": {"model": "d"}}, "needs num_speculative_tokens"),
+        ({"speculative_config": "{'model': 1}"}, "not valid JSON"),
+        ({"speculative_config": ["d"]}, "must be a dict"),
+        ({"num_speculative_tokens": 3}, "needs a drafter"),
+        ({"speculative_model": "other", **drafter()}, "contradicts"),
+        (drafter(num_speculative_tokens=0), "must be from 1 to 32"),
+        (drafter(method="eagle3"), "method is 'eagle3', but must be 'draft_model' or 'ngram'"),
+        (drafter(method="ngram"), "uses no model"),
+        (drafter(prompt_lookup_max=3), "applies only to method 'ngram'"),
+        (drafter(model="ngram", prompt_lookup_min=4, prompt_lookup_max=2), "is above"),
+        (drafter(rejection_sample_method="synthetic"), "'block' or 'standard'"),
+        (drafter(quantization="fp8"), "quantization='fp8' is not supported"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported.*set it to 1"),
+        ({"dtype": "int8"}, "dtype is 'int8'"),
+        ({"max_num_seqs": True}, "must be int"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"gpu_memory_utilization": float("nan")}, "at most 1"),
+        ({"block_size": 0, "sed": 1, **drafter(modle="x")}, "^3 problems"),
+    ],
+)
+def test_refusals_name_the_cause_and_the_remedy(keywords, message):
+    with pytest.raises(SetupError, match=message):
+        LLM("never/opened", **keywords)
+
+
+def test_every_spelling_of_a_drafter_is_the_same():
+    expected = config(**drafter())
+    assert expected.speculative_config.method == "draft_model"
+    assert config(speculative_config='{"model": "d", "num_speculative_tokens": 3}') == expected
+    assert config(spec_model="d", spec_tokens=3, spec_method="draft_model") == expected
+    older = {"speculative_model": "d", "speculative_draft_tensor_parallel_size": 1}
+    assert config(**older, num_speculative_tokens=np.int64(3)) == expected
+    assert config(**drafter(adaptive=False, quantization=None), tensor_parallel_size=1) == expected
+
+
+def test_ngram_bounds_default_as_in_vllm():
+    def bounds(**keywords):
+        return config(num_speculative_tokens=2, **keywords).speculative_config.ngram_range
+
+    assert bounds(speculative_config={"method": "ngram"}) == (5, 5)
+    assert bounds(speculative_config={"method": "ngram", "prompt_lookup_max": 3}) == (3, 3)
+    assert bounds(speculative_model="[ngram]", ngram_prompt_lookup_max=3) == (1, 3)
+
+
+@pytest.mark.parametrize("dtype", ["half", jnp.float16, np.dtype("float16"), torch.float16])
+def test_dtypes_by_name_or_object(dtype):
+    assert config(dtype=dtype).dtype == "float16"
+
+
+def test_an_option_with_no_meaning_says_so_once(caplog):
+    assert config(enforce_eager=True) == config(enforce_eager=True) == config()
+    assert caplog.text.count("enforce_eager has no meaning") == 1

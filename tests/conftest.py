@@ -1,0 +1,86 @@
+"""Tiny checkpoints and engines, made once and shared. Equal engines share compiled programs."""
+
+import os
+import tempfile
+
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TQDM_DISABLE", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jspec-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+import functools
+
+import jax
+import pytest
+from hypothesis import settings
+
+from jspec import LLM
+from jspec.console import notice
+from tests import tiny
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    notice.cache_clear()
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("llama", vocab_size=8)` is the folder of a tiny random model. Do not edit it."""
+
+    @functools.cache
+    def make(model_type="llama", **options):
+        return tiny.save(tmp_path_factory.mktemp(model_type), model_type, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def target(checkpoint):
+    return checkpoint()
+
+
+@pytest.fixture(scope="session")
+def sibling(checkpoint):
+    """The target with noise added, so that some of its drafts are right."""
+    return checkpoint(noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def make_llm(target):
+    """`make_llm(drafter, k)` is a new engine on the tiny target."""
+
+    def make(drafter=None, k=4, *, model=target, speculative=(), **options):
+        if drafter is not None:
+            keys = {"model": drafter, "num_speculative_tokens": k, **dict(speculative)}
+            options["speculative_config"] = keys
+        return LLM(model, **{"max_model_len": tiny.CONTEXT, "max_num_seqs": 4, **options})
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def plain(make_llm):
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def speculative(make_llm, sibling):
+    return make_llm(sibling)
+
+
+@pytest.fixture(scope="session")
+def oracle(target):
+    return tiny.Oracle(target)

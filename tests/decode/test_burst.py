@@ -1,0 +1,63 @@
+"""The whole engine with each kind of kernel, in 16 bits, and what its programs allocate."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from tests import tiny
+
+PROMPTS = [tiny.prompt(40), tiny.prompt(1), tiny.prompt(17)]
+
+
+def test_kernels_give_the_targets_output(make_llm, sibling, oracle, plain, kernels):
+    llm = make_llm(sibling, kernels=kernels)
+    greedy = [oracle.greedy(prompt, 12) for prompt in PROMPTS]
+    outputs = tiny.run(llm, PROMPTS, tiny.params(12))
+    assert [output.token_ids for output in outputs] == greedy
+
+    seeded = tiny.params(12, temperature=1, seed=4)
+    mixed = tiny.run(
+        llm, PROMPTS, [tiny.params(12, temperature=1, top_k=1), seeded, tiny.params(12)]
+    )
+    expected = [greedy[0], tiny.run_one(plain, PROMPTS[1], seeded).token_ids, greedy[2]]
+    assert [output.token_ids for output in mixed] == expected
+    assert all(0 < o.speculation.accepted < o.speculation.drafted for o in (outputs[0], mixed[0]))
+
+    programs = [
+        c.as_text() for key, c in llm._engine.runner._compiled.items() if key[0].__name__ == "burst"
+    ]
+    for name in ("paged_attention", "acceptance"):
+        assert all((f"/{name}/" in text) == (kernels != "reference") for text in programs)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_in_sixteen_bits_every_token_is_the_best_or_a_near_tie(make_llm, target, sibling, dtype):
+    outputs = tiny.run(make_llm(sibling, dtype=dtype), PROMPTS, tiny.params(40))
+    exact, rounded = (tiny.Oracle(target, d) for d in (torch.float64, getattr(torch, dtype)))
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        tokens = (prompt + output.token_ids)[:-1]
+        logits = exact.logits(tokens)[len(prompt) - 1 :]
+        rounding = np.abs(rounded.logits(tokens)[len(prompt) - 1 :] - logits).max()
+        assert (logits.max(-1) - logits[np.arange(40), output.token_ids]).max() <= 2 * rounding
+        assert output.speculation.accepted > 0
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
+def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
+    wide = checkpoint(
+        hidden_size=256, intermediate_size=2048, vocab_size=4096, tie_word_embeddings=True
+    )
+    make = functools.partial(make_llm, wide, model=wide, dtype="bfloat16", max_num_seqs=1)
+
+    def temporaries(pages):
+        llm = make(num_gpu_blocks_override=pages)
+        tiny.run_one(llm, PROMPTS[2], tiny.params(2))
+        compiled = llm._engine.runner._compiled
+        return {k[0].__name__: c.memory_analysis().temp_size_in_bytes for k, c in compiled.items()}
+
+    small, large = temporaries(64), temporaries(512)
+    assert small == large
+    assert large["burst"] < 256 * 2048 * 2  # One of its matrices.

@@ -1,0 +1,112 @@
+"""Whole sampled sequences against their exactly computed probabilities."""
+
+import itertools
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+from jspec import LLM, SamplingParams
+from jspec.decode import sampler
+from jspec.outputs import Speculation
+from pallas_kernels import acceptance
+from tests import tiny
+from tests.decode.exact import next_probs
+
+VOCAB, LENGTH, SAMPLES = 5, 5, 6000
+PROMPT = [1, 2, 3, 1, 2]
+SMALL = {"vocab_size": VOCAB, "num_hidden_layers": 1}
+OPTIONS = {"temperature": 1.6, "top_k": 4, "top_p": 0.93, "frequency_penalty": 0.5}
+LEVEL = 1e-3
+
+
+@pytest.fixture(scope="module")
+def exact(checkpoint):
+    """The probability of every output, which may end early at the end token."""
+    params = SamplingParams(**OPTIONS)
+    outputs = list(itertools.product(range(VOCAB), repeat=LENGTH))
+    logits = tiny.Oracle(checkpoint(**SMALL)).logits([[*PROMPT, *output] for output in outputs])
+    probs = {}
+    for output, rows in zip(outputs, logits[:, len(PROMPT) - 1 :], strict=True):
+        output = output[: output.index(tiny.EOS) + 1] if tiny.EOS in output else output
+        if output not in probs:
+            steps = (
+                next_probs(rows[i], PROMPT, output[:i], params)[t] for i, t in enumerate(output)
+            )
+            probs[output] = np.prod(list(steps))
+    assert sum(probs.values()) == pytest.approx(1)
+    return probs
+
+
+@pytest.fixture
+def p_value(checkpoint, exact):
+    def measure(seed=None, **speculative):
+        drafter = {"model": checkpoint(**SMALL, noise=0.6), "num_speculative_tokens": 3}
+        llm = LLM(
+            checkpoint(**SMALL),
+            skip_tokenizer_init=True,
+            max_model_len=16,
+            max_num_seqs=250,
+            speculative_config=drafter | speculative,
+        )
+        params = SamplingParams(n=SAMPLES, max_tokens=LENGTH, seed=seed, **OPTIONS)
+        [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+        total = sum((output.speculation for output in result.outputs), Speculation())
+        assert min(total.accepted, total.drafted - total.accepted) > 1000
+
+        counts = Counter(tuple(output.token_ids) for output in result.outputs)
+        if not all(exact[output] for output in counts):
+            return 0.0
+        common = [output for output in exact if exact[output] * SAMPLES >= 8]
+        assert len(common) > 30
+        observed, expected = [counts[o] for o in common], [exact[o] * SAMPLES for o in common]
+        return chisquare(*([*cells, SAMPLES - sum(cells)] for cells in (observed, expected))).pvalue
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rejection_sample_method": "block"},
+        {"rejection_sample_method": "standard"},
+        {"seed": 7},
+        {"draft_sample_method": "greedy"},
+        {"model": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2},
+    ],
+    ids=["block", "standard", "seeded", "greedy-drafts", "ngram"],
+)
+def test_sequences_follow_the_targets_distribution(p_value, options):
+    assert p_value(**options) > LEVEL
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Patches traced code, and keeps the traces from other tests."""
+    jax.clear_caches()
+    yield monkeypatch.setattr
+    jax.clear_caches()
+
+
+def test_it_notices_block_verification_without_its_weights(p_value, sabotage):
+    sabotage(
+        acceptance,
+        "_prefix_weights",
+        lambda r: jnp.minimum(jnp.pad(r, ((0, 0), (1, 0)), constant_values=1), 1),
+    )
+    assert p_value(rejection_sample_method="block") < LEVEL**2
+
+
+def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, sabotage):
+    residual = acceptance.Residual
+    sabotage(acceptance, "Residual", lambda probs, *rest: residual(0 * probs, *rest))
+    assert p_value(rejection_sample_method="standard") < LEVEL**2
+
+
+def test_it_notices_seeded_noise_that_ignores_the_position(p_value, sabotage):
+    keys = sampler.Sampler._keys
+    sabotage(sampler.Sampler, "_keys", lambda self, use, steps: keys(self, use, 0 * steps))
+    assert p_value(seed=7) < LEVEL**2

@@ -1,0 +1,187 @@
+"""Batching, preemption, cancellation and interrupts, through the real engine."""
+
+import gc
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+
+from jspec import JspecError, RequestError
+from jspec.engine import engine, runner
+from jspec.engine.sequence import Sequence
+from jspec.plan import load
+from tests import tiny
+
+PROMPTS = [tiny.prompt(length) for length in (33, 1, 60, 16, 17, 2, 45)]
+IDS = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+
+
+@pytest.fixture(scope="module")
+def solo(oracle):
+    return [oracle.greedy(prompt, 30) for prompt in PROMPTS]
+
+
+@pytest.fixture
+def short_bursts(monkeypatch):
+    monkeypatch.setattr(engine.Engine, "_burst_length", lambda _: 1)
+
+
+def tokens_of(results):
+    return [token for result in results for token in result.outputs[0].token_ids]
+
+
+def test_requests_come_and_go_in_one_batch(speculative, solo):
+    limits = [30, 3, 30, 1, 17, 30, 8]
+    outputs = tiny.run(speculative, PROMPTS, [tiny.params(limit) for limit in limits])
+    assert [o.token_ids for o in outputs] == [s[:n] for s, n in zip(solo, limits, strict=True)]
+    tiny.assert_idle(speculative)
+
+
+def test_a_burst_runs_many_rounds_in_one_call(speculative, solo, monkeypatch):
+    monkeypatch.setattr(engine.Engine, "_burst_length", lambda _: 16)
+    first = next(speculative.stream(IDS[0], tiny.params(60))).outputs[0]
+    assert first.speculation.rounds == 16
+    assert first.token_ids[:30] == solo[0][: len(first.token_ids)]
+
+
+def test_preempted_requests_equal_solo_runs(make_llm, sibling, plain):
+    llm = make_llm(sibling, num_gpu_blocks_override=6, max_num_batched_tokens=32)
+    params = tiny.params(30, temperature=1, seed=8, frequency_penalty=1, prompt_logprobs=0)
+    results = llm.generate(IDS, params)
+    assert llm._engine.scheduler.preemptions > 0
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert result.outputs[0].token_ids == tiny.run_one(plain, prompt, params).token_ids
+        assert [next(iter(entry)) for entry in result.prompt_logprobs[1:]] == prompt[1:]
+    tiny.assert_idle(llm)
+
+
+def test_a_request_at_the_limit_and_one_past_it_harm_no_other(speculative, oracle, solo):
+    near, full = tiny.prompt(tiny.CONTEXT - 3), tiny.prompt(tiny.CONTEXT)
+    prompts = [
+        {"prompt_token_ids": near},
+        {"prompt_token_ids": full},
+        IDS[0],
+        {"prompt_token_ids": [-1]},
+        "",
+        5,
+    ]
+    at_limit, too_long, fine, *bad = speculative.generate(prompts, tiny.params(30))
+    assert at_limit.outputs[0].token_ids == oracle.greedy(near, 3)
+    assert at_limit.outputs[0].finish_reason == "length"
+    assert fine.outputs[0].token_ids == solo[0]
+    assert "max_model_len=96" in too_long.error
+    assert [result.outputs[0].finish_reason for result in (too_long, *bad)] == ["error"] * 4
+    with pytest.raises(RequestError, match="max_model_len=96"):
+        tiny.run_one(speculative, full, tiny.params())
+
+
+def test_closing_a_stream_frees_its_pages_and_spares_another(speculative, solo, short_bursts):
+    dropped, kept = (
+        speculative.stream(IDS[1:4], tiny.params(30)),
+        speculative.stream(IDS[0], tiny.params(30)),
+    )
+    next(dropped)
+    first = next(kept)
+    assert len(speculative._engine.scheduler.running) == 4
+    dropped.close()
+    assert len(speculative._engine.scheduler.running) == 1
+    assert tokens_of([first, *kept]) == solo[0]
+    tiny.assert_idle(speculative)
+
+
+def test_cancelling_while_the_burst_is_in_flight(speculative, solo, short_bursts, monkeypatch):
+    dropped, burst, held = speculative.stream(IDS[2], tiny.params(30)), runner.Runner.burst, []
+    next(dropped)
+
+    def cancel_during(self, sequences, rounds):
+        dropped.close()
+        held.extend(sequence.pages != [] for sequence in sequences if sequence.finished)
+        return burst(self, sequences, rounds)
+
+    monkeypatch.setattr(runner.Runner, "burst", cancel_during)
+    assert tiny.run_one(speculative, PROMPTS[0], tiny.params(30)).token_ids == solo[0]
+    assert held == [True]
+    tiny.assert_idle(speculative)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(jax, "device_get"), (Sequence, "append"), (runner, "write_history")]
+)
+def test_ctrl_c_leaves_the_llm_and_its_other_streams_usable(
+    speculative, solo, short_bursts, monkeypatch, owner, name
+):
+    bystander = speculative.stream(IDS[0], tiny.params(30))
+    first, original = next(bystander), getattr(owner, name)
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        monkeypatch.setattr(owner, name, original)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(speculative, PROMPTS, tiny.params(30))
+    assert tokens_of([first, *bystander]) == solo[0]
+    tiny.assert_idle(speculative)
+    assert [o.token_ids for o in tiny.run(speculative, PROMPTS, tiny.params(30))] == solo
+
+
+def test_threads_share_the_engine(speculative, solo, short_bursts):
+    together = threading.Barrier(len(PROMPTS))
+
+    def generate(prompt):
+        together.wait()
+        return tiny.run_one(speculative, prompt, tiny.params(30)).token_ids
+
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        assert list(pool.map(generate, PROMPTS)) == solo
+    tiny.assert_idle(speculative)
+
+
+def live_bytes():
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def test_close_gives_all_memory_back(make_llm, sibling):
+    before = live_bytes()
+    with make_llm(sibling) as llm:
+        stream = llm.stream(IDS[0], tiny.params(60))
+        next(stream)
+        parts = llm._plan.memory.parts
+        assert live_bytes() - before == sum(parts.values()) - parts["temporaries"]
+    assert live_bytes() == before
+    assert [result.outputs[0].finish_reason for result in stream] == ["abort"]
+    with pytest.raises(JspecError, match="closed"):
+        llm.generate("abc")
+
+
+def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatch):
+    before, read, count = live_bytes(), load._read, iter(range(30))
+
+    def interrupted(*arguments):
+        if next(count, None) is None:
+            raise KeyboardInterrupt
+        return read(*arguments)
+
+    monkeypatch.setattr(load, "_read", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        make_llm(sibling)
+    assert caught.traceback  # Still held, as a notebook holds it.
+    assert live_bytes() == before
+
+
+def test_new_lengths_and_option_values_compile_nothing(make_llm, sibling, caplog):
+    llm = make_llm(sibling, max_num_seqs=1)
+    tiny.run_one(llm, tiny.prompt(20), tiny.params(temperature=1))
+    with jax.log_compiles():
+        tiny.run_one(
+            llm, tiny.prompt(31), tiny.params(55, temperature=0.5, top_k=3, seed=1, stop="x")
+        )
+        tiny.run_one(llm, [4], tiny.params(2, temperature=2, top_p=0.5, stop_token_ids=[3]))
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 1)()
+        assert "Compiling" in caplog.text

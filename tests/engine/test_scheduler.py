@@ -1,0 +1,71 @@
+"""Page accounting under random arrivals, cancellations and preemptions, with no device."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jspec.engine.scheduler import Scheduler
+from jspec.engine.sequence import Sequence
+from jspec.layers import CacheLayout
+
+
+def simulate(seed, page_size, num_slots, num_drafts, budget):
+    rng = np.random.default_rng(seed)
+    layout = CacheLayout(-(-60 // page_size), page_size, num_slots)
+    scheduler, everyone = Scheduler(layout, budget, num_drafts), []
+    written = {}  # What each place in the pool holds.
+
+    def place(sequence, position):
+        return sequence.pages[position // page_size], position % page_size
+
+    def write(sequence, start, count):
+        written.update({place(sequence, p): (sequence, p) for p in range(start, start + count)})
+
+    for step in range(5000):
+        if step < 40 and rng.random() < 0.5:
+            length = int(rng.integers(1, 40))
+            limit = int(rng.integers(length + 1, 61))
+            everyone.append(Sequence(tokens=[0] * length, prompt_length=length, max_length=limit))
+            scheduler.waiting.append(everyone[-1])
+        scheduler.admit()
+        pieces = scheduler.next_pieces()
+        assert sum(piece.size for piece in pieces) <= budget
+        for sequence, start, size in pieces:
+            assert start == sequence.cached
+            write(sequence, start, size)
+            sequence.cached += size
+
+        rows, rounds = scheduler.reserve_burst(int(rng.integers(1, 17)))
+        scheduler.check()
+        if everyone and rng.random() < 0.1:  # While the burst is in flight.
+            everyone[rng.integers(len(everyone))].finish("abort")
+        for sequence in rows:
+            assert all(written[place(sequence, p)] == (sequence, p) for p in range(sequence.cached))
+            for _ in range(rounds):
+                if not sequence.finished:
+                    width = min(num_drafts + 1, sequence.max_length - len(sequence.tokens))
+                    write(sequence, sequence.cached, width)
+                    for _ in range(rng.integers(1, width + 1)):
+                        sequence.append(1)
+        scheduler.sweep()
+        scheduler.check()
+        if step >= 40 and all(sequence.finished for sequence in everyone):
+            assert len(scheduler.pool.free) == layout.num_pages
+            assert not scheduler.waiting
+            return scheduler.preemptions
+    raise AssertionError("The scheduler stopped making progress.")
+
+
+@given(
+    st.integers(0, 9999),
+    st.integers(1, 17),
+    st.integers(1, 6),
+    st.integers(0, 7),
+    st.integers(1, 99),
+)
+def test_no_page_is_lost_shared_or_missing(seed, page_size, num_slots, num_drafts, budget):
+    simulate(seed, page_size, num_slots, num_drafts, budget)
+
+
+def test_the_simulation_does_preempt():
+    assert simulate(0, 4, 6, 4, 64) > 0

@@ -1,0 +1,163 @@
+"""What the plan accepts, refuses and adds up, all without reading a weight."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import jax
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from jspec import SetupError
+from jspec.config import EngineConfig
+from jspec.plan import make_plan
+from jspec.plan.hardware import Hardware
+from tests import tiny
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def no_weight_is_read(monkeypatch):
+    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+
+
+def plan(model, drafter=None, budget=64 * GIB, **options):
+    if drafter:
+        options |= {"spec_model": drafter, "spec_tokens": 4}
+    config = EngineConfig.from_keywords({"model": model, **options})
+    return make_plan(config, Hardware(jax.devices("cpu")[0], budget))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "bytes_per_token"),
+    [
+        ("Qwen--Qwen3-8B", 8_190_735_360, 147_456),
+        ("Qwen--Qwen3-0.6B", 596_049_920, 114_688),
+        ("meta-llama--Meta-Llama-3.1-8B", 8_030_261_248, 131_072),
+        ("meta-llama--Llama-3.2-1B-Instruct", 1_235_814_400, 32_768),
+        ("facebook--opt-125m", 125_239_296, 36_864),
+        ("facebook--opt-6.7b", 6_658_473_984, 524_288),
+    ],
+)
+def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token):
+    text = str(plan(tiny.CONFIGS / name, load_format="dummy"))
+    assert f"{parameters:,} parameters" in text
+    assert f"{bytes_per_token:,} bytes per token" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' .* not supported.*gpt2, llama, mistral, opt, qwen2"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"draft_vocab_size": 100}, "reads its target's hidden states"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic'",
+        ),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
+        ({"hidden_size": "wide"}, "bad config.json"),
+        ({"num_key_value_heads": 3}, "cannot share 3 key heads"),
+        ({"num_hidden_layers": 3}, r"lacks tensors: model\.layers\.2\."),
+        ({"num_hidden_layers": 1}, r"no place for: model\.layers\.1\."),
+        ({"intermediate_size": 64}, r"down_proj.weight is \[32, 48\], not \[32, 64\]"),
+        ({"model_type": "mistral", "sliding_window": 32}, "sliding_window of 32.*max_model_len"),
+    ],
+)
+def test_a_config_that_cannot_work(target, tmp_path, changes, message):
+    with pytest.raises(SetupError, match=message):
+        plan(tiny.copy(target, tmp_path, **changes))
+
+
+def test_a_window_that_the_context_never_reaches_is_no_obstacle(target, tmp_path):
+    folder = tiny.copy(target, tmp_path, model_type="mistral", sliding_window=32)
+    assert plan(folder, max_model_len=32).memory.max_model_len == 32
+    assert plan(target, folder).drafting.drafter.max_length == 32
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor(target, tmp_path, encoding):
+    path = tiny.copy(target, tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    assert str(plan(tmp_path)).replace(str(tmp_path), "") == str(plan(target)).replace(
+        str(target), ""
+    )
+
+
+def test_every_problem_is_reported_together(target, tmp_path):
+    broken = tiny.copy(target, tmp_path / "target")
+    (broken / "tokenizer.json").unlink()
+    tensors = load_file(broken / "model.safetensors")
+    del tensors["lm_head.weight"]
+    tensors["model.norm.weight"] = tensors["model.norm.weight"].to(torch.int8)
+    save_file(tensors, broken / "model.safetensors")
+    with pytest.raises(SetupError) as caught:
+        plan(broken, tmp_path / "absent")
+    causes = ["has no tokenizer", "lacks tensors: lm_head.weight", "is int8", "no folder"]
+    assert all(cause in problem for cause, problem in zip(causes, caught.value.args, strict=True))
+
+
+def test_a_drafter_whose_tokenizer_has_two_ids_swapped(target, tmp_path):
+    first, second, *rest = tiny._WORDS
+    tiny.tokenizer([second, first, *rest]).save_pretrained(tiny.copy(target, tmp_path))
+    with pytest.raises(SetupError, match=r"2 ids differ. Id 258 is 'ab' for it and 'aa' for the"):
+        plan(target, tmp_path)
+
+
+def test_a_context_past_the_model_or_the_pool(target):
+    with pytest.raises(SetupError, match="past the 128 positions"):
+        plan(target, max_model_len=129)
+    with pytest.raises(SetupError, match=r"holds 32 tokens.*Raise it to 7"):
+        plan(target, max_model_len=100, num_gpu_blocks_override=2)
+
+
+def test_the_drafter_counts_against_the_budget():
+    big, small = tiny.CONFIGS / "Qwen--Qwen3-8B", tiny.CONFIGS / "Qwen--Qwen3-0.6B"
+    options = {"load_format": "dummy", "max_model_len": 8192, "max_num_seqs": 1}
+    budget = plan(big, **options).memory.total + GIB // 2
+    with pytest.raises(SetupError, match=r"(?s)drafter weights +1\.11 GiB.*smaller drafter"):
+        plan(big, small, budget, **options)
+
+
+def test_the_context_shrinks_to_fit_unless_it_was_asked_for(caplog):
+    model, options = tiny.CONFIGS / "Qwen--Qwen3-0.6B", {"load_format": "dummy", "budget": 3 * GIB}
+    memory = plan(model, **options).memory
+    assert 3 * GIB - 8 * memory.page_bytes < memory.total <= 3 * GIB
+    assert f"The context is {memory.max_model_len:,} tokens" in caplog.text
+    with pytest.raises(SetupError, match=f"lower max_model_len to {memory.max_model_len}"):
+        plan(model, max_model_len=40960, **options)
+
+
+def test_a_t4_gets_float16_and_the_reference_with_one_notice(caplog):
+    def gpu(name, capability):
+        return Hardware(
+            SimpleNamespace(platform="gpu", device_kind=name, compute_capability=capability), GIB
+        )
+
+    t4, a100, auto = gpu("Tesla T4", "7.5"), gpu("A100", "8.0"), EngineConfig(model="m")
+    assert (a100.choose_dtype(auto, "bfloat16"), a100.choose_kernels(auto)) == (
+        "bfloat16",
+        "pallas",
+    )
+    for _ in range(2):
+        assert (t4.choose_dtype(auto, "bfloat16"), t4.choose_kernels(auto)) == (
+            "float16",
+            "reference",
+        )
+    assert len(caplog.records) == 1
+    with pytest.raises(SetupError, match="T4 has no bfloat16"):
+        t4.choose_dtype(EngineConfig(model="m", dtype="bfloat16"), None)
+    with pytest.raises(SetupError, match="A100 on"):
+        t4.choose_kernels(EngineConfig(model="m", kernels="pallas"))
+
+
+def test_a_checkpoints_tokenizer_code_is_not_run(target, tmp_path):
+    folder, marker = tiny.copy(target, tmp_path / "model"), tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w').close()")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["custom.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with contextlib.suppress(SetupError):
+        plan(folder)
+    assert not marker.exists()

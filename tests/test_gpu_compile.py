@@ -1,0 +1,125 @@
+"""Whole programs, at full size, compiled for GPUs that need not be present."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.topologies import get_topology_desc
+
+from jspec.config import EngineConfig
+from jspec.decode.burst import burst
+from jspec.decode.prefill import prefill
+from jspec.decode.state import Settings
+from jspec.engine.packing import Packer
+from jspec.engine.programs import Programs, allocate
+from jspec.plan import make_plan
+from jspec.plan.hardware import Hardware
+from jspec.plan.memory import size_of
+from sharding import named_sharding
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+GPUS = {  # Compute capability, shared memory per block, memory.
+    "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
+    "NVIDIA A100": ("major:8", 166912, 80e9),
+    "Tesla T4": ("major:7 minor:5", 65536, 16e9),
+}
+
+
+def absent_gpu(name):
+    pytest.importorskip("jax_cuda13_plugin", reason="needs the compile extra")
+    capability, shared, memory = GPUS[name]
+    limits = {
+        "threads_per_block_limit": 1024,
+        "threads_per_warp": 32,
+        "threads_per_core_limit": 2048,
+        "shared_memory_per_block": 49152,
+        "shared_memory_per_block_optin": shared,
+        "shared_memory_per_core": shared + 1024,
+        "core_count": 132,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 2,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        "registers_per_core_limit": 65536,
+        "registers_per_block_limit": 65536,
+        "memory_bandwidth": 3 * 10**12,
+        "l2_cache_size": 50 * 10**6,
+        "device_memory_size": int(memory),
+        "driver_version": '"13.0.0"',
+        "runtime_version": '"13.0.0"',
+        "cuda_compute_capability": f"{{{capability}}}",
+    }
+    info = " ".join(f"{key}:{value}" for key, value in limits.items())
+    target = f'platform_name:"CUDA" device_description_str:"{name}" gpu_device_info{{{info}}}'
+    [device] = get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices
+    return Hardware(device, int(0.9 * memory))
+
+
+def compile_program(plan, function, rows, **features):
+    programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
+    layout, sharding = memory.layout, named_sharding(plan.place.mesh)
+    state, _ = programs.lower(
+        allocate, None, layout=layout, max_length=memory.max_model_len
+    ).out_info
+    state = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), state)
+    packer = Packer(rows, layout.num_slots, math.ceil(memory.max_model_len / layout.page_size))
+    settings = Settings(**vars(plan.settings) | features)
+    if function is prefill:
+        lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)
+    else:
+        lowered = programs.lower(
+            burst, state, packer.burst([], settings), np.int32(1), settings=settings
+        )
+    compiled = lowered.compile()
+
+    used = compiled.memory_analysis()
+    assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.
+    assert used.temp_size_in_bytes <= memory.parts["temporaries"]
+    return compiled
+
+
+def plan_for(gpu, target, drafter, **options):
+    keywords = {"model": tiny.CONFIGS / target, "load_format": "dummy", "spec_tokens": 5, **options}
+    drafter = drafter if drafter == "ngram" else tiny.CONFIGS / drafter
+    return make_plan(
+        EngineConfig.from_keywords({**keywords, "spec_model": drafter}), absent_gpu(gpu)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "features"),
+    [
+        (burst, 1, {}),
+        (burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
+        (prefill, 256, {}),
+    ],
+)
+def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
+    plan = plan_for("NVIDIA H100", "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
+    compiled = compile_program(plan, function, rows, **features)
+    calls = [
+        line
+        for line in compiled.as_text().splitlines()
+        if "custom-call(" in line and "triton" in line
+    ]
+    assert sum("paged_attention" in call for call in calls) >= 35 + 27
+    assert any("acceptance" in call for call in calls) == (function is burst)
+    if rows == 1:
+        assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
+
+
+def test_opt_compiles_for_an_a100():
+    plan = plan_for("NVIDIA A100", "facebook--opt-6.7b", "facebook--opt-125m")
+    assert "paged_attention" in compile_program(plan, burst, 4, sampled=True).as_text()
+
+
+def test_a_t4_compiles_the_reference_in_float16():
+    plan = plan_for("Tesla T4", "meta-llama--Llama-3.2-1B-Instruct", "ngram", max_num_seqs=16)
+    assert (plan.place.dtype, plan.settings.kernels) == ("float16", "reference")
+    text = compile_program(plan, burst, 2, sampled=True).as_text()
+    assert "pallas_call" not in text
+    assert "bf16" not in text
