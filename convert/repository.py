@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ class Repository:
 
 def open_repository(name: str, revision: str | None, download_dir: str | None) -> Repository:
     """Find a folder, or else a Hub repository and download its configs and tokenizer."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return Repository(name, path)
     if path.is_file():

@@ -85,7 +85,9 @@ def _parsing(annotation: Any) -> dict[str, Any]:
     if kinds == [bool]:
         return {"action": argparse.BooleanOptionalAction}
     if Sequence in kinds:
-        return {"action": "append", "type": str if str in kinds else int, "metavar": "ONE"}
+        if str in kinds:  # One to a flag, or it would swallow the prompt.
+            return {"action": "append", "metavar": "TEXT"}
+        return {"action": "extend", "nargs": "+", "type": int, "metavar": "ID"}
     if Mapping in kinds:
         return {"type": json.loads, "metavar": "JSON"}
     if int in kinds or float in kinds:
@@ -121,7 +123,6 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def run_command(command: Callable[[], int]) -> int:
     """The exit status. A refusal is a short message and status 2, with no traceback."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It misses torch; we do not.
     try:
         return command()
     except JspecError as error:

@@ -38,24 +38,29 @@ def _generate(flags: dict[str, Any]) -> int:
     samples = SamplingParams(**sampling).n  # Also refuses bad options before anything loads.
     if flags.get("raw") and "system" in flags:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
+    sequences = max(len(flags["prompts"]), 1) * samples
+    keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
     if flags.get("dry_run"):
         print(make_plan(EngineConfig.from_keywords(keywords)))
         return 0
 
-    texts = flags["prompts"] or ([] if sys.stdin.isatty() else [sys.stdin.read()])
+    texts = flags["prompts"] or [_read_stdin()]
     if not any(texts):
         raise RequestError('There is no prompt. Try: jspec generate "Why is the sky blue?"')
-    keywords = {
-        "max_num_seqs": min(len(texts) * samples, 32),
-        "disable_log_stats": False,
-    } | keywords
     with LLM(**keywords) as llm:
         defaults = llm.get_default_sampling_params()
         params = dataclasses.replace(defaults, **sampling)
         prompts = _prompts(llm, texts, flags)
-        if len(texts) * samples == 1:
+        if sequences == 1:
             return _print(llm.stream(prompts, params, use_tqdm=True))
         return _print((llm.generate if prompts is texts else llm.chat)(prompts, params))
+
+
+def _read_stdin() -> str:
+    try:
+        return "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeError as error:
+        raise RequestError(f"The prompt on stdin is not UTF-8 ({error}). Convert it.") from error
 
 
 def _prompts(llm: LLM, texts: list[str], flags: dict[str, Any]) -> list[Any]:

@@ -38,7 +38,7 @@ class LLM:
         self._plan = plan = make_plan(config)
         self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
         self._entropy = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
-        self._engine: Engine | None = Engine(plan)
+        self._engine = Engine(plan)
 
     def generate(
         self,
@@ -111,9 +111,7 @@ class LLM:
 
     def close(self) -> None:
         """Cancel everything, and give the device's memory back."""
-        engine, self._engine = self._engine, None
-        if engine is not None:
-            engine.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -122,8 +120,6 @@ class LLM:
         self.close()
 
     def _job(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> Job:
-        if self._engine is None:
-            raise JspecError("This LLM is closed. Create another.")
         params = self.get_default_sampling_params() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs) or not all(isinstance(p, SamplingParams) for p in each):
@@ -148,7 +144,9 @@ class LLM:
     def _stream(self, job: Job, use_tqdm: bool) -> Iterator[RequestOutput]:
         with contextlib.closing(job.run(streamed=True, show_progress=use_tqdm)) as steps:
             for changed in steps:
-                yield from filter(None, (r.report(sequences) for r, sequences in changed.items()))
+                with self._engine.results_lock:
+                    reports = [request.report(sequences) for request, sequences in changed.items()]
+                yield from filter(None, reports)
         self._log(job)
 
     def _log(self, job: Job) -> None:
@@ -158,4 +156,7 @@ class LLM:
 
 def _as_list(inputs: Any) -> list[Any]:
     single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
-    return [inputs] if single or is_conversation(inputs) else list(inputs)
+    if single or is_conversation(inputs):
+        return [inputs]
+    inputs = list(inputs)
+    return [inputs] if inputs and all(isinstance(token, int) for token in inputs) else inputs

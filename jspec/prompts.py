@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from jspec.errors import RequestError
 from jspec.plan.text import Tokenizer
 
-PromptInput = str | Mapping[str, Any]
-"""Text, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -35,6 +35,8 @@ class PromptReader:
                     return Prompt(prompt.get("prompt"), list(map(operator.index, tokens)))
                 except TypeError as error:
                     raise RequestError("prompt_token_ids must be a list of integers.") from error
+            case [int(), *_]:
+                return self.completion({"prompt_token_ids": prompt})
             case str(text) | {"prompt": str(text)}:
                 return Prompt(text, self._encode(text, add_special_tokens=True))
         raise RequestError(

@@ -40,8 +40,10 @@ class SamplingParams:
     seed: int | None = option(None, "one seed gives one text, with any drafter and in any batch")
     max_tokens: int | None = option(DefaultLimit(16), "most tokens to generate", at_least(1))
     min_tokens: int = option(0, "do not stop before this many tokens", at_least(0))
-    stop: str | Sequence[str] | None = option(None, "stop at this text")
-    stop_token_ids: Sequence[int] | None = option(None, "stop at this token")
+    stop: str | Sequence[str] | None = option(
+        None, "stop at this text; repeat the flag for several"
+    )
+    stop_token_ids: Sequence[int] | None = option(None, "stop at these tokens")
     ignore_eos: bool = option(False, "go on past the model's end tokens")
     include_stop_str_in_output: bool = option(False, "keep the stop string or token in the text")
     skip_special_tokens: bool = option(True, "leave special tokens out of the text")
@@ -103,6 +105,8 @@ _KEYS = Keys(
         "guided_decoding": (),
         "allowed_token_ids": (),
         "bad_words": ([],),
+        "extra_args": ({},),
+        "output_kind": (),
         "best_of": (1,),
         "logits_processors": ([],),
         "truncate_prompt_tokens": (),

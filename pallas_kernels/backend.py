@@ -40,6 +40,10 @@ def compiler_options(platform: str) -> dict[str, Any]:
                 "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
             ),
             "xla_gpu_graph_min_graph_size": 1,
+            # Without this, jax 0.10 copies every cache on the way through a `cond`.
+            "xla_gpu_copy_insertion_use_region_analysis": True,
+            # The plan has made room. This pass assumes 80% of the GPU, and would recompute in vain.
+            "xla_disable_hlo_passes": "rematerialization",
             # Merging two products of one input would copy both weights on every pass.
             "xla_gpu_dot_merger_threshold_mb": 0,
         }

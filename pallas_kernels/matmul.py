@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Shaped
 
 from pallas_kernels.storage import from_storage
 
-_STREAMED_ROWS = 20  # Up to here, streaming beats XLA's CPU dot, which repacks the weights.
+_STREAMED_ROWS = 12  # Up to here, streaming beats XLA's CPU dot, which repacks the weights.
 _ROWS_PER_PASS = 6  # Two bands of six rows fill twelve of AVX2's sixteen registers.
 
 

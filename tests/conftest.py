@@ -31,6 +31,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def one_bucket(request, monkeypatch):
+    """Pad every batch to its limit, so that tests share compiled programs."""
+    if not any(map(request.node.get_closest_marker, ["real_buckets", "slow"])):
+        monkeypatch.setattr("jspec.engine.runner.bucket", lambda count, limit: limit)
+
+
 @pytest.fixture(params=["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 def kernels(request):
     return request.param

@@ -48,7 +48,7 @@ def test_raw_prompts_from_arguments_or_stdin(flags, plain, capsys, monkeypatch):
     first, second = (r.outputs[0].text for r in plain.generate(["a_b", "--c d"], tiny.params()))
     assert main(["generate", "a_b", "--raw", "--c d", *flags]) == 0
     assert capsys.readouterr().out == f"{first}\n{second}\n"
-    monkeypatch.setattr(sys, "stdin", io.StringIO("a_b"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("a_b".encode("utf-8-sig"))))
     assert main(["generate", "--raw", *flags]) == 0
     assert capsys.readouterr().out == f"{first}\n"
 

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from jspec.errors import JspecError
 from jspec.llm import LLM
 from jspec.plan.memory import size_of
 from jspec.sampling_params import SamplingParams
@@ -67,6 +68,8 @@ class Jspec(Contender):
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
         run, began = Run(len(prompt)), time.perf_counter()
         for result in self._llm.stream({"prompt_token_ids": prompt}, params):
+            if result.error:
+                raise JspecError(result.error)
             [output] = result.outputs
             rounds = output.speculation.rounds - run.rounds
             seconds = time.perf_counter() - began

@@ -1,6 +1,5 @@
 """The arguments of `LLM`."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -58,7 +57,6 @@ class EngineConfig:
         except SetupError as error:
             problems += error.args
 
-        keys = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keys.items()}
         if "dtype" in keys:  # A name, or a dtype of JAX, NumPy or torch.
             name = str(getattr(keys["dtype"], "__name__", keys["dtype"])).removeprefix("torch.")
             keys["dtype"] = _DTYPE_ALIASES.get(name, name)
@@ -92,7 +90,13 @@ ENGINE_KEYS = Keys(
         "tokenizer_revision": (),
         "cpu_offload_gb": (0,),
         "enable_lora": (False,),
-        "hf_overrides": (),
+        "hf_overrides": ({},),
+        "hf_token": (True,),  # The token comes from `hf auth login` or HF_TOKEN.
+        "generation_config": ("auto",),
+        "max_logprobs": (20,),
+        "task": ("auto", "generate"),
+        "runner": ("auto", "generate"),
+        "use_tqdm_on_load": (True,),
         "typical_acceptance_sampler_posterior_threshold": (),
         "typical_acceptance_sampler_posterior_alpha": (),
     },

@@ -3,10 +3,13 @@
 import dataclasses
 import difflib
 import numbers
+import os
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from jspec.console import notice
 
@@ -83,7 +86,7 @@ class Keys:
         kept, problems = {}, []
         for key, value in given.items():
             if key in self.honoured:
-                kept[key] = value
+                kept[key] = _plain(value)
             elif key in self.meaningless:
                 notice(f"{key} has no meaning in jspec, and is ignored.")
             elif key not in self.unsupported:
@@ -95,10 +98,17 @@ class Keys:
         return kept, problems
 
 
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's scalars as Python's own types."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def field_names(cls: type) -> frozenset[str]:
     return frozenset(field.name for field in dataclasses.fields(cls))
 
 
 def suggest(word: Any, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(word), known, n=1)
+    close = difflib.get_close_matches(str(word), known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]!r}?" if close else "Leave it out; docs/options.md lists them."

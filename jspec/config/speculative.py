@@ -1,7 +1,6 @@
 """`speculative_config`, and the separate keywords that stand for its keys."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -54,8 +53,6 @@ class SpeculativeConfig:
     def from_keys(cls, given: Mapping[str, Any]) -> Self:
         keys, problems = _KEYS.sort(given)
         keys = {key: value for key, value in keys.items() if value is not None}
-        if isinstance(keys.get("model"), os.PathLike):
-            keys["model"] = os.fspath(keys["model"])
         if keys.get("model") in _NGRAM_NAMES:
             keys.setdefault("method", keys.pop("model"))
         if keys.get("method") in _NGRAM_NAMES:

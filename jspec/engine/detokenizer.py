@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jspec.plan.text import Tokenizer
 from jspec.sampling_params import SamplingParams
 
-_CONTEXT = 6  # Prompt tokens decoded with the first output token, which may depend on them.
+_CONTEXT = 6  # Earlier tokens decoded with each new one.
 _MAX_WINDOW = 64
 _PARTIAL = "\ufffd"  # What an unfinished UTF-8 character decodes to.
 
@@ -18,9 +18,8 @@ class Detokenizer:
         self._stops = params.stop or ()
         self.text = ""
         self._window: list[int] = []
-        self._carried = 0  # Tokens at the window's start that are there only as context.
-        self._emitted = 0  # Characters of the window's text that are accounted for.
-        self._restart(list(prompt[-_CONTEXT:]))
+        self._known = ""  # The window's text that is accounted for.
+        self._restart(prompt)
 
     @property
     def settled(self) -> int:
@@ -39,7 +38,7 @@ class Detokenizer:
         whole = decoded if len(self._window) > _MAX_WINDOW else decoded.rstrip(_PARTIAL)
         self._emit(whole)
         if whole == decoded and (len(self.text) > before or len(self._window) > _MAX_WINDOW):
-            self._restart(self._window[self._carried :][-_CONTEXT:])
+            self._restart(self._window)
         return self._cut_at_stop(before) if may_stop else None
 
     def finish(self) -> None:
@@ -47,12 +46,20 @@ class Detokenizer:
         self._emit(self._decode(self._window))
 
     def _emit(self, decoded: str) -> None:
-        self.text += decoded[self._emitted :]
-        self._emitted = max(self._emitted, len(decoded))
+        known = self._known
+        if not decoded.startswith(known):  # A character that the prompt began has been completed.
+            known = known.rstrip(_PARTIAL)
+        if len(decoded) > len(known):
+            self.text += decoded[len(known) :]
+            self._known = decoded
 
-    def _restart(self, context: list[int]) -> None:
-        self._window, self._carried = context, len(context)
-        self._emitted = len(self._decode(context))
+    def _restart(self, tokens: Sequence[int]) -> None:
+        """Keep the last few tokens, from the start of a character, which is up to 3 bytes back."""
+        for size in range(_CONTEXT, _CONTEXT + 4):
+            self._window = list(tokens[-size:])
+            self._known = self._decode(self._window)
+            if not self._known.startswith(_PARTIAL):
+                break
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(

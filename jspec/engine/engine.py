@@ -10,6 +10,7 @@ from jspec.engine.recorder import Recorder
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.sequence import Sequence
+from jspec.errors import JspecError
 from jspec.plan import Plan
 from jspec.plan.load import free_weights, load_weights
 
@@ -28,6 +29,9 @@ class Engine:
         self._recorder = Recorder(plan.text.tokenizer)
         self._round_seconds = _QUIET_BURST
         self._lock = threading.Lock()
+        self._closed = False
+        self.results_lock = threading.Lock()
+        """Held while tokens are added to sequences, so that other threads can read them whole."""
         use_disk_cache()
         try:
             load_weights(plan)
@@ -39,15 +43,15 @@ class Engine:
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         with self._lock:
+            if self._closed:
+                raise JspecError("This LLM is closed. Create another.")
             self.scheduler.waiting.extend(sequences)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """Safe at any moment. During a step, the pages come back when the step ends."""
         with uninterrupted():
             for sequence in sequences:
-                if not sequence.finished:
-                    sequence.finish_reason = "abort"
-                    sequence.news[sequence] = None
+                sequence.abort()
             if self._lock.acquire(blocking=False):
                 try:
                     self.scheduler.sweep()
@@ -69,9 +73,12 @@ class Engine:
 
     def close(self) -> None:
         with self._lock, uninterrupted():
-            self._start_over()
-            free_weights(self.plan)
-        self.cancel(list(self.scheduler.waiting))
+            if not self._closed:
+                self._closed = True
+                self._start_over()
+                while self.scheduler.waiting:
+                    self.scheduler.waiting.pop().abort()
+                free_weights(self.plan)
 
     def _step(self) -> None:
         scheduler, runner = self.scheduler, self.runner
@@ -98,7 +105,7 @@ class Engine:
         if sequences:
             outputs = runner.burst(sequences, rounds)
             self._round_seconds = runner.seconds / max(int(outputs.counts.any(1).sum()), 1)
-            with uninterrupted():
+            with uninterrupted(), self.results_lock:
                 self._recorder.burst(sequences, outputs)
 
     def _burst_length(self) -> int:

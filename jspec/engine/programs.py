@@ -51,7 +51,7 @@ class Programs:
     ) -> jax.stages.Lowered:
         """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
         mesh = self._place.mesh
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
             return _jit(function, mesh).lower(
                 self._structure, tuple(static.items()), self.weights, state, *inputs
             )

@@ -80,3 +80,9 @@ class Sequence:
     def fail(self, error: str) -> None:
         self.error = error
         self.finish("error")
+
+    def abort(self) -> None:
+        """Leaves the text alone, since a step may be adding to it."""
+        if not self.finished:
+            self.finish_reason = "abort"
+            self.news[self] = None

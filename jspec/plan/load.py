@@ -24,7 +24,7 @@ def load_weights(plan: Plan) -> None:
     with as_setup_error():
         for _, weights in models:
             if weights is not None:
-                weights.checkpoint.fetch()
+                weights.fetch()
 
     total = sum(size_of(model) for model, _ in models)
     with progress("Loading", total=total, unit="B", unit_scale=True) as bar:

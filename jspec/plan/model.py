@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from convert import Checkpoint, Repository, Tensor, open_checkpoint
 from jspec.errors import SetupError
 from jspec.layers import Placement, Weight
 from jspec.models import Model, Source, find_architecture
+from jspec.plan.hf import parse_config
 
 _LEARNED_DRAFTER_KEYS = {"speculators_model_type", "draft_vocab_size", "dflash_config"}
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
@@ -27,6 +30,19 @@ class Stored(NamedTuple):
 class Weights:
     checkpoint: Checkpoint
     by_parameter: dict[str, Stored]
+
+    def fetch(self) -> None:
+        """Download them, and make the one check that headers cannot."""
+        self.checkpoint.fetch()
+        head = self.checkpoint.tensors.get(_HEAD)
+        if head is None or _HEAD in self.by_parameter:
+            return
+        table = self.by_parameter[_EMBEDDING].tensor
+        if not np.array_equal(head.view()[::16], table.view()[::16]):
+            raise SetupError(
+                f"{self.checkpoint.repository.name} ties its head to its embedding, yet stores a "
+                f"different {_HEAD}. Set tie_word_embeddings to false in its config.json."
+            )
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
@@ -52,10 +68,7 @@ def read_config(repository: Repository) -> dict[str, Any]:
 def build_model(name: str, config: dict[str, Any], place: Placement) -> Model:
     """The model's modules, with shapes in place of values."""
     try:
-        architecture = find_architecture(config.get("model_type"))
-        from transformers import CONFIG_MAPPING  # Slow to import, so only now.
-
-        return architecture(CONFIG_MAPPING[config["model_type"]].from_dict(dict(config)), place)
+        return find_architecture(config.get("model_type"))(parse_config(config), place)
     except SetupError as error:
         raise SetupError(f"{name}: {error}") from error
     except Exception as error:  # transformers has no one error for a config that it rejects.
@@ -82,8 +95,8 @@ def match_weights(model: Model, repository: Repository, load_format: str) -> Wei
     for parameter, weight in parameters(model).items():
         source = model.source(parameter)
         name = names.get(source.name.removeprefix(model.checkpoint_prefix))
-        if name is None and parameter == "embed_tokens.weight" and model.lm_head is None:
-            name = names.get("lm_head.weight")  # Of a tied pair, either may be the one saved.
+        if name is None and parameter == _EMBEDDING and model.lm_head is None:
+            name = names.get(_HEAD)  # Of a tied pair, either may be the one saved.
         if name is None:
             missing.append(source.name)
             continue

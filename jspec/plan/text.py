@@ -7,6 +7,7 @@ from convert import Repository, open_repository
 from jspec.config import EngineConfig
 from jspec.console import notice
 from jspec.errors import RequestError, SetupError
+from jspec.plan.hf import read_tokenizer
 from jspec.sampling_params import SamplingParams
 
 Tokenizer = Any  # A transformers tokenizer.
@@ -55,10 +56,9 @@ def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Tokenizer
     settings = repository.read_json("tokenizer_config.json") or {}
     if not any(map(repository.has, _VOCABULARY_FILES)) and "auto_map" not in settings:
         return None
-    from transformers import AutoTokenizer  # Slow to import, so only now.
-
+    config = repository.read_json("config.json") or {}
     try:
-        return AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=trust_remote_code)
+        return read_tokenizer(repository.folder, config, trust_remote_code)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         reason = " ".join(str(error).split())[:300]
         raise SetupError(

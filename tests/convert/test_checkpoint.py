@@ -37,7 +37,8 @@ def test_values_survive(tmp_path, dtype, format_):
 def test_opt_as_published_in_sharded_bin_files_without_a_prefix(make_llm, checkpoint, tmp_path):
     folder = tiny.copy(checkpoint("opt"), tmp_path)
     (folder / "model.safetensors").unlink()
-    state = list(tiny.build("opt").model.state_dict().items())
+    model = tiny.build("opt")
+    state = [*model.model.state_dict().items(), ("lm_head.weight", model.lm_head.weight.data)]
     shards = {"one.bin": dict(state[::2]), "two.bin": dict(state[1::2])}
     for file, shard in shards.items():
         torch.save(shard, folder / file)

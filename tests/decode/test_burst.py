@@ -1,6 +1,7 @@
 """The whole engine with each kind of kernel, in 16 bits, and what its programs allocate."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -30,7 +31,8 @@ def test_kernels_give_the_targets_output(make_llm, sibling, oracle, plain, kerne
         c.as_text() for key, c in llm._engine.runner._compiled.items() if key[0].__name__ == "burst"
     ]
     for name in ("paged_attention", "acceptance"):
-        assert all((f"/{name}/" in text) == (kernels != "reference") for text in programs)
+        found = {bool(re.search(f'op_name="[^"]*/{name}[/"]', text)) for text in programs}
+        assert found == {kernels != "reference"}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -46,6 +48,7 @@ def test_in_sixteen_bits_every_token_is_the_best_or_a_near_tie(make_llm, target,
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
+@pytest.mark.real_buckets
 def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     wide = checkpoint(
         hidden_size=256, intermediate_size=2048, vocab_size=4096, tie_word_embeddings=True

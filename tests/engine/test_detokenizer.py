@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
@@ -43,3 +44,28 @@ def test_sentencepiece_spaces_survive_the_prompts_end_and_special_tokens():
     for token in [2, 0, 1, 2]:
         detokenizer.add(token, may_stop=True)
     assert detokenizer.text == " two one two"
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: a run of byte tokens decodes as a whole, or not at all."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    inner = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, byte_fallback_tokenizer()])
+@given(st.text("a\né鑫🙂", min_size=1, max_size=12), st.text("a\né鑫🙂", max_size=12))
+def test_the_output_does_not_depend_on_how_the_prompt_ends(tokenizer, prompt, output):
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt), SamplingParams())
+    for token in tokenizer.encode(output):
+        detokenizer.add(token, may_stop=True)
+    assert detokenizer.text == output
+
+
+def test_a_character_that_the_prompt_began_is_completed():
+    tokens = TOKENIZER.encode("z🙂z")
+    detokenizer = Detokenizer(TOKENIZER, tokens[:3], SamplingParams())
+    for token in tokens[3:]:
+        detokenizer.add(token, may_stop=True)
+    assert detokenizer.text == "🙂z"

@@ -32,6 +32,7 @@ def tokens_of(results):
     return [token for result in results for token in result.outputs[0].token_ids]
 
 
+@pytest.mark.real_buckets
 def test_requests_come_and_go_in_one_batch(speculative, solo):
     limits = [30, 3, 30, 1, 17, 30, 8]
     outputs = tiny.run(speculative, PROMPTS, [tiny.params(limit) for limit in limits])
@@ -134,10 +135,13 @@ def test_threads_share_the_engine(speculative, solo, short_bursts):
 
     def generate(prompt):
         together.wait()
-        return tiny.run_one(speculative, prompt, tiny.params(30)).token_ids
+        chunks = list(speculative.stream(prompt, tiny.params(30)))
+        return tokens_of(chunks), "".join(chunk.outputs[0].text for chunk in chunks)
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        assert list(pool.map(generate, PROMPTS)) == solo
+        outputs = list(pool.map(generate, PROMPTS))
+    decode = speculative.get_tokenizer().decode
+    assert outputs == [(tokens, decode(tokens, skip_special_tokens=True)) for tokens in solo]
     tiny.assert_idle(speculative)
 
 
@@ -151,12 +155,15 @@ def test_close_gives_all_memory_back(make_llm, sibling):
     with make_llm(sibling) as llm:
         stream = llm.stream(IDS[0], tiny.params(60))
         next(stream)
+        unstarted = llm.stream(IDS[0], tiny.params())
         parts = llm._plan.memory.parts
         assert live_bytes() - before == sum(parts.values()) - parts["temporaries"]
     assert live_bytes() == before
     assert [result.outputs[0].finish_reason for result in stream] == ["abort"]
     with pytest.raises(JspecError, match="closed"):
         llm.generate("abc")
+    with pytest.raises(JspecError, match="closed"):
+        next(unstarted)
 
 
 def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatch):
@@ -174,6 +181,7 @@ def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatc
     assert live_bytes() == before
 
 
+@pytest.mark.real_buckets
 def test_new_lengths_and_option_values_compile_nothing(make_llm, sibling, caplog):
     llm = make_llm(sibling, max_num_seqs=1)
     tiny.run_one(llm, tiny.prompt(20), tiny.params(temperature=1))

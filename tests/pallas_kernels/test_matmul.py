@@ -7,7 +7,7 @@ from pallas_kernels import compiler_options, matmul
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, "bits"])
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (2, 5), (5, 131), (13, 64), (33, 131)])
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (2, 5), (5, 131), (11, 64), (33, 131)])
 def test_matches_float64(dtype, rows, outputs):
     rng, number = np.random.default_rng(0), jnp.bfloat16 if dtype == "bits" else dtype
     x, weight = (rng.normal(size=(size, 70)).astype(number) for size in (rows, outputs))

@@ -1,0 +1,26 @@
+"""What the plan takes from transformers, which is imported late because that takes seconds."""
+
+import functools
+import importlib
+import logging
+from pathlib import Path
+from typing import Any
+
+
+def parse_config(config: dict[str, Any]) -> Any:
+    """With defaults filled in and older keys translated. No code of the checkpoint's is run."""
+    return _transformers().CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+
+
+def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    known = config.get("model_type") in _transformers().CONFIG_MAPPING
+    return _transformers().AutoTokenizer.from_pretrained(
+        folder, config=parse_config(config) if known else None, trust_remote_code=trust_remote_code
+    )
+
+
+@functools.cache
+def _transformers() -> Any:
+    # Without torch, it warns that models will not work. jspec's do.
+    logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
+    return importlib.import_module("transformers")
