@@ -42,6 +42,9 @@ def _parser() -> Parser:
         parser.add_argument(flag, type=int, default=default, metavar="N", help=help)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--no-transformers", action="store_true", help="time only jspec")
+    parser.add_argument(
+        "--larger-pool", action="store_true", help="also time jspec with 8 times as many pages"
+    )
     parser.add_engine_flags()
     return parser
 
@@ -62,7 +65,7 @@ def _bench(flags: dict[str, Any]) -> int:
             f"The benchmark needs {needed} tokens of context, and there are "
             f"{plan.memory.max_model_len}. Lower --max-tokens, or raise --max-model-len."
         )
-    contenders = _ours({"max_model_len": needed, **keywords})
+    contenders = _ours({"max_model_len": needed, **keywords}, "larger_pool" in flags)
     if not flags.get("no_transformers"):
         contenders |= _theirs(plan)
 
@@ -89,10 +92,13 @@ def _encode_prompts(plan: Plan, count: int) -> list[list[int]]:
     return [reader.chat(chat, add_generation_prompt=True).tokens for chat in chats]
 
 
-def _ours(keywords: dict[str, Any]) -> dict[str, Callable[[], Contender]]:
+def _ours(keywords: dict[str, Any], larger_pool: bool) -> dict[str, Callable[[], Contender]]:
     setups = {_PLAIN: {**keywords, "speculative_config": None}}
     if "speculative_config" in keywords:
         setups["jspec speculative"] = keywords
+    if larger_pool:
+        pages = make_plan(EngineConfig.from_keywords(keywords)).memory.layout.num_pages
+        setups["jspec, 8x the pages"] = {**keywords, "num_gpu_blocks_override": 8 * pages}
     return {name: functools.partial(Jspec, setup) for name, setup in setups.items()}
 
 

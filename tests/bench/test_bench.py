@@ -58,12 +58,16 @@ def test_no_timing_is_reported_when_outputs_disagree(target, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_all_four_contenders_run(target, sibling, tmp_path, capsys):
+def test_every_contender_runs(target, sibling, tmp_path, capsys):
     flags = f"--model {target} --spec-model {sibling} --num-prompts 2 --max-tokens 12"
-    assert main(["bench", *flags.split(), "--json", str(tmp_path / "out.json")]) == 0
+    assert (
+        main(["bench", *flags.split(), "--larger-pool", "--json", str(tmp_path / "out.json")]) == 0
+    )
     report, table = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
     assert report["format_version"] == 1
-    assert len(report["results"]) == 4
+    assert len(report["results"]) == 5
+    usual, larger = (report["results"][f"jspec{n}"] for n in (" speculative", ", 8x the pages"))
+    assert larger["cache_bytes"] == 8 * usual["cache_bytes"]
     for name, figures in report["results"].items():
         assert name in table
         assert figures["identical_outputs"] == 2

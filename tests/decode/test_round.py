@@ -108,7 +108,7 @@ def test_a_proposal_of_the_wrong_shape_is_named(make_llm):
             return Proposal(jnp.zeros((1, 2), int)), state
 
     llm = make_llm(Short())
-    with pytest.raises(SetupError, match=r"Short.propose gave tokens of shape \(1, 2\).*\(1, 4\)"):
+    with pytest.raises(SetupError, match=r"Short.propose gave tokens of shape \(1, 2\).*\(4, 4\)"):
         tiny.run_one(llm, PROMPT, tiny.params())
     tiny.assert_idle(llm)
 
