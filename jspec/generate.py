@@ -13,6 +13,7 @@ from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.outputs import RequestOutput
 from jspec.plan import make_plan
+from jspec.plan.hf import keep_torch_out
 from jspec.sampling_params import SamplingParams
 
 
@@ -40,6 +41,7 @@ def _generate(flags: dict[str, Any]) -> int:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
     sequences = max(len(flags["prompts"]), 1) * samples
     keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
+    keep_torch_out()
     if flags.get("dry_run"):
         print(make_plan(EngineConfig.from_keywords(keywords)))
         return 0

@@ -8,17 +8,18 @@ Kernels = Literal["reference", "pallas", "interpret"]
 Device = Any  # `jax.Device` is not a type to checkers.
 
 
-def _before_ampere(device: Device) -> bool:
-    return device.platform == "gpu" and float(device.compute_capability) < 8
+def _cuda_capability(device: Device) -> float | None:
+    capability = str(getattr(device, "compute_capability", ""))  # Like "gfx942" on AMD's GPUs.
+    return float(capability) if device.platform == "gpu" and capability[:1].isdigit() else None
 
 
 def has_pallas(device: Device) -> bool:
     """The kernels need an NVIDIA GPU of compute capability 8.0 or later."""
-    return device.platform == "gpu" and not _before_ampere(device)
+    return (_cuda_capability(device) or 0) >= 8
 
 
 def has_bfloat16(device: Device) -> bool:
-    return not _before_ampere(device)
+    return _cuda_capability(device) is None or has_pallas(device)
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -35,11 +36,6 @@ def compiler_options(platform: str) -> dict[str, Any]:
         }
     if platform == "gpu":
         return {
-            # Capture a whole burst, loops included, as one CUDA graph.
-            "xla_gpu_enable_command_buffer": (
-                "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
-            ),
-            "xla_gpu_graph_min_graph_size": 1,
             # Without this, jax 0.10 copies every cache on the way through a `cond`.
             "xla_gpu_copy_insertion_use_region_analysis": True,
             # The plan has made room. This pass assumes 80% of the GPU, and would recompute in vain.

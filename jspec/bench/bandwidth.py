@@ -4,15 +4,18 @@ import timeit
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jspec.plan.load import aligned_copy
 from pallas_kernels import compiler_options, matmul
 
 
 def measure_read_bandwidth() -> float:
     """Bytes per second: the best of a sum and a matrix-vector product, far outside any cache."""
     platform = jax.default_backend()
-    rows = 2**16 if platform == "cpu" else 2**19
-    matrix, vector = jnp.ones((rows, 4096)), jnp.ones((1, 4096))
+    ones = np.broadcast_to(np.float32(1), (2**16 if platform == "cpu" else 2**18, 4096))
+    matrix = jax.device_put(aligned_copy(ones, ones.dtype))  # Held as weights are.
+    vector = jnp.ones((1, 4096))
     options = compiler_options(platform)
     readers = (
         jax.jit(lambda matrix, _: matrix.sum(1), compiler_options=options),
@@ -21,6 +24,6 @@ def measure_read_bandwidth() -> float:
     seconds = min(
         timeit.timeit(lambda read=read: read(matrix, vector).block_until_ready(), number=1)  # type: ignore[misc]
         for read in readers
-        for _ in range(12)
+        for _ in range(30)
     )
     return matrix.nbytes / seconds

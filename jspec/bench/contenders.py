@@ -9,6 +9,7 @@ from typing import Any
 
 from jspec.errors import JspecError
 from jspec.llm import LLM
+from jspec.plan.hf import keep_torch_out
 from jspec.plan.memory import size_of
 from jspec.sampling_params import SamplingParams
 
@@ -52,6 +53,7 @@ class Contender(abc.ABC):
 
 class Jspec(Contender):
     def __init__(self, keywords: dict[str, Any]) -> None:
+        keep_torch_out()
         self._llm = LLM(**keywords)
         plan = self._plan = self._llm._plan
         target = plan.target

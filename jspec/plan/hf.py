@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,19 @@ def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool
     return _transformers().AutoTokenizer.from_pretrained(
         folder, config=parse_config(config) if known else None, trust_remote_code=trust_remote_code
     )
+
+
+def keep_torch_out() -> None:
+    """Import transformers as if torch were absent, which saves about 4 s and 240 MB.
+
+    Its torch models then stop working, so this is only for processes that are jspec's own.
+    """
+    if sys.modules.keys().isdisjoint({"torch", "transformers"}):
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            _transformers()
+        finally:
+            del sys.modules["torch"]
 
 
 @functools.cache

@@ -55,12 +55,12 @@ def _read(stored: Stored, like: jax.ShapeDtypeStruct, dtype: np.dtype) -> Array:
     whole = tensor.view().T if source.transposed else tensor.view()
     part = np.split(whole, source.parts)[source.part]
     array = jax.make_array_from_callback(
-        like.shape, like.sharding, lambda index: _aligned_copy(part[index], dtype).view(like.dtype)
+        like.shape, like.sharding, lambda index: aligned_copy(part[index], dtype).view(like.dtype)
     )
     return array.block_until_ready()
 
 
-def _aligned_copy(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def aligned_copy(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy that JAX's CPU backend adopts as it is, huge pages from NumPy's allocator included."""
     size = values.size * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
