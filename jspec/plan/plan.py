@@ -41,7 +41,7 @@ class Plan:
             "drafter": self.drafting.description + drafts,
             "device": f"{self.hardware.device.device_kind}, {self.place.dtype}",
             "kernels": f"{settings.kernels} (paged attention, acceptance)",
-            "context": f"{memory.max_model_len:,} tokens in a sequence, up to {layout.num_slots} at once",
+            "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
             "cache": f"{layout.num_pages:,} pages of {layout.page_size} tokens, "
             f"{memory.page_bytes // layout.page_size:,} bytes per token",
             "memory": "",
