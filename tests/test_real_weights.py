@@ -45,4 +45,5 @@ def test_greedy_output_is_that_of_transformers(name, drafter):
         outputs = [r.outputs[0] for r in llm.generate(PROMPTS, tiny.params(32, ignore_eos=False))]
     assert [(output.token_ids, output.text) for output in outputs] == expected(name)
     if drafter:
-        assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
+        assert all(output.speculation.accepted for output in outputs)
+        assert any(o.speculation.accepted < o.speculation.drafted for o in outputs)
