@@ -1,7 +1,8 @@
-"""A stored array, known by shape and dtype before any of it is read."""
+"""Stored arrays, known by shape and dtype before any of them is read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -12,3 +13,30 @@ class Tensor:
     dtype: np.dtype
     view: Callable[[], np.ndarray]
     """Maps the array into memory. Only the slices that are then touched are read from disk."""
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight of shape `[..., outputs, inputs]`, in the form that every format is brought to.
+
+        weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g] * gains[n, 0]
+
+    where `g = k // group_size`. Every part has one row per output, so rows can be picked freely.
+
+    | kind  | codes                            | scales                       |
+    |-------|----------------------------------|------------------------------|
+    | int8  | int8                             | float32, float16 or bfloat16 |
+    | fp8   | uint8: the bits of an e4m3       | the same                     |
+    | int4  | uint8: two nibbles, each less 8  | the same                     |
+    | nvfp4 | uint8: two nibbles, each an e2m1 | uint8: the bits of an e4m3   |
+    | mxfp4 | the same                         | uint8: 2 ** (scale - 127)    |
+
+    A byte's low nibble is the even `k`. The last group may be short. `zeros` (int8, shaped like
+    `scales`) and `gains` (float32) are optional.
+    """
+
+    kind: Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"]
+    shape: tuple[int, ...]
+    group_size: int
+    parts: dict[str, Tensor]
+    """`codes` and `scales`, and perhaps `zeros` and `gains`."""
