@@ -1,5 +1,6 @@
 """GPTQ: `[inputs, outputs]`, with codes packed along the inputs and zeros along the outputs."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from convert.tensor import Quantized
 def read_config(settings: Settings) -> Scheme:
     default = _layout(settings)
     dynamic = settings.section("dynamic")
-    rules = []
+    rules: list[tuple[re.Pattern[str], Layout | None]] = []
     for rule in dynamic.values:
         pattern = settings.regex(rule.removeprefix("-:").removeprefix("+:"))
         if rule.startswith("-:"):
