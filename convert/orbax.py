@@ -272,6 +272,8 @@ def _save(
             raise
         code = int(str(error).partition("os_error_code='")[2].partition("'")[0])
         raise OSError(code, os.strerror(code)) from error
+    # Orbax asks only whether this exists. It puts the local path there, which need not be shared.
+    (folder / "commit_success.txt").write_text("Committed.\n")
 
 
 def _write(
