@@ -8,6 +8,7 @@ from jspec import __version__
 
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
+    "convert": ("jspec.converter", "write a model as an Orbax checkpoint"),
     "bench": ("jspec.bench.command", "time plain decoding, speculation and transformers"),
 }
 
