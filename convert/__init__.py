@@ -1,16 +1,24 @@
 """Checkpoint files, local or on the Hugging Face Hub, as named arrays that are read on demand."""
 
-from convert.checkpoint import Checkpoint, open_checkpoint
+from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
 from convert.errors import CheckpointError
+from convert.quantization import Scheme, quantize, read_scheme
 from convert.repository import Repository, open_repository
-from convert.tensor import Quantized, Tensor
+from convert.tensor import Quantized, Stored, Tensor, take_rows, transpose
 
 __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Quantized",
     "Repository",
+    "Scheme",
+    "Stored",
     "Tensor",
     "open_checkpoint",
     "open_repository",
+    "quantize",
+    "read_scheme",
+    "take_rows",
+    "tensor_names",
+    "transpose",
 ]

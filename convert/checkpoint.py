@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from convert import safetensors, torch_bin
+from convert import orbax, safetensors, torch_bin
 from convert.errors import CheckpointError
+from convert.quantization import read_scheme
 from convert.repository import Repository
-from convert.tensor import Tensor
+from convert.tensor import Stored, Tensor
 
 
 @dataclass(frozen=True)
@@ -27,54 +28,90 @@ _FORMATS = {
 class Checkpoint:
     repository: Repository
     files: tuple[str, ...]
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Stored]
 
     def fetch(self) -> None:
         """Download the weights. No tensor's `view` works before this."""
         self.repository.fetch(self.files)
 
 
-def open_checkpoint(repository: Repository, load_format: str = "auto") -> Checkpoint:
-    """List the tensors of the first format present, or of `load_format` if that names one."""
-    formats = list(_FORMATS.values()) if load_format == "auto" else [_FORMATS[load_format]]
+def open_checkpoint(
+    repository: Repository, load_format: str = "auto", wanted: Callable[[str], bool] = bool
+) -> Checkpoint:
+    """List the tensors of the first format present, or of `load_format` if that names one.
+
+    Only the files that hold a `wanted` tensor are needed.
+    """
+    if (converted := orbax.read_converted(repository)) is not None:
+        kept = {name: tensor for name, tensor in converted.items() if wanted(name)}
+        return Checkpoint(repository, orbax.converted_files(repository), kept)
+
+    scheme = read_scheme(repository)
+    format_, files = _find_files(repository, load_format, wanted)
+    with ThreadPoolExecutor(8) as pool:
+        parts = pool.map(lambda file: format_.read_tensors(repository, file), files)
+        tensors = {name: t for part in parts for name, t in part.items() if wanted(name)}
+    return Checkpoint(repository, files, scheme.gather(tensors) if scheme else dict(tensors))
+
+
+def tensor_names(repository: Repository, load_format: str = "auto") -> Collection[str]:
+    """The names on disk: from the index if there is one, which costs no further request."""
+    for format_ in _formats(load_format):
+        if files := _index(repository, format_):
+            return files.keys()
+    return open_checkpoint(repository, load_format).tensors.keys()
+
+
+def _formats(load_format: str) -> list[_Format]:
+    return list(_FORMATS.values()) if load_format == "auto" else [_FORMATS[load_format]]
+
+
+def _find_files(
+    repository: Repository, load_format: str, wanted: Callable[[str], bool]
+) -> tuple[_Format, tuple[str, ...]]:
+    options = []
+    for format_ in _formats(load_format):
+        index = _index(repository, format_)
+        shards = sorted({file for name, file in index.items() if wanted(name)})
+        options.append((format_, tuple(shards) if index else (format_.single_file,)))
     # What is on disk is tried first, so that a cached model opens without the network.
     for present in (repository.has, lambda file: file in repository.sizes):
-        for format_ in formats:
-            files = _shards(repository, format_) or (format_.single_file,)
+        for format_, files in options:
             if all(map(present, files)):
-                return _read(repository, format_, files)
+                return format_, files
 
-    for format_ in formats:
-        if missing := [f for f in _shards(repository, format_) if f not in repository.sizes]:
+    for format_, files in options:
+        if files != (format_.single_file,):
+            missing = [file for file in files if file not in repository.sizes]
             raise CheckpointError(
                 f"{repository.name} lacks {', '.join(missing)}, which its index lists. "
                 "Finish downloading or copying the checkpoint."
             )
-    expected = " or ".join(format_.single_file for format_ in formats)
+    lone = tuple(file for file in repository.sizes if file.endswith(".safetensors"))
+    if len(lone) == 1 and load_format != "pt":  # As a head that was cut from its model often is.
+        return _FORMATS["safetensors"], lone
+    expected = " or ".join(format_.single_file for format_, _ in options)
     raise CheckpointError(
         f"{repository.name} has no weights: there is no {expected}, and no index of shards. "
         'Download them, or set load_format="dummy" for random weights.'
     )
 
 
-def _shards(repository: Repository, format_: _Format) -> tuple[str, ...]:
+def _index(repository: Repository, format_: _Format) -> dict[str, str]:
+    """The file that holds each tensor. Empty if the checkpoint is not in shards."""
     name = f"{format_.single_file}.index.json"
     index = repository.read_json(name)
-    if index is None or repository.has(format_.single_file):
-        return ()
+    if index is None:
+        return {}
     weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(file, str) and PurePath(file).name == file for file in weight_map.values()
+    files = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
+    if repository.has(format_.single_file) and format_.single_file not in files:
+        return {}  # Left over from before the shards were merged.
+    if not all(isinstance(file, str) for file in files) or any(
+        PurePath(file).name != file for file in set(files)
     ):
         raise CheckpointError(
             f"{repository.folder / name} needs a weight_map from tensor names to files in its "
             "own folder. Download it again."
         )
-    return tuple(sorted(set(weight_map.values())))
-
-
-def _read(repository: Repository, format_: _Format, files: Collection[str]) -> Checkpoint:
-    with ThreadPoolExecutor(8) as pool:
-        parts = pool.map(lambda file: format_.read_tensors(repository, file), files)
-        tensors = {name: tensor for part in parts for name, tensor in part.items()}
-    return Checkpoint(repository, tuple(files), tensors)
+    return dict(index["weight_map"])

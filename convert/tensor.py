@@ -40,3 +40,27 @@ class Quantized:
     group_size: int
     parts: dict[str, Tensor]
     """`codes` and `scales`, and perhaps `zeros` and `gains`."""
+
+
+Stored = Tensor | Quantized
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """With its last two axes swapped."""
+    shape = (*tensor.shape[:-2], *tensor.shape[:-3:-1])
+    return Tensor(shape, tensor.dtype, lambda: tensor.view().swapaxes(-1, -2))
+
+
+def take_rows(stored: Stored, rows: slice | np.ndarray, axis: int) -> Stored:
+    """Some of its outputs, which lie along `axis`."""
+    count = len(range(stored.shape[axis])[rows] if isinstance(rows, slice) else rows)
+    shape = (*stored.shape[:axis], count, *stored.shape[axis + 1 :])
+
+    def take(tensor: Tensor) -> Tensor:
+        kept = (*shape[: axis + 1], *tensor.shape[axis + 1 :])
+        return Tensor(kept, tensor.dtype, lambda: tensor.view()[(slice(None),) * axis + (rows,)])
+
+    if isinstance(stored, Tensor):
+        return take(stored)
+    parts = {name: take(part) for name, part in stored.parts.items()}
+    return Quantized(stored.kind, shape, stored.group_size, parts)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jspec import __version__
+from jspec.plan.hf import keep_torch_out
 
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
@@ -16,6 +17,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in _COMMANDS:
+        if argv is None and name != "bench":  # The process is jspec's own.
+            keep_torch_out()
         return int(importlib.import_module(_COMMANDS[name][0]).main(rest))
     if name == "--version":
         print(f"jspec {__version__}")

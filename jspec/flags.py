@@ -25,7 +25,7 @@ _SHORT = {
 }
 _SPECULATIVE_HELP = {
     "spec_model": "a draft model's name or folder",
-    "spec_method": "draft_model or ngram",
+    "spec_method": "draft_model, mtp or ngram",
     "spec_tokens": f"drafts per round (default: {DEFAULT_DRAFTS})",
 }
 

@@ -41,7 +41,6 @@ def _generate(flags: dict[str, Any]) -> int:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
     sequences = max(len(flags["prompts"]), 1) * samples
     keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
-    keep_torch_out()
     if flags.get("dry_run"):
         print(make_plan(EngineConfig.from_keywords(keywords)))
         return 0
@@ -87,4 +86,5 @@ def _print(results: Iterable[RequestOutput]) -> int:
 
 
 if __name__ == "__main__":
+    keep_torch_out()
     sys.exit(main())

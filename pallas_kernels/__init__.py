@@ -1,23 +1,56 @@
 """Array operations: one function each, with a `jnp` reference and, where it pays, a kernel."""
 
 from pallas_kernels.acceptance import Verdict, accept_greedy, accept_sampled
-from pallas_kernels.attention import KVPages, paged_attention, write_pages
-from pallas_kernels.backend import Kernels, compiler_options, has_bfloat16, has_pallas
-from pallas_kernels.matmul import matmul
-from pallas_kernels.storage import storage_dtype, take
+from pallas_kernels.attention import (
+    KVPages,
+    Selection,
+    latent_attention,
+    paged_attention,
+    select_positions,
+    sparse_latent_attention,
+    write_entries,
+    write_pages,
+)
+from pallas_kernels.backend import (
+    Kernels,
+    compiler_options,
+    has_bfloat16,
+    has_pallas,
+    is_addressable,
+)
+from pallas_kernels.delta_rule import DeltaInputs, delta_rule
+from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
+from pallas_kernels.precision import einsum
+from pallas_kernels.storage import from_storage, storage_dtype, take, to_storage
 
 __all__ = [
+    "DeltaInputs",
+    "Groups",
     "KVPages",
     "Kernels",
+    "Packed",
+    "Selection",
     "Verdict",
     "accept_greedy",
     "accept_sampled",
     "compiler_options",
+    "delta_rule",
+    "einsum",
+    "from_storage",
+    "group_by_expert",
+    "grouped_matmul",
     "has_bfloat16",
     "has_pallas",
+    "is_addressable",
+    "latent_attention",
     "matmul",
     "paged_attention",
+    "select_positions",
+    "sparse_latent_attention",
     "storage_dtype",
     "take",
+    "to_storage",
+    "unpack",
+    "write_entries",
     "write_pages",
 ]

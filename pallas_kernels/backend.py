@@ -18,6 +18,12 @@ def has_pallas(device: Device) -> bool:
     return (_cuda_capability(device) or 0) >= 8
 
 
+def is_addressable(array: Any) -> bool:
+    """Whether a kernel can index it. Pallas keeps signed 32-bit offsets for arrays up to 4 GiB,
+    which an array of single bytes overflows from 2 GiB on."""
+    return array.dtype.itemsize > 1 or not 2**31 < array.size <= 2**32
+
+
 def has_bfloat16(device: Device) -> bool:
     return _cuda_capability(device) is None or has_pallas(device)
 

@@ -1,24 +1,32 @@
-"""How arrays that get indexed (embeddings, caches) are held.
+"""How arrays that get indexed (embeddings, caches, stacks of experts) are held.
 
 XLA's CPU backend converts a whole bfloat16 array to gather from it or scatter into it. There, such
 arrays are held as their `uint16` bits, and only the part that is read turns back into numbers.
+float8 (e4m3) is held as `uint8` everywhere, since GPUs before the H100 cannot load it.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped, UInt8
+
+_FP8_MAX = 448
 
 
 def storage_dtype(dtype: DTypeLike, platform: str) -> np.dtype:
     """The dtype in which to hold an indexed array of `dtype` values."""
+    if dtype == jnp.float8_e4m3fn:
+        return np.dtype(np.uint8)
     return np.dtype(np.uint16 if platform == "cpu" and dtype == jnp.bfloat16 else dtype)
 
 
 def to_storage(values: Float[Array, "*shape"], storage: DTypeLike) -> Shaped[Array, "*shape"]:
     if storage == jnp.uint16:
         return lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.uint16)
+    if storage == jnp.uint8:
+        values = jnp.clip(values, -_FP8_MAX, _FP8_MAX).astype(jnp.float8_e4m3fn)
+        return lax.bitcast_convert_type(values, jnp.uint8)
     return values.astype(storage)
 
 
@@ -26,7 +34,22 @@ def from_storage(stored: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The values held in `stored`: bits become float32, which is exact, and floats are kept."""
     if stored.dtype == jnp.uint16:
         return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
+    if stored.dtype == jnp.uint8:
+        return jnp.where(stored & 0x7F == 0x7F, jnp.nan, widen_float(stored, 4, 3))
     return stored
+
+
+def widen_float(
+    bits: UInt8[Array, "*shape"], exponent: int, mantissa: int
+) -> Float[Array, "*shape"]:
+    """Decode a small float that has no NaN, by laying its fields over those of a float16.
+
+    That gets subnormals right too. Only the exponent's bias differs, which a product corrects.
+    """
+    bits, width = bits.astype(jnp.uint16), exponent + mantissa
+    half = (bits >> width << 15) | ((bits & (2**width - 1)) << (10 - mantissa))
+    rebias = 2.0 ** (16 - 2 ** (exponent - 1))
+    return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * rebias
 
 
 def take(

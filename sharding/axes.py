@@ -11,10 +11,12 @@ _MESH_AXIS: dict[str | None, str | None] = {
     "heads": TENSOR,
     "kv_heads": TENSOR,
     "mlp": TENSOR,
+    "experts": None,
     "embed": None,
     "head_dim": None,
     "positions": None,
     "pages": None,
+    "slots": None,
     None: None,
 }
 

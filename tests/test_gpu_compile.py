@@ -66,7 +66,7 @@ def compile_program(plan, function, rows, **features):
         allocate, None, layout=layout, max_length=memory.max_model_len
     ).out_info
     state = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), state)
-    packer = Packer(rows, layout.num_slots, math.ceil(memory.max_model_len / layout.page_size))
+    packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
     settings = Settings(**vars(plan.settings) | features)
     if function is prefill:
         lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)

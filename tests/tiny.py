@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,45 @@ TEMPLATE = (
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+_SHARED = {"shared_expert_intermediate_size": 32}
+_HYBRID = {
+    **_SIZES,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_LATENT = {
+    **_LLAMA,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+_WINDOWED = {
+    **_LLAMA,
+    "head_dim": 16,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 _DEFAULTS = {
     "llama": _LLAMA,
     "mistral": {**_LLAMA, "sliding_window": None},
@@ -30,6 +70,29 @@ _DEFAULTS = {
     "qwen3": {**_LLAMA, "head_dim": 16},
     "opt": {**_SIZES, "ffn_dim": 48},
     "gpt2": _SIZES,
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "head_dim": 16, "mlp_only_layers": [0]},
+    "qwen3_next": {**_HYBRID, **_EXPERTS, **_SHARED},
+    "qwen3_5_text": {**_HYBRID, "intermediate_size": 48},
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, **_SHARED},
+    "deepseek_v3": {**_LATENT, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN},
+    "glm_moe_dsa": {
+        **_LATENT,
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "shared", "full"],
+        "index_topk": 12,
+        "index_n_heads": 32,  # With few, several positions would tie at a score of zero.
+        "index_head_dim": 16,
+    },
+    "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 24},
+    "gpt_oss": {
+        **_WINDOWED,
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 2.0,
+        "rope_parameters": _YARN | {"truncate": False, "mscale": 0, "mscale_all_dim": 0},
+    },
 }
 _WORDS = [a + b for a in "abcdef" for b in "abcdefg"]
 
@@ -50,16 +113,23 @@ def build(model_type="llama", noise=0.0, **options):
     common = {"vocab_size": VOCAB, "max_position_embeddings": 128}
     ids = {"eos_token_id": EOS, "bos_token_id": None, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(
-        model_type, **(common | ids | _DEFAULTS[model_type] | options)
+        model_type, **deepcopy(common | ids | _DEFAULTS[model_type] | options)
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return randomise(model, noise)
+
+
+def randomise(model, noise=0.0):
     values, jitter = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        corrections = [(n, b) for n, b in model.named_buffers() if "correction" in n]
+        for name, parameter in [*model.named_parameters(), *corrections]:
+            # Some norms store their gain less one, and start at zero.
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())
             parameter.normal_(generator=values)
             parameter += noise * torch.randn(parameter.shape, generator=jitter)
             parameter *= 0.25
-            parameter += parameter.ndim == 1 and name.endswith("weight")
+            parameter += is_gain
     return model
 
 
@@ -83,7 +153,9 @@ class Oracle:
     """transformers on the CPU, with no cache."""
 
     def __init__(self, folder, dtype=torch.float32):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, experts_implementation="eager"
+        ).eval()
 
     @torch.no_grad()
     def logits(self, tokens):

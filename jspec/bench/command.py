@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from convert.orbax import MANIFEST
 from jspec.bench.agreement import Disagreement, check_agreement
 from jspec.bench.bandwidth import measure_read_bandwidth
 from jspec.bench.contenders import Contender, Jspec, Run, Transformers
@@ -20,6 +21,8 @@ from jspec.bench.report import FORMAT_VERSION, format_table, summarise
 from jspec.bench.worker import Worker
 from jspec.config import EngineConfig
 from jspec.console import notice, progress
+from jspec.drafters.draft_model import DraftModel
+from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import SetupError
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.plan import Plan, make_plan
@@ -103,24 +106,26 @@ def _ours(keywords: dict[str, Any], larger_pool: bool) -> dict[str, Callable[[],
 
 
 def _theirs(plan: Plan) -> dict[str, Callable[[], Contender]]:
-    if plan.weights is None:
-        notice("transformers is left out: it cannot share random weights.")
+    checkpoint, drafter = plan.weights.checkpoint, plan.drafting
+    if checkpoint is None or plan.weights.quantization or checkpoint.repository.has(MANIFEST):
+        notice("transformers is left out: it cannot share random, quantised or converted weights.")
         return {}
     if importlib.util.find_spec("torch") is None:
         notice("transformers is left out: it needs torch. Run `pip install torch` to include it.")
         return {}
     make = functools.partial(
         Transformers,
-        str(plan.weights.checkpoint.repository.folder),
+        str(checkpoint.repository.folder),
         str(plan.place.dtype),
         "cuda" if plan.hardware.platform == "gpu" else "cpu",
         sorted(plan.text.end_tokens),
     )
     contenders: dict[str, Callable[[], Contender]] = {"transformers plain": make}
-    if (weights := plan.drafting.weights) is not None:
-        folder = str(weights.checkpoint.repository.folder)
+    if isinstance(drafter.drafter, DraftModel) and drafter.weights and drafter.weights.checkpoint:
+        folder = str(drafter.weights.checkpoint.repository.folder)
         contenders["transformers assisted"] = functools.partial(make, assistant=folder)
-    elif drafts := plan.settings.num_drafts:
+    elif isinstance(drafter.drafter, NgramDrafter):
+        drafts = plan.settings.num_drafts
         contenders["transformers lookup"] = functools.partial(make, lookup_tokens=drafts)
     return contenders
 
@@ -159,7 +164,7 @@ def _race(
         "model": plan.config.model,
         "drafter": plan.drafting.description,
         "num_speculative_tokens": plan.settings.num_drafts,
-        "synthetic": plan.weights is None,
+        "synthetic": plan.weights.checkpoint is None,
         "device": plan.hardware.device.device_kind,
         "dtype": str(plan.place.dtype),
         "kernels": plan.settings.kernels,

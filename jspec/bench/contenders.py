@@ -7,8 +7,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from flax import nnx
+
 from jspec.errors import JspecError
+from jspec.layers import MoE
 from jspec.llm import LLM
+from jspec.models import Model
 from jspec.plan.hf import keep_torch_out
 from jspec.plan.memory import size_of
 from jspec.sampling_params import SamplingParams
@@ -51,16 +55,25 @@ class Contender(abc.ABC):
         """Bytes of `weights`, of preallocated `cache`, and in use at the `peak`."""
 
 
+def _bytes_per_pass(module: nnx.Module) -> int:
+    """One token reads a few rows of an untied embedding, and only the experts that it chooses."""
+    total = size_of(module)
+    for _, part in nnx.iter_modules(module):
+        if isinstance(part, Model) and part.lm_head is not None:
+            total -= size_of(part.embed_tokens)
+        elif isinstance(part, MoE):
+            count = part.experts.count
+            total -= size_of(part.experts) * (count - part.gate.choices) // count
+    return total
+
+
 class Jspec(Contender):
     def __init__(self, keywords: dict[str, Any]) -> None:
         keep_torch_out()
         self._llm = LLM(**keywords)
         plan = self._plan = self._llm._plan
-        target = plan.target
-        # Of an untied embedding table, a pass reads only a few rows.
-        unread = 0 if target.lm_head is None else size_of(target.embed_tokens)
-        drafting = plan.settings.num_drafts * size_of(plan.drafting.drafter)
-        self._round_bytes = size_of(target) - unread + drafting
+        drafting = plan.settings.num_drafts * _bytes_per_pass(plan.drafting.drafter)
+        self._round_bytes = _bytes_per_pass(plan.target) + drafting
 
     def warm_up(self, prompts: list[list[int]]) -> None:
         for prompt in prompts:  # Prompts of other lengths may use other programs.

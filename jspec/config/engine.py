@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from jspec.config.options import FRACTION, Keys, at_least, check_fields, field_names, option
 from jspec.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
+from jspec.decode.logprobs import MAX_LOGPROBS
 from jspec.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -24,6 +25,12 @@ class EngineConfig:
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "precision of weights and caches (auto: the checkpoint's)"
+    )
+    quantization: str | None = option(
+        None, "fp8 or int8, to quantise full-precision weights while loading"
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "precision of the paged caches (auto: dtype)"
     )
     seed: int | None = option(0, "seeds the requests that have no seed of their own")
     max_model_len: int | Literal["auto"] | None = option(
@@ -84,8 +91,6 @@ ENGINE_KEYS = Keys(
         "enable_expert_parallel": (False,),
         "distributed_executor_backend": ("mp", "uni"),
         "enable_prefix_caching": (False,),
-        "kv_cache_dtype": ("auto",),
-        "quantization": (),
         "tokenizer_mode": ("auto",),
         "tokenizer_revision": (),
         "cpu_offload_gb": (0,),
@@ -93,7 +98,7 @@ ENGINE_KEYS = Keys(
         "hf_overrides": ({},),
         "hf_token": (True,),  # The token comes from `hf auth login` or HF_TOKEN.
         "generation_config": ("auto",),
-        "max_logprobs": (20,),
+        "max_logprobs": (MAX_LOGPROBS,),
         "task": ("auto", "generate"),
         "runner": ("auto", "generate"),
         "use_tqdm_on_load": (True,),

@@ -31,9 +31,15 @@ _DEFAULT_NGRAM = 5
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     model: str | Drafter | None = option(None, "a draft model's name or folder, or a Drafter")
-    method: Literal["draft_model", "ngram"] | None = option(None, "inferred from model if unset")
+    method: Literal["draft_model", "ngram", "mtp"] | None = option(
+        None, "inferred from model if unset"
+    )
     num_speculative_tokens: int = option(None, "drafts per round", between(1, 32))
     revision: str | None = option(None, "the draft model's branch, tag or commit")
+    quantization: str | None = option(None, "fp8 or int8, to quantise the drafter while loading")
+    index_share_for_mtp_iteration: bool | None = option(
+        None, "a sparse MTP head selects positions once per round (default: as its config says)"
+    )
     max_model_len: int | None = option(None, "longest sequence to draft for", at_least(1))
     prompt_lookup_min: int | None = option(None, "shortest n-gram to match", between(1, 64))
     prompt_lookup_max: int | None = option(None, "longest n-gram to match", between(1, 64))
@@ -57,8 +63,9 @@ class SpeculativeConfig:
             keys.setdefault("method", keys.pop("model"))
         if keys.get("method") in _NGRAM_NAMES:
             keys["method"] = "ngram"
-        elif isinstance(keys.get("model"), str):
-            keys.setdefault("method", "draft_model")
+        elif keys.get("method") == "mtp" or str(keys.get("method")).endswith("_mtp"):
+            keys["method"] = "mtp"
+            keys.setdefault("num_speculative_tokens", 1)  # What a head is trained for.
 
         if "num_speculative_tokens" not in keys:
             if not problems:  # Otherwise it is probably there, misspelt.
@@ -73,17 +80,17 @@ class SpeculativeConfig:
     def _conflicts(self) -> list[str]:
         if self.method == "ngram" and self.model is not None:
             return [f"Method 'ngram' uses no model, but {self.model!r:.80} is named. Drop one."]
-        if self.method != "ngram" and self.model is None:
-            return ["Speculation needs a drafter. Name a draft model, or set method to 'ngram'."]
+        if self.method in (None, "draft_model") and self.model is None:
+            return ["Speculation needs a drafter. Name a model, or set method to 'mtp' or 'ngram'."]
         if self.method and isinstance(self.model, Drafter):
             return ["A Drafter is its own method. Leave method out."]
         if self.ngram_range[0] > self.ngram_range[1]:
             return ["prompt_lookup_min is above prompt_lookup_max. Lower it."]
+        possible = {self.method} if self.method or not isinstance(self.model, str) else _LOADED
         return [
-            f"{key} applies only to method {method!r}. Leave it out."
-            for method, keys in _METHOD_KEYS.items()
-            for key in keys
-            if self.method != method and getattr(self, key) is not None
+            f"{key} applies only to method {' or '.join(map(repr, methods))}. Leave it out."
+            for key, methods in _KEY_METHODS.items()
+            if getattr(self, key) is not None and not any(m in possible for m in methods)
         ]
 
 
@@ -113,9 +120,11 @@ def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-_METHOD_KEYS = {
-    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-    "draft_model": ("revision", "max_model_len"),
+_LOADED = ("draft_model", "mtp")  # The methods that a model's name may turn out to mean.
+_KEY_METHODS = {
+    **dict.fromkeys(["prompt_lookup_min", "prompt_lookup_max"], ("ngram",)),
+    **dict.fromkeys(["revision", "max_model_len", "quantization"], _LOADED),
+    "index_share_for_mtp_iteration": ("mtp",),
 }
 _KEYS = Keys(
     "speculative_config",
@@ -135,7 +144,7 @@ _KEYS = Keys(
         **dict.fromkeys(
             """disable_by_batch_size draft_lm_head_quantization draft_load_config
             dspark_draft_topk fly_entropy_threshold fly_entropy_top_k fly_window_size
-            index_share_for_mtp_iteration num_speculative_tokens_per_batch_size quantization
+            num_speculative_tokens_per_batch_size
             speculator_options subfolder suffix_decoding_corpus_tokens
             suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
             suffix_decoding_max_tree_depth suffix_decoding_min_token_prob

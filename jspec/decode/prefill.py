@@ -1,7 +1,8 @@
 """Prefill: run the target and the drafter over tokens that are already known.
 
-Prompts are cut into pieces of one fixed width, a piece to a row. Each layer caches every row before
-it attends, so pieces of one prompt can share a pass, and prompts of any lengths pack tightly.
+Prompts are cut into pieces of one fixed width, a piece to a row. Attention caches every row before
+it attends, and recurrent layers pass their state from row to row. Pieces of one prompt can
+therefore share a pass, and prompts of any lengths pack tightly.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Pieces(NamedTuple):
     starts: Int[Array, " rows"]
     counts: Int[Array, " rows"]
     page_table: Int[Array, "rows max_pages"]
+    window_table: Int[Array, "rows max_pages"] | None
 
 
 def prefill(
@@ -31,7 +33,7 @@ def prefill(
     positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]
     known = read_history(state.history, pieces.slots, positions)
     tokens, next_tokens = known[:, :-1], known[:, 1:]
-    block = Block(tokens, pieces.starts, pieces.counts, pieces.page_table, settings.kernels)
+    block = Block(tokens, kernels=settings.kernels, **pieces._asdict())
     output = target(block, state.cache, drafter.taps)
     drafter_state = drafter.observe(
         state.drafter,

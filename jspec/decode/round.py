@@ -13,7 +13,6 @@ from jspec.decode.sampler import Sampler
 from jspec.decode.state import Rows, Settings, State, read_history
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
 from jspec.errors import SetupError
-from jspec.layers import Block
 from jspec.models import Model
 
 
@@ -50,11 +49,10 @@ def run_round(
 
     with jax.named_scope("score"):
         anchor = read_history(state.history, rows.slots, rows.lengths[:, None] - 1)
-        block = Block(
+        block = rows.block(
             tokens=jnp.concatenate([anchor, drafts], axis=1),
             starts=rows.lengths - 1,
             counts=jnp.where(rows.active, drafted + 1, 0),
-            page_table=rows.page_table,
             kernels=settings.kernels,
         )
         output = target(block, state.cache, drafter.taps)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
+from jspec.layers import Block
 from pallas_kernels import Kernels
 
 MAX_STOP_TOKENS = 128
@@ -67,6 +68,7 @@ class Rows(NamedTuple):
     lengths: Int[Array, " rows"]
     max_lengths: Int[Array, " rows"]
     page_table: Int[Array, "rows max_pages"]
+    window_table: Int[Array, "rows max_pages"] | None
     stop_tokens: Int[Array, "rows stops"]
     randomness: Randomness | None
     adjustments: Adjustments | None
@@ -74,6 +76,17 @@ class Rows(NamedTuple):
     @property
     def active(self) -> Bool[Array, " rows"]:
         return self.lengths < self.max_lengths
+
+    def block(
+        self,
+        tokens: Int[Array, "rows width"],
+        starts: Int[Array, " rows"],
+        counts: Int[Array, " rows"],
+        kernels: Kernels,
+    ) -> Block:
+        return Block(
+            tokens, starts, counts, self.page_table, kernels, self.slots, self.window_table
+        )
 
 
 def read_history(

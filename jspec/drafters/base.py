@@ -62,8 +62,7 @@ class DraftContext:
         counts: Int[Array, " rows"],
     ) -> Block:
         """Input for layers that keep a cache in the rows' pages."""
-        sampler = self._sampler
-        return Block(tokens, starts, counts, sampler.rows.page_table, sampler.settings.kernels)
+        return self._sampler.rows.block(tokens, starts, counts, self._sampler.settings.kernels)
 
     def sample(
         self,

@@ -24,7 +24,7 @@ class Engine:
         self.plan = plan
         memory = plan.memory
         self.scheduler = Scheduler(
-            memory.layout, memory.max_prefill_tokens, plan.settings.num_drafts
+            memory.layout, memory.max_prefill_tokens, plan.settings.num_drafts, memory.window
         )
         self._recorder = Recorder(plan.text.tokenizer)
         self._round_seconds = _QUIET_BURST

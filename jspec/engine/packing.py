@@ -1,5 +1,6 @@
 """Sequences as the padded arrays that the device programs take."""
 
+import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from jspec.decode.state import (
 )
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
+from jspec.layers import CacheLayout
 
 
 def bucket(count: int, limit: int) -> int:
@@ -47,27 +49,32 @@ class Packer:
     """Pads to `rows` rows. Padding is finished, greedy, unadjusted and in no slot."""
 
     rows: int
-    num_slots: int
+    layout: CacheLayout
     max_pages: int
 
     def pieces(self, pieces: list[Piece]) -> Pieces:
         return Pieces(
-            slots=self._column((piece.sequence.slot for piece in pieces), self.num_slots),
+            slots=self._column((piece.sequence.slot for piece in pieces), self.layout.num_slots),
             starts=self._column((piece.start for piece in pieces), 0),
             counts=self._column((piece.size for piece in pieces), 0),
-            page_table=self._table((piece.sequence.pages for piece in pieces), self.max_pages, 0),
+            **self._page_tables([piece.sequence for piece in pieces]),
         )
 
     def burst(self, sequences: list[Sequence], settings: Settings) -> Rows:
         return Rows(
-            slots=self._column((s.slot for s in sequences), self.num_slots),
+            slots=self._column((s.slot for s in sequences), self.layout.num_slots),
             lengths=self._column((len(s.tokens) for s in sequences), 1),
             max_lengths=self._column((s.max_length for s in sequences), 1),
-            page_table=self._table((s.pages for s in sequences), self.max_pages, 0),
+            **self._page_tables(sequences),
             stop_tokens=self._table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
             randomness=self._randomness(sequences) if settings.sampled else None,
             adjustments=self._adjustments(sequences) if settings.adjusted else None,
         )
+
+    def _page_tables(self, sequences: list[Sequence]) -> dict[str, Any]:
+        table = functools.partial(self._table, width=self.max_pages, padding=0)
+        windows = table(s.window_pages for s in sequences) if self.layout.window_pages else None
+        return {"page_table": table(s.pages for s in sequences), "window_table": windows}
 
     def _randomness(self, sequences: list[Sequence]) -> Randomness:
         options = [s.params for s in sequences]

@@ -2,6 +2,8 @@
 
 import math
 
+GONE = -1  # Stands for a page that was given back.
+
 
 class PagePool:
     def __init__(self, num_pages: int, page_size: int) -> None:
@@ -18,4 +20,13 @@ class PagePool:
         while len(pages) < wanted:
             pages.append(self.free.pop())
         while len(pages) > wanted:
-            self.free.append(pages.pop())
+            if (page := pages.pop()) != GONE:
+                self.free.append(page)
+
+    def trim(self, pages: list[int], position: int) -> None:
+        """Give back the pages that lie wholly before `position`."""
+        for index in reversed(range(position // self.page_size)):
+            if pages[index] == GONE:
+                break
+            self.free.append(pages[index])
+            pages[index] = GONE

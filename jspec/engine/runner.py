@@ -71,7 +71,7 @@ class Runner:
     def _packer(self, rows: int) -> Packer:
         layout = self._memory.layout
         max_pages = math.ceil(self._memory.max_model_len / layout.page_size)
-        return Packer(rows, layout.num_slots, max_pages)
+        return Packer(rows, layout, max_pages)
 
     def _run(self, function: Callable[..., Any], rows: int, *inputs: PyTree, **static: Any) -> Any:
         key = (function, rows, *static.values())

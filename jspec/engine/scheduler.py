@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from jspec.engine.pages import PagePool
+from jspec.engine.pages import GONE, PagePool
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
 
@@ -19,8 +19,17 @@ class Piece(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, layout: CacheLayout, max_prefill_tokens: int, num_drafts: int) -> None:
+    """Layers with a `window` draw on a second pool, and hold only the pages that they can see.
+
+    That pool has room for every slot's window and one pass of prefill, so it never preempts.
+    """
+
+    def __init__(
+        self, layout: CacheLayout, max_prefill_tokens: int, num_drafts: int, window: int = 0
+    ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
+        self.window_pool = PagePool(layout.window_pages, layout.page_size)
+        self.window = window
         self.num_slots = layout.num_slots
         self.piece_width = min(_PIECE_WIDTH, max_prefill_tokens)
         self.max_pieces = max_prefill_tokens // self.piece_width
@@ -53,14 +62,17 @@ class Scheduler:
             end = len(sequence.tokens) - 1
             starts = range(sequence.cached, end, self.piece_width)[: self.max_pieces - len(pieces)]
             pieces += [Piece(sequence, at, min(self.piece_width, end - at)) for at in starts]
+        for sequence, start, size in pieces:
+            self._slide(sequence, start + size)
         return pieces
 
     def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
         """Reserve pages for the worst case: shorten the burst, and then preempt, until they fit."""
+        for sequence in self.running:
+            self._slide(sequence, sequence.cached)
         while True:
             rows = [sequence for sequence in self.running if sequence.prefilled]
-            needed = sum(self.pool.shortfall(s.pages, self._reach(s, rounds)) for s in rows)
-            if needed <= len(self.pool.free):
+            if self._has_room(rows, rounds):
                 break
             if rounds > 1:
                 rounds //= 2
@@ -68,6 +80,7 @@ class Scheduler:
                 self.preempt()
         for sequence in rows:
             self.pool.resize(sequence.pages, self._reach(sequence, rounds))
+            self._slide(sequence, self._reach(sequence, rounds))
         return rows, rounds
 
     def preempt(self) -> None:
@@ -85,6 +98,7 @@ class Scheduler:
                 self._release(sequence)
             else:
                 self.pool.resize(sequence.pages, len(sequence.tokens))
+                self._slide(sequence, sequence.cached)
                 running.append(sequence)
         self.running = running
         while self.waiting and self.waiting[0].finished:
@@ -94,10 +108,30 @@ class Scheduler:
         """Assert that each page and slot is either free or held by one running sequence."""
         held = [page for sequence in self.running for page in sequence.pages]
         assert sorted(held + self.pool.free) == list(range(self.pool.num_pages))
+        held = [page for s in self.running for page in s.window_pages if page != GONE]
+        assert sorted(held + self.window_pool.free) == list(range(self.window_pool.num_pages))
         slots = [sequence.slot for sequence in self.running] + self.free_slots
         assert len(slots) == self.num_slots and set(slots) == set(range(self.num_slots))
         assert not any(s.pages or s.cached or s.slot is not None for s in self.waiting)
         assert not any(self.pool.shortfall(s.pages, s.cached) for s in self.running)
+
+    def _has_room(self, rows: list[Sequence], rounds: int) -> bool:
+        pools = [(self.pool, [s.pages for s in rows])]
+        if self.window:
+            pools.append((self.window_pool, [s.window_pages for s in rows]))
+        reaches = [self._reach(sequence, rounds) for sequence in rows]
+        return all(
+            sum(map(pool.shortfall, held, reaches)) <= len(pool.free) for pool, held in pools
+        )
+
+    def _slide(self, sequence: Sequence, end: int) -> None:
+        """Hold window pages up to `end`, from the oldest position that can still be attended to.
+
+        That is counted from the last cached token, which a draft model runs again.
+        """
+        if self.window:
+            self.window_pool.trim(sequence.window_pages, sequence.cached - self.window)
+            self.window_pool.resize(sequence.window_pages, end)
 
     def _reach(self, sequence: Sequence, rounds: int) -> int:
         """The longest that a sequence can be after `rounds` rounds."""
@@ -106,5 +140,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.pool.resize(sequence.pages, 0)
+        self.window_pool.resize(sequence.window_pages, 0)
         self.free_slots.append(sequence.slot)
         sequence.slot, sequence.cached = None, 0

@@ -27,6 +27,7 @@ class Sequence:
     # The scheduler's.
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
     cached: int = 0
     """How many tokens the target has run on."""
 

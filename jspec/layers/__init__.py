@@ -1,30 +1,47 @@
 """The modules that architectures are built from.
 
 They are constructed without values: each parameter starts as a shape, a dtype and axis names. A
-model can therefore be checked, measured and compiled before any weight is read.
+model can therefore be checked, measured and compiled before any weight is read. For that, a module
+whose activations per token are wider than any of its weights gives their size as `widest`.
 """
 
 from jspec.layers.attention import Attention
-from jspec.layers.block import Block, CacheLayout
+from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.delta_net import GatedDeltaNet
+from jspec.layers.indexer import Indexer
+from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
-from jspec.layers.mlp import MLP, GatedMLP
+from jspec.layers.mlp import MLP, Activation, GatedMLP
+from jspec.layers.moe import Experts, MoE
 from jspec.layers.norm import LayerNorm, RMSNorm
 from jspec.layers.rope import Rope
-from jspec.layers.transformer_layer import TransformerLayer
+from jspec.layers.router import GroupedRouter, Router
+from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
 from jspec.layers.weight import Placement, Weight
 
 __all__ = [
     "MLP",
+    "Activation",
     "Attention",
     "Block",
     "CacheLayout",
     "Embedding",
+    "Experts",
+    "FeedForward",
+    "GatedDeltaNet",
     "GatedMLP",
+    "GroupedRouter",
+    "Indexer",
+    "LatentAttention",
     "LayerNorm",
     "Linear",
+    "Mixed",
+    "Mixer",
+    "MoE",
     "Placement",
     "RMSNorm",
     "Rope",
+    "Router",
     "TransformerLayer",
     "Weight",
 ]

@@ -14,21 +14,26 @@ class Linear(nnx.Module):
     """`shape` and `axes` are in the weight's own order: outputs, then inputs."""
 
     def __init__(
-        self, shape: tuple[int, int], axes: Axes, place: Placement, *, bias: bool = False
+        self,
+        shape: tuple[int, int],
+        axes: Axes,
+        place: Placement,
+        *,
+        bias: bool = False,
+        packable: bool = True,
     ) -> None:
-        self.weight = place.weight(shape, axes)
+        self.weight = place.weight(shape, axes, packable=packable)
         self.bias = place.weight(shape[:1], axes[:1]) if bias else None
+        self.place = place
 
     def __call__(
         self, x: Float[Array, "*batch inputs"], dtype: DTypeLike | None = None
     ) -> Float[Array, "*batch outputs"]:
-        """The result has the weight's dtype, unless `dtype` is given."""
-        weight = self.weight.get_value()
-        x, dtype = x.astype(weight.dtype), dtype or weight.dtype
-        if self.bias is None:
-            return matmul(x, weight, dtype)
-        y = matmul(x, weight, jnp.float32)
-        return (y + jnp.broadcast_to(self.bias.get_value(), y.shape)).astype(dtype)
+        """The result has the model's dtype, unless `dtype` is given."""
+        y = matmul(x.astype(self.place.dtype), self.weight.get_value(), self.place.kernels)
+        if self.bias is not None:
+            y += jnp.broadcast_to(self.bias.get_value(), y.shape)
+        return y.astype(dtype or self.place.dtype)
 
 
 class Embedding(nnx.Module):
@@ -42,4 +47,4 @@ class Embedding(nnx.Module):
 
     def attend(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         """Use the table as a tied output head."""
-        return matmul(x.astype(self.dtype), self.weight.get_value(), jnp.float32)
+        return matmul(x.astype(self.dtype), self.weight.get_value())

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.errors import SetupError
+from jspec.layers.block import Block
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
 
@@ -22,25 +24,39 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@dataclass(frozen=True)
+class Activation:
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in _ACTIVATIONS:
+            raise SetupError(
+                f"The activation {self.name!r} is not supported. "
+                f"Use a checkpoint with one of: {', '.join(_ACTIVATIONS)}."
+            )
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return _ACTIVATIONS[self.name](x.astype(jnp.float32))
+
+    def gated(
+        self, gate: Float[Array, "*shape"], up: Float[Array, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        return self(gate) * up
+
+
 class MLP(nnx.Module):
     def __init__(
         self, embed: int, hidden: int, activation: str, place: Placement, *, bias: bool
     ) -> None:
-        if activation not in _ACTIVATIONS:
-            raise SetupError(
-                f"The activation {activation!r} is not supported. "
-                f"Use a checkpoint with one of: {', '.join(_ACTIVATIONS)}."
-            )
         self.up_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)
         self.down_proj = Linear((embed, hidden), ("embed", "mlp"), place, bias=bias)
-        self.activation = activation
-
-    def _activate(self, x: Float[Array, "*batch mlp"]) -> Float[Array, "*batch mlp"]:
-        return _ACTIVATIONS[self.activation](x.astype(jnp.float32))
+        self.activation = Activation(activation)
 
     @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        return self.down_proj(self._activate(self.up_proj(x)), jnp.float32)
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: Block
+    ) -> Float[Array, "rows width embed"]:
+        return self.down_proj(self.activation(self.up_proj(x)), jnp.float32)
 
 
 class GatedMLP(MLP):
@@ -51,5 +67,9 @@ class GatedMLP(MLP):
         self.gate_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)
 
     @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch embed"]:
-        return self.down_proj(self._activate(self.gate_proj(x)) * self.up_proj(x), jnp.float32)
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: Block
+    ) -> Float[Array, "rows width embed"]:
+        return self.down_proj(
+            self.activation.gated(self.gate_proj(x), self.up_proj(x)), jnp.float32
+        )

@@ -9,20 +9,23 @@ from jspec.layers.weight import Placement
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, place: Placement, axis: str = "embed") -> None:
-        self.weight = place.weight((size,), (axis,))
-        self.eps = eps
+    """The gain is `offset + weight`: some families store it less one."""
+
+    def __init__(self, size: int, eps: float, place: Placement, offset: float = 0) -> None:
+        self.weight = place.weight((size,), (None,))
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         x = x.astype(jnp.float32)
         x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        return x * jnp.broadcast_to(self.weight.get_value(), x.shape)
+        gain = self.weight.get_value().astype(jnp.float32) + self.offset
+        return x * jnp.broadcast_to(gain, x.shape)
 
 
 class LayerNorm(RMSNorm):
     def __init__(self, size: int, eps: float, place: Placement) -> None:
         super().__init__(size, eps, place)
-        self.bias = place.weight((size,), ("embed",))
+        self.bias = place.weight((size,), (None,))
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         x = x.astype(jnp.float32)

@@ -1,5 +1,6 @@
 """Rotary position embeddings, with the scalings that stretch a model's context."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,32 +17,44 @@ Parameters = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates the pairs of dimensions (i, i + head_dim / 2)."""
+    """Rotates a head's first 2n dimensions, in the pairs (i, i + n), where n counts `frequencies`.
+
+    `interleaved` pairs are (2i, 2i + 1). They come out as halves too, which no score can tell.
+    """
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    interleaved: bool = False
 
     @classmethod
-    def from_parameters(cls, parameters: Parameters, head_dim: int) -> Self:
-        """From a transformers config's `rope_parameters`."""
+    def from_parameters(
+        cls, parameters: Parameters, size: int, *, interleaved: bool = False
+    ) -> Self:
+        """From a transformers config's `rope_parameters`, to rotate `size` dimensions."""
         kind = parameters.get("rope_type", "default")
         if kind not in _KEPT_SHARE:
             raise SetupError(
                 f"Rope scaling of type {kind!r} is not supported. "
                 f"Use a checkpoint with one of: {', '.join(_KEPT_SHARE)}."
             )
-        plain = parameters["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        plain = parameters["rope_theta"] ** -(np.arange(0, size, 2) / size)
         kept = _KEPT_SHARE[kind](plain, parameters)
         frequencies = plain * (kept + (1 - kept) / parameters.get("factor", 1))
-        return cls(tuple(frequencies.tolist()), _yarn_gain(parameters) if kind == "yarn" else 1.0)
+        gain = _rotation_gain(parameters) if kind == "yarn" else 1.0
+        return cls(tuple(frequencies.tolist()), gain, interleaved)
 
     def __call__(
         self, x: Float[Array, "rows width heads head_dim"], positions: Int[Array, "rows width"]
     ) -> Float[Array, "rows width heads head_dim"]:
         angles = positions[:, :, None, None] * np.array([[[self.frequencies]]], np.float32)
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        x, rest = jnp.split(x.astype(jnp.float32), [2 * len(self.frequencies)], axis=-1)
+        first, second = (x[..., ::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def yarn_gain(parameters: Parameters, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(parameters.get("factor", 1), 1))
 
 
 def _llama3_share(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
@@ -65,10 +78,8 @@ def _yarn_share(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
     return 1 - np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
 
 
-def _yarn_gain(parameters: Parameters) -> float:
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
-
+def _rotation_gain(parameters: Parameters) -> float:
+    gain = functools.partial(yarn_gain, parameters)
     if parameters.get("attention_factor") is not None:
         return float(parameters["attention_factor"])
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):

@@ -1,37 +1,43 @@
-"""Attention and a feed-forward block, each added to a float32 residual stream."""
+"""A mixer of positions and a feed-forward block, each added to a float32 residual stream."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jspec.layers.attention import Attention
-from jspec.layers.block import Block, CacheLayout
-from jspec.layers.mlp import MLP
+from jspec.layers.block import Block, CacheLayout, Mixed
 from jspec.layers.norm import RMSNorm
-from pallas_kernels import KVPages
+
+FeedForward = Callable[[Array, Block], Array]
+
+
+class Mixer(Protocol):
+    """Attention, or what stands in for it. A block replaces whatever was cached from its start."""
+
+    def init_cache(self, layout: CacheLayout) -> PyTree: ...
+
+    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: Any) -> Mixed: ...
 
 
 class TransformerLayer(nnx.Module):
     def __init__(
-        self, attention: Attention, mlp: MLP, norm: Callable[[], RMSNorm], *, pre_norm: bool = True
+        self, mixer: Mixer, mlp: FeedForward, norm: Callable[[], RMSNorm], *, pre_norm: bool = True
     ) -> None:
-        self.self_attn = attention
+        self.self_attn = mixer
         self.mlp = mlp
         self.input_layernorm = norm()
         self.post_attention_layernorm = norm()
         self.pre_norm = pre_norm
 
-    def init_cache(self, layout: CacheLayout) -> KVPages:
+    def init_cache(self, layout: CacheLayout) -> PyTree:
         return self.self_attn.init_cache(layout)
 
-    def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block, cache: KVPages
-    ) -> tuple[Float[Array, "rows width embed"], KVPages]:
+    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: PyTree) -> Mixed:
         if self.pre_norm:
-            attended, cache = self.self_attn(self.input_layernorm(x), block, cache)
-            x = x + attended
-            return x + self.mlp(self.post_attention_layernorm(x)), cache
-        attended, cache = self.self_attn(x, block, cache)
-        x = self.input_layernorm(x + attended)
-        return self.post_attention_layernorm(x + self.mlp(x)), cache
+            mixed = self.self_attn(self.input_layernorm(x), block, cache)
+            x = x + mixed.x
+            return mixed._replace(x=x + self.mlp(self.post_attention_layernorm(x), block))
+        mixed = self.self_attn(x, block, cache)
+        x = self.input_layernorm(x + mixed.x)
+        return mixed._replace(x=self.post_attention_layernorm(x + self.mlp(x, block)))

@@ -5,18 +5,21 @@ import pkgutil
 from typing import Any
 
 from jspec.errors import SetupError
-from jspec.models._model import Model, Output, Source
+from jspec.models._model import Model, Output
+from jspec.models._mtp import MTPHead
+from jspec.models._stored import EXPERT, Source, StoredModule
 
-__all__ = ["Model", "Output", "Source", "find_architecture"]
+__all__ = ["EXPERT", "MTPHead", "Model", "Output", "Source", "StoredModule", "find_architecture"]
 
 
 def find_architecture(model_type: Any) -> type[Model]:
     """The class that the file `<model_type>.py` offers as `ARCHITECTURE`."""
     known = [file.name for file in pkgutil.iter_modules(__path__) if not file.name.startswith("_")]
-    if model_type not in known:
+    name = str(model_type).removesuffix("_text")  # The language model of a multimodal one.
+    if name not in known:
         raise SetupError(
             f"The architecture {model_type!r} (model_type in config.json) is not supported. "
             f"Use a model of one of these types: {', '.join(known)}."
         )
-    architecture: type[Model] = importlib.import_module(f"{__name__}.{model_type}").ARCHITECTURE
+    architecture: type[Model] = importlib.import_module(f"{__name__}.{name}").ARCHITECTURE
     return architecture

@@ -1,14 +1,16 @@
 """What every architecture offers, and the forward pass that they share."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.layers import Block, CacheLayout, Embedding, Linear, Placement, RMSNorm
+from jspec.layers import Block, CacheLayout, Embedding, Linear, Mixed, Placement, RMSNorm
+from jspec.models._mtp import MTPHead
+from jspec.models._stored import StoredModule
 
 Config = Any  # A transformers config.
 
@@ -20,23 +22,8 @@ class Output(NamedTuple):
     cache: PyTree
 
 
-class Source(NamedTuple):
-    """Where a checkpoint keeps a parameter."""
-
-    name: str
-    transposed: bool = False
-    part: int = 0
-    parts: int = 1
-    """The tensor holds this many parameters of one size, stacked along their output axis."""
-
-
-class Model(nnx.Module):
+class Model(StoredModule):
     """A decoder-only language model. Subclasses set `layers` and `norm`."""
-
-    checkpoint_prefix: ClassVar[str] = "model."
-    """Leads every tensor's name but the head's. Some checkpoints leave it out."""
-    renamed: ClassVar[Mapping[str, str]] = {}
-    """Parts of parameter names that the checkpoint spells otherwise."""
 
     layers: nnx.List[Any]
     norm: RMSNorm | None
@@ -48,14 +35,15 @@ class Model(nnx.Module):
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.max_positions: int = config.max_position_embeddings
-        self.window: int | None = None  # The model is right only up to its sliding window.
 
-    def source(self, parameter: str) -> Source:
-        if parameter.startswith("lm_head."):
-            return Source(parameter)
-        for ours, theirs in self.renamed.items():
-            parameter = parameter.replace(ours, theirs)
-        return Source(self.checkpoint_prefix + parameter)
+    @property
+    def window(self) -> int:
+        """The widest sliding window of any layer, or zero."""
+        return max(getattr(layer.self_attn, "window", None) or 0 for layer in self.layers)
+
+    def make_mtp_head(self, config: Config, place: Placement) -> MTPHead | None:
+        """The head that checkpoints of this architecture come with, if they do."""
+        return None
 
     def init_cache(self, layout: CacheLayout) -> PyTree:
         return [layer.init_cache(layout) for layer in self.layers]
@@ -81,14 +69,14 @@ class Model(nnx.Module):
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
         streams, new_cache = [self.enter(block)], []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache = _run_layer(layer, streams[-1], block, layer_cache)
+            x, layer_cache, selection = _run_layer(layer, streams[-1], block, layer_cache)
+            block = replace(block, selection=selection)
             streams.append(x)
             new_cache.append(layer_cache)
         return Output(self.leave(streams[-1]), tuple(streams[tap] for tap in taps), new_cache)
 
 
 @jax.jit
-def _run_layer(layer: Any, x: Array, block: Block, cache: PyTree) -> tuple[Array, PyTree]:
+def _run_layer(layer: Any, x: Array, block: Block, cache: PyTree) -> Mixed:
     """Jitted so that equal layers are traced once. XLA inlines the calls."""
-    x, cache = layer(x, block, cache)
-    return x, cache
+    return layer(x, block, cache)

@@ -7,7 +7,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers import MLP, Attention, Block, Embedding, LayerNorm, Placement, TransformerLayer
-from jspec.models._model import Config, Model, Source
+from jspec.models._model import Config, Model
+from jspec.models._stored import Source
 
 
 class GPT2(Model):
@@ -51,11 +52,11 @@ class GPT2(Model):
         self.layers = nnx.List(layer(index + 1) for index in range(config.n_layer))
         self.norm = norm()
 
-    def source(self, parameter: str) -> Source:
-        source = super().source(parameter)._replace(transposed=parameter.endswith("_proj.weight"))
+    def sources(self, parameter: str, outputs: int) -> list[Source]:
+        source = Source(self.tensor_name(parameter), parameter.endswith("_proj.weight"))
         if fused := re.search(r"\.([qkv])_proj\.", parameter):
-            return source._replace(part="qkv".index(fused[1]), parts=3)
-        return source
+            return [source.part("qkv".index(fused[1]), 3, outputs)]
+        return [source]
 
     def enter(self, block: Block) -> Float[Array, "rows width embed"]:
         return self.embed(block.tokens) + self.embed_positions(block.positions)

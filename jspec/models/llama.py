@@ -1,47 +1,74 @@
-"""Llama 1 to 3, and models in its format such as SmolLM2."""
+"""Llama 1 to 3, and models in its format such as SmolLM2.
+
+Most other architectures are this one with some of the `make_` methods replaced.
+"""
 
 import functools
 from typing import Any
 
 from flax import nnx
 
-from jspec.layers import Attention, GatedMLP, Placement, RMSNorm, Rope, TransformerLayer
+from jspec.layers import (
+    Attention,
+    FeedForward,
+    GatedMLP,
+    Mixer,
+    Placement,
+    RMSNorm,
+    Rope,
+    TransformerLayer,
+)
 from jspec.models._model import Config, Model
 
 
 class Llama(Model):
+    norm_offset = 0.0
+
     def __init__(self, config: Config, place: Placement) -> None:
         super().__init__(config, place)
+        self.layers = nnx.List(
+            self.make_layer(config, place, index) for index in range(config.num_hidden_layers)
+        )
+        self.norm = self.make_norm(config, place)
+        if (rope := config.rope_parameters).get("rope_type") == "yarn":
+            stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
+            self.max_positions = max(self.max_positions, stretched)
+
+    def make_layer(self, config: Config, place: Placement, index: int) -> TransformerLayer:
+        mixer, mlp = self.make_mixer(config, place, index), self.make_mlp(config, place, index)
+        return TransformerLayer(mixer, mlp, functools.partial(self.make_norm, config, place))
+
+    def make_norm(self, config: Config, place: Placement, size: int | None = None) -> RMSNorm:
+        return RMSNorm(size or config.hidden_size, config.rms_norm_eps, place, self.norm_offset)
+
+    def make_mixer(self, config: Config, place: Placement, index: int) -> Mixer:
         embed, heads = config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or embed // heads
-        rope = config.rope_parameters
-        attention = functools.partial(
-            Attention,
+        return Attention(
             place,
             embed=embed,
             heads=heads,
             kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
-            rope=Rope.from_parameters(rope, head_dim),
-            **self.attention_options(config),
+            rope=self.make_rope(config, head_dim, index),
+            **self.attention_options(config, place, index),
         )
-        mlp = functools.partial(GatedMLP, embed, config.intermediate_size, config.hidden_act)
-        mlp_bias = getattr(config, "mlp_bias", False)
-        norm = functools.partial(RMSNorm, embed, config.rms_norm_eps, place)
-        self.layers = nnx.List(
-            TransformerLayer(attention(), mlp(place, bias=mlp_bias), norm)
-            for _ in range(config.num_hidden_layers)
+
+    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope:
+        return Rope.from_parameters(config.rope_parameters, head_dim)
+
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+        kinds, bias = getattr(config, "layer_types", None), getattr(config, "attention_bias", False)
+        slides = kinds and kinds[index : index + 1] == ["sliding_attention"]
+        window = config.sliding_window if slides else None
+        return {"qkv_bias": bias, "output_bias": bias, "window": window}
+
+    def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:
+        sizes, bias = (
+            (config.hidden_size, config.intermediate_size),
+            getattr(config, "mlp_bias", False),
         )
-        self.norm = norm()
-
-        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-            self.window = config.sliding_window
-        if rope.get("rope_type") == "yarn":
-            stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
-            self.max_positions = max(self.max_positions, stretched)
-
-    def attention_options(self, config: Config) -> dict[str, Any]:
-        return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+        return GatedMLP(*sizes, config.hidden_act, place, bias=bias)
 
 
 ARCHITECTURE = Llama

@@ -8,12 +8,8 @@ from jspec.models.llama import Llama
 
 
 class Mistral(Llama):
-    def __init__(self, config: Config, place: Placement) -> None:
-        super().__init__(config, place)
-        self.window = config.sliding_window
-
-    def attention_options(self, config: Config) -> dict[str, Any]:
-        return {"qkv_bias": False, "output_bias": False}
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+        return {"qkv_bias": False, "output_bias": False, "window": config.sliding_window}
 
 
 ARCHITECTURE = Mistral

@@ -16,7 +16,7 @@ from jspec.layers import (
     Placement,
     TransformerLayer,
 )
-from jspec.models._model import Config, Model, Source
+from jspec.models._model import Config, Model
 
 _POSITION_OFFSET = 2  # The table's first two rows are unused.
 
@@ -62,9 +62,9 @@ class OPT(Model):
         self.project_in = Linear((embed, narrow), ("embed", None), place) if projected else None
         self.project_out = Linear((narrow, embed), (None, "embed"), place) if projected else None
 
-    def source(self, parameter: str) -> Source:
+    def tensor_name(self, parameter: str) -> str:
         in_decoder = not parameter.startswith("lm_head.")
-        return super().source(f"decoder.{parameter}" if in_decoder else parameter)
+        return super().tensor_name(f"decoder.{parameter}" if in_decoder else parameter)
 
     def enter(self, block: Block) -> Float[Array, "rows width embed"]:
         x = self.embed(block.tokens)

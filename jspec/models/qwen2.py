@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from jspec.layers import Placement
 from jspec.models._model import Config
 from jspec.models.llama import Llama
 
 
 class Qwen2(Llama):
-    def attention_options(self, config: Config) -> dict[str, Any]:
-        return {"qkv_bias": True, "output_bias": False}
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+        biases = {"qkv_bias": True, "output_bias": False}
+        return super().attention_options(config, place, index) | biases
 
 
 ARCHITECTURE = Qwen2

@@ -1,64 +1,130 @@
 """The drafter's part of the plan."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from convert import open_repository
+from convert import CheckpointError, Repository, open_repository
 from jspec.config import EngineConfig, SpeculativeConfig
 from jspec.drafters import Drafter
 from jspec.drafters.draft_model import DraftModel
+from jspec.drafters.mtp import MTPDrafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.none import NoDrafter
 from jspec.errors import SetupError
 from jspec.layers import Placement
-from jspec.models import Model
-from jspec.plan.model import Weights, build_model, match_weights, read_config
+from jspec.models import Model, MTPHead, StoredModule
+from jspec.plan import mtp
+from jspec.plan.model import build_head, build_model, read_config
 from jspec.plan.problems import Problems
 from jspec.plan.text import Tokenizer, check_same_tokens, load_tokenizer
+from jspec.plan.weights import Weights, plan_weights
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a drafter may have to fit."""
+
+    repository: Repository
+    config: dict[str, Any]
+    model: Model
+    tokenizer: Tokenizer | None = None
 
 
 @dataclass(frozen=True)
 class DrafterPlan:
     description: str
     drafter: Drafter
-    model: Model | None = None
+    module: StoredModule | None = None
     """The part of `drafter` that has to be loaded."""
     weights: Weights | None = None
 
+    @property
+    def window(self) -> int:
+        return self.module.window if isinstance(self.module, Model) else 0
+
 
 def plan_drafter(
-    config: EngineConfig, place: Placement, tokenizer: Tokenizer | None
-) -> DrafterPlan:
+    config: EngineConfig, place: Placement, target: Target | None
+) -> DrafterPlan | None:
+    """Without a `target`, what can be checked is, and the result may be None."""
     speculative = config.speculative_config
     if speculative is None:
         return DrafterPlan("none", NoDrafter())
     if isinstance(speculative.model, Drafter):
         return DrafterPlan(type(speculative.model).__name__, speculative.model)
-    if speculative.model is None:
+    if speculative.method == "ngram":
         shortest, longest = speculative.ngram_range
         description = f"n-gram lookup of {shortest} to {longest} tokens"
         return DrafterPlan(description, NgramDrafter(shortest, longest))
-    return _plan_draft_model(speculative.model, speculative, config, place, tokenizer)
+
+    own = speculative.model in (None, config.model) and speculative.revision is None
+    if own and target is None:
+        return None
+    repository = target.repository if own and target else _open(speculative, config)
+    if speculative.method != "draft_model" and target is not None:
+        sharing = {"index_share_for_mtp_iteration": speculative.index_share_for_mtp_iteration}
+        settings = target.config | {k: v for k, v in sharing.items() if v is not None}
+        head = build_head(target.model, config.model, settings, place)
+        if head is None and speculative.method == "mtp":
+            raise SetupError(
+                f"Models of type {target.config['model_type']!r} have no MTP head. Use a draft "
+                "model, or method 'ngram'."
+            )
+        chosen = own or speculative.method == "mtp"
+        if head and (chosen or mtp.holds_head(repository, head, target.config, config.load_format)):
+            return _plan_mtp(head, repository, speculative, config, place, target)
+    if speculative.method == "mtp":
+        return None
+    return _plan_draft_model(repository, speculative, config, place, target)
 
 
-def _plan_draft_model(
-    name: str,
+def _open(speculative: SpeculativeConfig, config: EngineConfig) -> Repository:
+    name = str(speculative.model or config.model)
+    try:
+        return open_repository(name, speculative.revision, config.download_dir)
+    except CheckpointError as error:
+        mtp.check_name(name, error)
+        raise
+
+
+def _plan_mtp(
+    head: MTPHead,
+    repository: Repository,
     speculative: SpeculativeConfig,
     config: EngineConfig,
     place: Placement,
-    tokenizer: Tokenizer | None,
+    target: Target,
 ) -> DrafterPlan:
-    repository = open_repository(name, speculative.revision, config.download_dir)
-    model = build_model(name, read_config(repository), place)
+    mtp.locate_head(repository, head, config.load_format)
+    inherited = config.quantization if repository is target.repository else None
+    quantization = speculative.quantization or inherited
+    weights = plan_weights(head, repository, config.load_format, quantization, place)
+    drafter = MTPDrafter(head, speculative.max_model_len or target.model.max_positions)
+    return DrafterPlan(f"the MTP head in {repository.name}", drafter, head, weights)
+
+
+def _plan_draft_model(
+    repository: Repository,
+    speculative: SpeculativeConfig,
+    config: EngineConfig,
+    place: Placement,
+    target: Target | None,
+) -> DrafterPlan:
+    name, model_config = repository.name, read_config(repository)
+    model = build_model(name, model_config, place)
     problems = Problems()
     with problems.collect():
-        own = None if tokenizer is None else load_tokenizer(repository, config.trust_remote_code)
-        if own is not None:
-            check_same_tokens(tokenizer, own, name)
+        if target is not None and target.tokenizer is not None:
+            own = load_tokenizer(repository, model_config, config.trust_remote_code)
+            if own is not None:
+                check_same_tokens(target.tokenizer, own, name)
     with problems.collect():
-        weights = match_weights(model, repository, config.load_format)
+        weights = plan_weights(
+            model, repository, config.load_format, speculative.quantization, place
+        )
     problems.refuse_if_any()
-    limits = (model.max_positions, model.window, speculative.max_model_len)
-    return DrafterPlan(name, DraftModel(model, min(filter(None, limits))), model, weights)
+    limit = min(model.max_positions, speculative.max_model_len or model.max_positions)
+    return DrafterPlan(name, DraftModel(model, limit), model, weights)
 
 
 def check_taps(drafter: Drafter, target: Model) -> None:

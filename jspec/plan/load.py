@@ -1,82 +1,150 @@
-"""Carries out a plan: gives its models their values."""
+"""Carries out a plan: gives its modules their values."""
 
 import functools
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from convert import Quantized, Stored, Tensor
 from jspec.console import progress
-from jspec.models import Model
+from jspec.models import StoredModule
+from jspec.plan.matching import Pieces, parameters
 from jspec.plan.memory import size_of
-from jspec.plan.model import Stored, Weights, parameters
 from jspec.plan.plan import Plan
 from jspec.plan.problems import as_setup_error
+from jspec.plan.weights import Weights
+from pallas_kernels import Packed, to_storage, unpack
 
 _ALIGNMENT = 64
+_SPREAD = 0.02  # Of random weights.
+_CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
 
 def load_weights(plan: Plan) -> None:
-    """Fill in the plan's models, in place. Host memory holds one tensor at a time."""
-    models = _models(plan)
+    """Fill in the plan's modules, in place. Host memory holds one parameter at a time."""
+    modules = _modules(plan)
     with as_setup_error():
-        for _, weights in models:
-            if weights is not None:
-                weights.fetch()
+        for _, weights in modules:
+            weights.fetch()
 
-    total = sum(size_of(model) for model, _ in models)
-    with progress("Loading", total=total, unit="B", unit_scale=True) as bar:
-        for model, weights in models:
-            for name, weight in parameters(model).items():
-                like = weight.get_value()
-                if weights is None:
-                    weight.set_value(_invent(name, like, plan.place.dtype))
-                else:
-                    weight.set_value(_read(weights.by_parameter[name], like, plan.place.dtype))
-                bar.update(size_of(like))
+        total = sum(size_of(module) for module, _ in modules)
+        with progress("Loading", total=total, unit="B", unit_scale=True) as bar:
+            for module, weights in modules:
+                for name, weight in parameters(module).items():
+                    like = weight.get_value()
+                    if weights.checkpoint is None:
+                        weight.set_value(_invent(name, like))
+                    else:
+                        weight.set_value(_read(weights.by_parameter[name], like))
+                    bar.update(size_of(like))
 
 
 def free_weights(plan: Plan) -> None:
     """Free whatever `load_weights` allocated, even while something still refers to it."""
-    for leaf in jax.tree.leaves([model for model, _ in _models(plan)]):
+    for leaf in jax.tree.leaves([module for module, _ in _modules(plan)]):
         if isinstance(leaf, jax.Array):
             leaf.delete()
 
 
-def _models(plan: Plan) -> list[tuple[Model, Weights | None]]:
-    both = (plan.target, plan.weights), (plan.drafting.model, plan.drafting.weights)
-    return [(model, weights) for model, weights in both if model is not None]
+def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
+    module, weights = plan.drafting.module, plan.drafting.weights
+    drafting = [] if module is None or weights is None else [(module, weights)]
+    return [(plan.target, plan.weights), *drafting]
 
 
-def _read(stored: Stored, like: jax.ShapeDtypeStruct, dtype: np.dtype) -> Array:
-    tensor, source = stored
-    whole = tensor.view().T if source.transposed else tensor.view()
-    part = np.split(whole, source.parts)[source.part]
-    array = jax.make_array_from_callback(
-        like.shape, like.sharding, lambda index: aligned_copy(part[index], dtype).view(like.dtype)
-    )
-    return array.block_until_ready()
+def _read(pieces: Pieces, like: Any) -> Array | Packed:
+    if not isinstance(like, Packed):
+        return _place([_as_floats(piece) for piece in pieces], like)
+    packed = [piece.parts for piece in pieces if isinstance(piece, Quantized)]
+    arrays: dict[str, Any] = {
+        name: _place([parts[name] for parts in packed], getattr(like, name)) for name in packed[0]
+    }
+    return replace(like, **arrays)
 
 
-def aligned_copy(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A copy that JAX's CPU backend adopts as it is, huge pages from NumPy's allocator included."""
-    size = values.size * dtype.itemsize
+def _as_floats(stored: Stored) -> Tensor:
+    """For the few weights that a checkpoint may quantise, but that are used unpacked."""
+    if isinstance(stored, Tensor):
+        return stored
+
+    def view() -> np.ndarray:
+        parts: dict[str, Any] = {name: part.view() for name, part in stored.parts.items()}
+        return np.asarray(_unpack(Packed(**parts, kind=stored.kind, group_size=stored.group_size)))
+
+    return Tensor(stored.shape, np.dtype(np.float32), view)
+
+
+_unpack = jax.jit(unpack)
+
+
+def _place(tensors: Sequence[Tensor], like: jax.ShapeDtypeStruct) -> Array:
+    """An array from one tensor, or from one for each expert."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        shard = _aligned(like.sharding.shard_shape(like.shape), _number_type(like))
+        if len(tensors[0].shape) == like.ndim:
+            np.copyto(shard, tensors[0].view()[index], casting="unsafe")
+        else:
+            for part, tensor in zip(shard, tensors[index[0]], strict=True):
+                np.copyto(part, tensor.view()[index[1:]], casting="unsafe")
+        return shard.view(like.dtype)
+
+    return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+
+
+def _number_type(like: jax.ShapeDtypeStruct) -> np.dtype:
+    return np.dtype(jnp.bfloat16 if like.dtype == np.uint16 else like.dtype)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that JAX's CPU backend adopts as it is, huge pages from NumPy's allocator included."""
+    size = int(np.prod(shape)) * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    copy = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(values.shape)
-    np.copyto(copy, values, casting="unsafe")
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def aligned_copy(values: np.ndarray) -> np.ndarray:
+    copy = _aligned(values.shape, values.dtype)
+    np.copyto(copy, values)
     return copy
 
 
-def _invent(name: str, like: jax.ShapeDtypeStruct, dtype: np.dtype) -> Array:
+def _invent(name: str, like: Any) -> Array | Packed:
     """Random weights, which depend only on the parameter's name and shape."""
-    is_gain = len(like.shape) == 1 and name.endswith(".weight")
-    values = _normal(np.uint32(zlib.crc32(name.encode())), float(is_gain), like.shape, dtype)
-    return jax.device_put(values.view(like.dtype), like.sharding)
+    seed = np.uint32(zlib.crc32(name.encode()))
+
+    def random(like: Any, mean: float = 0, spread: float = 0) -> Any:
+        if like is None:
+            return None
+        return jax.device_put(_normal(seed, mean, spread, like.shape, like.dtype), like.sharding)
+
+    if not isinstance(like, Packed):
+        is_gain = like.ndim == 1 and name.endswith(".weight")
+        return random(like, float(is_gain), _SPREAD)
+    scale = _SPREAD / _CODE_SPREAD[like.kind]
+    scales = random(like.scales, scale)
+    if like.kind == "mxfp4":
+        scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
+    codes = jax.device_put(_bytes(seed, like.codes.shape, like.codes.dtype), like.codes.sharding)
+    return replace(
+        like, codes=codes, scales=scales, zeros=random(like.zeros), gains=random(like.gains, 1)
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(seed: Array, mean: float, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _normal(
+    seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: np.dtype
+) -> Array:
     noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
-    return (mean + 0.02 * noise).astype(dtype)
+    return to_storage(mean + spread * noise, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _bytes(seed: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)

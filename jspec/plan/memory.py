@@ -1,21 +1,24 @@
 """Adds up device memory, and sizes the cache and the context to what is left."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import jax
+from flax import nnx
 from jaxtyping import PyTree
 
 from jspec.config import EngineConfig
 from jspec.console import format_bytes, notice
-from jspec.drafters import Drafter
 from jspec.errors import SetupError
-from jspec.layers import CacheLayout
+from jspec.layers import CacheLayout, Weight
 from jspec.models import Model
+from jspec.plan.drafter import DrafterPlan
 from jspec.plan.hardware import Hardware
+from pallas_kernels import is_addressable
 
-# Host memory is shared with everything else, so on a CPU the cache stays under this unless
-# `max_model_len` or `num_gpu_blocks_override` asks for more.
+# Host memory is shared with everything else, so on a CPU the pages stay under this unless
+# `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
 _CPU_CACHE = 2 * 2**30
 _LOGIT_COPIES = 8  # Logits, draft probabilities, noise, counts and their working copies.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
@@ -24,9 +27,13 @@ _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 @dataclass(frozen=True)
 class Memory:
     layout: CacheLayout
+    window: int
+    """How far back the layout's window pages have to reach, if it has any."""
     max_model_len: int
     max_prefill_tokens: int
     page_bytes: int
+    slot_bytes: int
+    """Recurrent state and sliding windows, which do not grow with a sequence."""
     parts: dict[str, int]
     budget: int
 
@@ -43,46 +50,92 @@ def size_of(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def plan_memory(
-    config: EngineConfig, hardware: Hardware, target: Model, drafter: Drafter, num_drafts: int
-) -> Memory:
-    on_cpu, page_size = hardware.platform == "cpu", config.block_size
-    slots = config.max_num_seqs or (32 if on_cpu else 256)
-    prefill_tokens = config.max_num_batched_tokens or (512 if on_cpu else 8192)
-    length, pinned = _context(config, target), isinstance(config.max_model_len, int)
-    needed = math.ceil(length / page_size)
+class _Sizer:
+    """The memory that a set-up takes with a given number of pages and slots."""
 
-    def caches(pages: int) -> tuple[int, int]:
-        layout = CacheLayout(pages, page_size, slots)
-        both = jax.eval_shape(
-            lambda target, drafter: (target.init_cache(layout), drafter.init_state(layout)),
-            target,
-            drafter,
+    def __init__(
+        self,
+        config: EngineConfig,
+        hardware: Hardware,
+        target: Model,
+        drafting: DrafterPlan,
+        num_drafts: int,
+    ) -> None:
+        self.on_cpu, self.budget = hardware.platform == "cpu", hardware.budget
+        self.target, self.drafter, self.num_drafts = target, drafting.drafter, num_drafts
+        self.page_size, self.length = config.block_size, _context(config, target)
+        self.prefill_tokens = config.max_num_batched_tokens or (512 if self.on_cpu else 8192)
+        self.weights = size_of(target), size_of(self.drafter)
+        self.widest, self.largest = _extremes([target.layers, self.drafter])
+
+        # A slot's window and one round, which may each start and end within a page. A window
+        # that spans the whole context would give nothing back, so it needs no pool of its own.
+        window = max(target.window, drafting.window)
+        self.window_pages = self.pages_for(window + num_drafts + 2) + 2
+        self.window = window if self.window_pages < self.pages_for(self.length) else 0
+
+        self.caches = functools.cache(self._caches)
+        least = size_of(self.caches(1, 1))
+        self.page_bytes = size_of(self.caches(2, 1)) - least
+        self.slot_bytes = size_of(self.caches(1, 2)) - least
+
+    def pages_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.page_size)
+
+    def layout(self, pages: int, slots: int) -> CacheLayout:
+        passing = self.pages_for(min(self.prefill_tokens, slots * self.length))
+        windows = slots * self.window_pages + passing if self.window else 0
+        return CacheLayout(pages, self.page_size, slots, windows, self.num_drafts)
+
+    def _caches(self, pages: int, slots: int) -> tuple[PyTree, PyTree]:
+        layout = self.layout(pages, slots)
+        return jax.eval_shape(
+            lambda: (self.target.init_cache(layout), self.drafter.init_state(layout))
         )
-        return size_of(both[0]), size_of(both[1])
 
-    def memory(pages: int, length: int) -> Memory:
-        target_cache, drafter_state = caches(pages)
+    def memory(self, pages: int, slots: int, length: int | None = None) -> Memory:
+        target_cache, drafter_state = self.caches(pages, slots)
+        length = length or self.length
         parts = {
-            "target weights": size_of(target),
-            "drafter weights": size_of(drafter),
-            "target cache": target_cache,
-            "drafter cache": drafter_state,
+            "target weights": self.weights[0],
+            "drafter weights": self.weights[1],
+            "target cache": size_of(target_cache),
+            "drafter cache": size_of(drafter_state),
             "token history": slots * length * 4,
-            "temporaries": _temporaries(target, slots * (num_drafts + 1), prefill_tokens, on_cpu),
+            "temporaries": self._temporaries(slots * (self.num_drafts + 1)),
         }
-        layout = CacheLayout(pages, page_size, slots)
-        return Memory(layout, length, prefill_tokens, page_bytes, parts, hardware.budget)
+        sizes = length, self.prefill_tokens, self.page_bytes, self.slot_bytes
+        return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget)
 
-    page_bytes = sum(caches(2)) - sum(caches(1))
-    fitting = 1 + (hardware.budget - memory(1, length).total) // page_bytes
+    def _temporaries(self, round_tokens: int) -> int:
+        """An estimate of the largest program's working memory, from above."""
+        activations = max(round_tokens, self.prefill_tokens) * self.widest * _ACTIVATION_COPIES
+        logits = round_tokens * self.target.vocab_size * _LOGIT_COPIES
+        head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
+        return 4 * (activations + logits + max(head, self.largest))  # A batch widens one matrix.
+
+
+def plan_memory(
+    config: EngineConfig, hardware: Hardware, target: Model, drafting: DrafterPlan, num_drafts: int
+) -> Memory:
+    sizer = _Sizer(config, hardware, target, drafting, num_drafts)
+    length, pinned = sizer.length, isinstance(config.max_model_len, int)
+    needed, page_size = sizer.pages_for(length), config.block_size
+    slots = config.max_num_seqs or _default_slots(sizer, needed if pinned else 0)
+
+    page_bytes = max(sizer.page_bytes, 1)  # Zero, if every layer has a window.
+    fitting = 1 + (hardware.budget - sizer.memory(1, slots).total) // page_bytes
     pages = min(fitting, slots * needed)
-    if on_cpu:
+    if sizer.on_cpu:
         pages = min(pages, max(_CPU_CACHE // page_bytes, 1))
-    pages = config.num_gpu_blocks_override or max(pages, needed if pinned else 2)
+    pages = max(pages, needed if pinned else 2)
+    for array in jax.tree.leaves(sizer.caches(pages, slots)):
+        if not is_addressable(array) and array.shape[0] == pages:
+            pages = max(pages * 2**31 // array.size, min(pages, needed))
+    pages = config.num_gpu_blocks_override or pages
 
-    planned = memory(pages, length)
-    if pages > fitting:
+    planned = sizer.memory(pages, slots)
+    if planned.total > planned.budget:
         raise SetupError(_out_of_memory(planned, config, hardware, fitting * page_size))
     capacity = pages * page_size
     if capacity >= length:
@@ -97,7 +150,19 @@ def plan_memory(
             f"The context is {capacity:,} tokens, which is what the cache holds. The model allows "
             f"{length:,}: set max_model_len to choose."
         )
-    return memory(pages, capacity)
+    return sizer.memory(pages, slots, capacity)
+
+
+def _default_slots(sizer: _Sizer, reserved_pages: int) -> int:
+    """Per-sequence state takes no more than half of the room, if pages need the rest."""
+    slots = 32 if sizer.on_cpu else 256
+    if not sizer.slot_bytes:
+        return slots
+    full = sizer.memory(1, slots)
+    room = full.budget - full.total + slots * sizer.slot_bytes
+    share = min(room - reserved_pages * sizer.page_bytes, room // 2 if sizer.page_bytes else room)
+    share = min(share, _CPU_CACHE) if sizer.on_cpu else share
+    return min(max(share // sizer.slot_bytes, 1), slots)
 
 
 def _context(config: EngineConfig, target: Model) -> int:
@@ -107,25 +172,19 @@ def _context(config: EngineConfig, target: Model) -> int:
             f"max_model_len={length} is past the {target.max_positions:,} positions that "
             f"{config.model} has. Lower it."
         )
-    if target.window is not None and length > target.window:
-        raise SetupError(
-            f"{config.model} has a sliding_window of {target.window} tokens, and windows are not "
-            f"supported. Set max_model_len to {target.window} or less, where it has no effect."
-        )
     return length
 
 
-def _temporaries(target: Model, round_tokens: int, prefill_tokens: int, on_cpu: bool) -> int:
-    """An estimate of the largest program's working memory, from above."""
-    widest = max(max(leaf.shape) for leaf in jax.tree.leaves(target.layers))
-    activations = max(round_tokens, prefill_tokens) * widest * _ACTIVATION_COPIES
-    logits = round_tokens * target.vocab_size * _LOGIT_COPIES
-    widened = target.vocab_size * target.hidden_size if on_cpu else 0  # A 16-bit head, in a batch.
-    return 4 * (activations + logits + widened)
+def _extremes(modules: PyTree) -> tuple[int, int]:
+    """The size of the widest activation of one token, and of the largest matrix in a layer."""
+    nodes = [node for _, node in nnx.iter_graph(modules)]
+    shapes = [n.get_value().shape for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes]
+    widths = [getattr(node, "widest", 0) for node in nodes if isinstance(node, nnx.Module)]
+    return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
 
 
 def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tokens: int) -> str:
-    remedies = []
+    remedies, excess, slots = [], memory.total - memory.budget, memory.layout.num_slots
     if hardware.held > hardware.budget // 100:
         remedies.append(
             f"close() the LLM or free the arrays that hold {format_bytes(hardware.held)}"
@@ -134,13 +193,17 @@ def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tok
         remedies.append(f"lower num_gpu_blocks_override to {tokens // config.block_size}")
     elif tokens >= 2:
         remedies.append(f"lower max_model_len to {tokens}")
-    if memory.parts["temporaries"] > memory.total - memory.budget:
+    if memory.slot_bytes * (slots - 1) > excess:
+        remedies.append(f"lower max_num_seqs to {slots - math.ceil(excess / memory.slot_bytes)}")
+    elif memory.parts["temporaries"] > excess:
         remedies.append("lower max_num_seqs and max_num_batched_tokens")
+    if config.kv_cache_dtype == "auto" and memory.page_bytes * memory.layout.num_pages > 2 * excess:
+        remedies.append('set kv_cache_dtype="fp8"')
     if memory.parts["drafter weights"]:
         remedies.append("use a smaller drafter or method 'ngram'")
     if config.gpu_memory_utilization < 0.95:
         remedies.append("raise gpu_memory_utilization")
-    remedies.append("or use a smaller model" if remedies else "use a smaller model")
+    remedies.append(f"{'or ' * bool(remedies)}use a smaller or quantised model")
     return (
         f"This does not fit in the memory of the {hardware.device.device_kind}:\n{memory.table()}\n"
         f"To make it fit, {'; '.join(remedies)}."

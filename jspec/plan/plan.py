@@ -1,20 +1,24 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-import jax
+import jax.numpy as jnp
 
-from convert import open_repository
+from convert import open_repository, read_scheme
 from jspec.config import EngineConfig
+from jspec.console import format_bytes
 from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
-from jspec.plan.drafter import DrafterPlan, check_taps, plan_drafter
+from jspec.plan.drafter import DrafterPlan, Target, check_taps, plan_drafter
 from jspec.plan.hardware import Hardware
+from jspec.plan.matching import parameters
 from jspec.plan.memory import Memory, plan_memory
-from jspec.plan.model import Weights, build_model, match_weights, read_config
+from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
 from jspec.plan.text import Text, plan_text
+from jspec.plan.weights import Weights, plan_weights
 from sharding import make_mesh
 
 
@@ -24,7 +28,7 @@ class Plan:
     hardware: Hardware
     place: Placement
     target: Model
-    weights: Weights | None
+    weights: Weights
     drafting: DrafterPlan
     text: Text
     settings: Settings
@@ -32,60 +36,78 @@ class Plan:
 
     def __str__(self) -> str:
         memory, layout, settings = self.memory, self.memory.layout, self.settings
-        count = sum(leaf.size for leaf in jax.tree.leaves(self.target))
-        dummy = ", random weights" if self.weights is None else ""
-        drafts = f", {settings.num_drafts} drafts per round" if settings.num_drafts else ""
-        lines = {
-            "target": f"{self.config.model} ({type(self.target).__name__}, "
-            f"{count:,} parameters{dummy})",
-            "drafter": self.drafting.description + drafts,
-            "device": f"{self.hardware.device.device_kind}, {self.place.dtype}",
-            "kernels": f"{settings.kernels} (paged attention, acceptance)",
-            "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
-            "cache": f"{layout.num_pages:,} pages of {layout.page_size} tokens, "
+        count = sum(math.prod(w.get_value().shape) for w in parameters(self.target).values())
+        target = [type(self.target).__name__, f"{count:,} parameters", self.weights.quantization]
+        drafter = [
+            self.drafting.description,
+            self.drafting.weights and self.drafting.weights.quantization,
+            settings.num_drafts and f"{settings.num_drafts} drafts per round",
+        ]
+        cache = [
+            f"{layout.num_pages:,} pages of {layout.page_size} tokens",
+            self.place.cache_dtype is not None and "in fp8",
             f"{memory.page_bytes // layout.page_size:,} bytes per token",
+            memory.slot_bytes and f"{format_bytes(memory.slot_bytes)} per sequence",
+        ]
+        dummy = self.weights.checkpoint is None and "random weights"
+        lines = {
+            "target": f"{self.config.model} ({_listing([*target, dummy])})",
+            "drafter": _listing(drafter),
+            "device": f"{self.hardware.device.device_kind}, {self.place.dtype}",
+            "kernels": settings.kernels,
+            "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
+            "cache": _listing(cache),
             "memory": "",
         }
         head = "\n".join(f"{name:<9}{line}".rstrip() for name, line in lines.items())
         return f"{head}\n{memory.table()}"
 
 
+def _listing(items: list[object]) -> str:
+    return ", ".join(map(str, filter(None, items)))
+
+
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     """Check a set-up. Raises one `SetupError` with every problem that could be found."""
     hardware = hardware or Hardware.find(config.gpu_memory_utilization)
-    mesh = make_mesh([hardware.device])
     speculative = config.speculative_config
     num_drafts = speculative.num_speculative_tokens if speculative else 0
     problems = Problems()
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
-    place = Placement(mesh, jax.numpy.dtype("float32"))
+    cache_dtype = None if config.kv_cache_dtype == "auto" else jnp.dtype(jnp.float8_e4m3fn)
+    place = Placement(make_mesh([hardware.device]), jnp.dtype("float32"), cache_dtype=cache_dtype)
     target = text = drafting = None
     with problems.collect():
-        kernels = hardware.choose_kernels(config)
+        place = replace(place, kernels=hardware.choose_kernels(config))
     with problems.collect():
         repository = open_repository(config.model, config.revision, config.download_dir)
         model_config = read_config(repository)
-        stored_dtype = model_config.get("dtype") or model_config.get("torch_dtype")
-        place = Placement(mesh, hardware.choose_dtype(config, stored_dtype))
-        target = build_model(config.model, model_config, place)
+        stored_dtype = text_setting(model_config, "dtype", "torch_dtype")
+        if stored_dtype is None and read_scheme(repository):
+            stored_dtype = "bfloat16"
+        place = replace(place, dtype=hardware.choose_dtype(config, stored_dtype))
+        target = Target(repository, model_config, build_model(config.model, model_config, place))
         with problems.collect():
             text = plan_text(config, repository, model_config)
-        weights = match_weights(target, repository, config.load_format)
+            target = replace(target, tokenizer=text.tokenizer)
+        weights = plan_weights(
+            target.model, repository, config.load_format, config.quantization, place
+        )
     with problems.collect():
-        drafting = plan_drafter(config, place, text.tokenizer if text else None)
+        drafting = plan_drafter(config, place, target)
     if target is not None and drafting is not None:
         with problems.collect():
-            check_taps(drafting.drafter, target)
+            check_taps(drafting.drafter, target.model)
         with problems.collect():
-            memory = plan_memory(config, hardware, target, drafting.drafter, num_drafts)
+            memory = plan_memory(config, hardware, target.model, drafting, num_drafts)
     problems.refuse_if_any()
 
     assert target is not None and text is not None and drafting is not None
     settings = Settings(
-        kernels,
+        place.kernels,
         num_drafts,
         rule=speculative.rejection_sample_method if speculative else "block",
         greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
     )
-    return Plan(config, hardware, place, target, weights, drafting, text, settings, memory)
+    return Plan(config, hardware, place, target.model, weights, drafting, text, settings, memory)

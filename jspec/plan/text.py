@@ -8,6 +8,7 @@ from jspec.config import EngineConfig
 from jspec.console import notice
 from jspec.errors import RequestError, SetupError
 from jspec.plan.hf import read_tokenizer
+from jspec.plan.model import text_setting
 from jspec.sampling_params import SamplingParams
 
 Tokenizer = Any  # A transformers tokenizer.
@@ -26,10 +27,11 @@ class Text:
 def plan_text(config: EngineConfig, repository: Repository, model_config: dict[str, Any]) -> Text:
     tokenizer = None
     if not config.skip_tokenizer_init:
-        home = repository
+        home, home_config = repository, model_config
         if config.tokenizer is not None:
             home = open_repository(config.tokenizer, None, config.download_dir)
-        tokenizer = load_tokenizer(home, config.trust_remote_code)
+            home_config = home.read_json("config.json") or {}
+        tokenizer = load_tokenizer(home, home_config, config.trust_remote_code)
         if tokenizer is None and (config.tokenizer or config.load_format != "dummy"):
             raise SetupError(
                 f"{home.name} has no tokenizer (none of {', '.join(_VOCABULARY_FILES)}). Name one "
@@ -37,7 +39,7 @@ def plan_text(config: EngineConfig, repository: Repository, model_config: dict[s
             )
 
     generation = repository.read_json("generation_config.json") or {}
-    ends = generation.get("eos_token_id", model_config.get("eos_token_id"))
+    ends = generation.get("eos_token_id", text_setting(model_config, "eos_token_id"))
     ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     if generation.get("do_sample") is False:
@@ -51,12 +53,13 @@ def plan_text(config: EngineConfig, repository: Repository, model_config: dict[s
     return Text(tokenizer, frozenset(checked.stop_token_ids or ()), defaults)
 
 
-def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Tokenizer | None:
+def load_tokenizer(
+    repository: Repository, config: dict[str, Any], trust_remote_code: bool
+) -> Tokenizer | None:
     """None if the repository has none: transformers would make up an empty one."""
     settings = repository.read_json("tokenizer_config.json") or {}
     if not any(map(repository.has, _VOCABULARY_FILES)) and "auto_map" not in settings:
         return None
-    config = repository.read_json("config.json") or {}
     try:
         return read_tokenizer(repository.folder, config, trust_remote_code)
     except Exception as error:  # The tokenizers library raises a bare Exception.

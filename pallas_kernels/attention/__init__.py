@@ -1,12 +1,24 @@
 """Causal attention over a paged cache, for a block of queries per row."""
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import gpu, reference
-from pallas_kernels.attention.pages import KVPages, write_pages
-from pallas_kernels.backend import Kernels
+from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
+from pallas_kernels.attention.selection import Selection, select_positions
+from pallas_kernels.backend import Kernels, is_addressable
 
-__all__ = ["KVPages", "paged_attention", "write_pages"]
+__all__ = [
+    "KVPages",
+    "Selection",
+    "latent_attention",
+    "paged_attention",
+    "select_positions",
+    "sparse_latent_attention",
+    "write_entries",
+    "write_pages",
+]
 
 
 def paged_attention(
@@ -18,13 +30,83 @@ def paged_attention(
     *,
     scale: float,
     kernels: Kernels,
+    window: int | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows width heads head_dim"]:
     """Query `i` of a row stands at position `starts + i`, and attends to positions up to its own.
 
     The first `counts` queries of a row are real, and their keys are in `pages` already. The
     results for the others mean nothing. Query head `h` reads key head `h // (heads // kv_heads)`.
     Scores, softmax and sums are in float32.
+
+    With a `window`, a query sees only that many positions, its own included. A head's sink is one
+    more score in the softmax, whose value is zero.
     """
-    if kernels == "reference":
-        return reference.attend(queries, pages, page_table, starts, counts, scale)
-    return gpu.attend(queries, pages, page_table, starts, counts, scale, kernels == "interpret")
+    where = pages, page_table, starts, counts
+    mixed, log_total = _attend(queries, None, *where, scale, window, kernels)
+    if sinks is not None:
+        mixed *= jax.nn.sigmoid(log_total - sinks[None, None])[..., None]
+    return mixed.astype(queries.dtype)
+
+
+def latent_attention(
+    rope_queries: Float[Array, "rows width heads rope_dim"],
+    latent_queries: Float[Array, "rows width heads latent"],
+    pages: KVPages,
+    page_table: Int[Array, "rows max_pages"],
+    starts: Int[Array, " rows"],
+    counts: Int[Array, " rows"],
+    *,
+    scale: float,
+    kernels: Kernels,
+) -> Float[Array, "rows width heads latent"]:
+    """`paged_attention` where each value, a latent, is also the greater part of its own key."""
+    where = pages, page_table, starts, counts
+    mixed, _ = _attend(rope_queries, latent_queries, *where, scale, None, kernels)
+    return mixed.astype(latent_queries.dtype)
+
+
+def sparse_latent_attention(
+    rope_queries: Float[Array, "rows width heads rope_dim"],
+    latent_queries: Float[Array, "rows width heads latent"],
+    pages: KVPages,
+    selection: Selection,
+    *,
+    scale: float,
+    kernels: Kernels,
+) -> Float[Array, "rows width heads latent"]:
+    """Each query reads only the positions selected for it.
+
+    That is ordinary attention with a row for each query, pages of one token, and the selection as
+    the page table.
+    """
+    sizes = selection.sizes.ravel()
+    mixed = latent_attention(
+        rope_queries.reshape(len(sizes), 1, *rope_queries.shape[2:]),
+        latent_queries.reshape(len(sizes), 1, *latent_queries.shape[2:]),
+        KVPages(*(part.reshape(-1, 1, *part.shape[2:]) for part in pages)),
+        selection.places.reshape(len(sizes), -1),
+        jnp.maximum(sizes - 1, 0),
+        jnp.minimum(sizes, 1),
+        scale=scale,
+        kernels=kernels,
+    )
+    return mixed.reshape(latent_queries.shape)
+
+
+def _attend(
+    queries: Array,
+    latent_queries: Array | None,
+    pages: KVPages,
+    page_table: Array,
+    starts: Array,
+    counts: Array,
+    scale: float,
+    window: int | None,
+    kernels: Kernels,
+) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
+    """The mixed values, and the logarithm of the softmax's denominator."""
+    arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window
+    if kernels == "reference" or not all(map(is_addressable, pages)):
+        return reference.attend(*arguments)
+    return gpu.attend(*arguments, kernels == "interpret")

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.pages import KVPages
 from pallas_kernels.attention.reference import MASKED
+from pallas_kernels.precision import dot
 from pallas_kernels.storage import from_storage
 
 Ref = Any
@@ -40,72 +41,82 @@ def choose_tiling(heads: int, queries: int, row_bytes: int) -> Tiling:
 
 
 def attend(
-    queries: Float[Array, "rows width heads head_dim"],
+    queries: Float[Array, "rows width heads key_dim"],
+    latent_queries: Float[Array, "rows width heads value_dim"] | None,
     pages: KVPages,
     page_table: Int[Array, "rows max_pages"],
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
     scale: float,
+    window: int | None,
     interpret: bool,
-) -> Float[Array, "rows width heads head_dim"]:
-    rows, width, heads, head_dim = queries.shape
-    _, page_size, kv_heads, _ = pages.keys.shape
+) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
+    rows, width, heads, _ = queries.shape
+    _, page_size, kv_heads, value_dim = pages.values.shape
     group = heads // kv_heads
-    dim = max(pl.next_power_of_2(head_dim), _MIN_DOT)
-    real = width * group
+    real, dim = width * group, _padded(value_dim)
     tiling = choose_tiling(rows * kv_heads, real, dim * queries.dtype.itemsize)
     tiles = pl.cdiv(real, tiling.queries)
 
-    grouped = queries.reshape(rows, width, kv_heads, group, head_dim).swapaxes(1, 2)
-    grouped = jnp.pad(
-        grouped.reshape(rows * kv_heads, real, head_dim),
-        ((0, 0), (0, tiles * tiling.queries - real), (0, dim - head_dim)),
-    )
-    whole = pl.BlockSpec()
+    def by_key_head(part: Array) -> Array:
+        size = part.shape[-1]
+        part = part.reshape(rows, width, kv_heads, group, size).swapaxes(1, 2)
+        padding = (0, 0), (0, tiles * tiling.queries - real), (0, _padded(size) - size)
+        return jnp.pad(part.reshape(rows * kv_heads, real, size), padding)
+
+    def by_query_head(part: Array) -> Array:
+        part = part.reshape(rows, kv_heads, width, group, -1).swapaxes(1, 2)
+        return part.reshape(rows, width, heads, -1)
+
+    grouped = [by_key_head(part) for part in (queries, latent_queries) if part is not None]
+    tile_specs = [
+        pl.BlockSpec((None, tiling.queries, part.shape[2]), lambda h, t, s: (h, t, 0))
+        for part in grouped
+    ]
+    shape = (tiling.splits, *grouped[0].shape[:2])
     mixed, log_total = pl.pallas_call(
-        functools.partial(_kernel, scale=scale, group=group, page_size=page_size, tiling=tiling),
+        functools.partial(
+            _kernel, scale=scale, window=window, group=group, page_size=page_size, tiling=tiling
+        ),
         grid=(rows * kv_heads, tiles, tiling.splits),
-        in_specs=[pl.BlockSpec((None, tiling.queries, dim), lambda h, t, s: (h, t, 0))]
-        + [whole] * 5,
+        in_specs=[tile_specs] + [pl.BlockSpec()] * 5,
         out_specs=[
             pl.BlockSpec((None, None, tiling.queries, dim), lambda h, t, s: (s, h, t, 0)),
             pl.BlockSpec((None, None, tiling.queries), lambda h, t, s: (s, h, t)),
         ],
         out_shape=[
             jax.ShapeDtypeStruct(
-                (tiling.splits, *grouped.shape), jnp.float32 if tiling.splits > 1 else queries.dtype
+                (*shape, dim), jnp.float32 if tiling.splits > 1 else queries.dtype
             ),
-            jax.ShapeDtypeStruct((tiling.splits, *grouped.shape[:2]), jnp.float32),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
         ],
         compiler_params=plgpu.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=interpret,
-        name="paged_attention",
-    )(
-        grouped,
-        *(part.reshape(-1, kv_heads, head_dim) for part in pages),
-        page_table,
-        starts,
-        counts,
-    )
+        name="paged_attention" if latent_queries is None else "latent_attention",
+    )(grouped, *(part.reshape(-1, *part.shape[2:]) for part in pages), page_table, starts, counts)
 
-    mixed = _merge(mixed[:, :, :real, :head_dim], log_total[:, :, :real, None])
-    mixed = mixed.reshape(rows, kv_heads, width, group, head_dim).swapaxes(1, 2)
-    return mixed.reshape(queries.shape).astype(queries.dtype)
+    mixed, log_total = _merge(mixed[:, :, :real, :value_dim], log_total[:, :, :real, None])
+    return by_query_head(mixed), by_query_head(log_total)[..., 0]
+
+
+def _padded(size: int) -> int:
+    return max(pl.next_power_of_2(size), _MIN_DOT)
 
 
 def _merge(
-    mixed: Float[Array, "splits *shape head_dim"], log_total: Float[Array, "splits *shape 1"]
-) -> Float[Array, "*shape head_dim"]:
+    mixed: Float[Array, "splits *shape value_dim"], log_total: Float[Array, "splits *shape 1"]
+) -> tuple[Float[Array, "*shape value_dim"], Float[Array, "*shape 1"]]:
     """Weigh each split by its share of the softmax. Unrolled, XLA makes this a single kernel."""
     if len(mixed) == 1:
-        return mixed[0]
+        return mixed[0], log_total[0]
     peak = functools.reduce(jnp.maximum, log_total)
     weights = [jnp.exp(split - peak) for split in log_total]
-    return sum(map(jnp.multiply, weights, mixed)) / sum(weights, jnp.zeros(()))
+    total = sum(weights, jnp.zeros(()))
+    return sum(map(jnp.multiply, weights, mixed)) / total, peak + jnp.log(total)
 
 
 def _kernel(
-    queries_ref: Ref,
+    queries_refs: list[Ref],
     keys_ref: Ref,
     values_ref: Ref,
     table_ref: Ref,
@@ -115,48 +126,48 @@ def _kernel(
     log_total_ref: Ref,
     *,
     scale: float,
+    window: int | None,
     group: int,
     page_size: int,
     tiling: Tiling,
 ) -> None:
-    _, kv_heads, head_dim = keys_ref.shape
+    kv_heads = keys_ref.shape[1]
     row, head = lax.div(pl.program_id(0), kv_heads), lax.rem(pl.program_id(0), kv_heads)
-    queries = queries_ref[...]
-    dims = jnp.arange(queries.shape[1])[None]
-    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
-    dot = functools.partial(
-        lax.dot_general, precision=precision, preferred_element_type=jnp.float32
-    )
+    queries, *latent_queries = (ref[...] for ref in queries_refs)
 
-    # This tile needs positions [0, end), and this program takes its share of those steps.
+    # This tile needs positions [oldest, end), and this program takes its share of those steps.
     start, count = starts_ref[row], counts_ref[row]
     first = pl.program_id(1) * tiling.queries
     positions = start + lax.div(first + jnp.arange(tiling.queries), group)
+    oldest = jnp.maximum(start + lax.div(first, group) - window + 1, 0) if window else 0
     reach = jnp.minimum(count, lax.div(first + tiling.queries - 1, group) + 1)
-    end = jnp.where(first < count * group, start + reach, 0)
-    steps = pl.cdiv(end, tiling.keys)
+    end = jnp.where(first < count * group, start + reach, oldest)
+    steps = pl.cdiv(end - oldest, tiling.keys)
     share = pl.cdiv(steps, tiling.splits)
     begin = pl.program_id(2) * share
 
     def load(ref: Ref, slots: Array) -> Array:
+        dims = jnp.arange(_padded(ref.shape[2]))[None]
         part = ref.at[slots[:, None], head, dims]
-        if dims.size > head_dim:
-            mask = jnp.broadcast_to(dims < head_dim, (tiling.keys, dims.size))
+        if dims.size > ref.shape[2]:
+            mask = jnp.broadcast_to(dims < ref.shape[2], (tiling.keys, dims.size))
             return from_storage(plgpu.load(part, mask=mask, other=0)).astype(queries.dtype)
         return from_storage(plgpu.load(part)).astype(queries.dtype)
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
-        seen = index * tiling.keys + jnp.arange(tiling.keys)
+        seen = oldest + index * tiling.keys + jnp.arange(tiling.keys)
         held = jnp.minimum(seen, end - 1)  # Never read through a page that the row does not own.
         slots = table_ref[row, lax.div(held, page_size)] * page_size + lax.rem(held, page_size)
-        scores = dot(queries, load(keys_ref, slots), (((1,), (1,)), ((), ()))) * scale
-        scores = jnp.where(seen[None] <= positions[:, None], scores, -jnp.inf)
+        scores, values = dot(queries, load(keys_ref, slots), (1, 1)), load(values_ref, slots)
+        if latent_queries:
+            scores += dot(latent_queries[0], values, (1, 1))
+        behind = positions[:, None] - seen[None]
+        visible = (behind >= 0) & (behind < window) if window else behind >= 0
+        scores = jnp.where(visible, scores * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        update = dot(
-            weights.astype(queries.dtype), load(values_ref, slots), (((1,), (0,)), ((), ()))
-        )
+        update = dot(weights.astype(queries.dtype), values)
         return new_peak, total * decay + weights.sum(1), mixed * decay[:, None] + update
 
     zero = jnp.zeros(tiling.queries, jnp.float32)
@@ -164,7 +175,7 @@ def _kernel(
         begin,
         jnp.minimum(begin + share, steps),
         step,
-        (zero + MASKED, zero, jnp.zeros(queries.shape, jnp.float32)),
+        (zero + MASKED, zero, jnp.zeros(mixed_ref.shape, jnp.float32)),
     )
     total = jnp.where(total == 0, 1, total)  # A split with nothing to see keeps its peak, MASKED.
     mixed_ref[...] = (mixed / total[:, None]).astype(mixed_ref.dtype)

@@ -15,29 +15,39 @@ class KVPages(NamedTuple):
     left by a rejected draft, or by the page's last owner, would be NaN.
     """
 
-    keys: Shaped[Array, "pages page_size kv_heads head_dim"]
-    values: Shaped[Array, "pages page_size kv_heads head_dim"]
+    keys: Shaped[Array, "pages page_size kv_heads key_dim"]
+    values: Shaped[Array, "pages page_size kv_heads value_dim"]
 
 
 def write_pages(
     pages: KVPages,
-    keys: Float[Array, "rows width kv_heads head_dim"],
-    values: Float[Array, "rows width kv_heads head_dim"],
+    keys: Float[Array, "rows width kv_heads key_dim"],
+    values: Float[Array, "rows width kv_heads value_dim"],
     page_table: Int[Array, "rows max_pages"],
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
 ) -> KVPages:
     """Store each row's first `counts` keys and values, from position `starts` on."""
-    num_pages, page_size = pages.keys.shape[:2]
-    steps = jnp.arange(keys.shape[1])[None]
+    # A value that overflowed poisons its key instead: only queries that attend to it will see it.
+    finite = jnp.isfinite(values)
+    poisoned = ~finite if keys.shape == values.shape else ~finite.all(-1, keepdims=True)
+    where = page_table, starts, counts
+    return KVPages(
+        write_entries(pages.keys, jnp.where(poisoned, jnp.nan, keys), *where),
+        write_entries(pages.values, jnp.where(finite, values, 0), *where),
+    )
+
+
+def write_entries(
+    pages: Shaped[Array, "pages page_size *entry"],
+    entries: Float[Array, "rows width *entry"],
+    page_table: Int[Array, "rows max_pages"],
+    starts: Int[Array, " rows"],
+    counts: Int[Array, " rows"],
+) -> Shaped[Array, "pages page_size *entry"]:
+    num_pages, page_size = pages.shape[:2]
+    steps = jnp.arange(entries.shape[1])[None]
     index, offset = jnp.divmod(starts[:, None] + steps, page_size)
     page = jnp.take_along_axis(page_table, index, axis=1, mode="clip")
     page = jnp.where(steps < counts[:, None], page, num_pages)  # Out of range, so dropped.
-
-    # A value that overflowed poisons its key instead: only queries that attend to it will see it.
-    finite = jnp.isfinite(values)
-    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
-    return KVPages(
-        pages.keys.at[page, offset].set(to_storage(keys, pages.keys.dtype), mode="drop"),
-        pages.values.at[page, offset].set(to_storage(values, pages.values.dtype), mode="drop"),
-    )
+    return pages.at[page, offset].set(to_storage(entries, pages.dtype), mode="drop")

@@ -34,7 +34,9 @@ def drafter(**keys):
         (drafter(prompt_lookup_max=3), "applies only to method 'ngram'"),
         (drafter(model="ngram", prompt_lookup_min=4, prompt_lookup_max=2), "is above"),
         (drafter(rejection_sample_method="synthetic"), "'block' or 'standard'"),
-        (drafter(quantization="fp8"), "quantization='fp8' is not supported"),
+        (drafter(model="ngram", quantization="fp8"), "applies only to method 'draft_model' or"),
+        (drafter(subfolder="x"), "subfolder='x' is not supported"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "must be 'auto' or 'fp8' or 'fp8_e4m3'"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported.*set it to 1"),
         ({"dtype": "int8"}, "dtype is 'int8'"),
         ({"max_num_seqs": True}, "must be int"),
@@ -50,12 +52,17 @@ def test_refusals_name_the_cause_and_the_remedy(keywords, message):
 
 def test_every_spelling_of_a_drafter_is_the_same():
     expected = config(**drafter())
-    assert expected.speculative_config.method == "draft_model"
     assert config(speculative_config='{"model": "d", "num_speculative_tokens": 3}') == expected
-    assert config(spec_model="d", spec_tokens=3, spec_method="draft_model") == expected
+    assert config(spec_model="d", spec_tokens=3) == expected
     older = {"speculative_model": "d", "speculative_draft_tensor_parallel_size": 1}
     assert config(**older, num_speculative_tokens=np.int64(3)) == expected
     assert config(**drafter(adaptive=False, quantization=None), tensor_parallel_size=1) == expected
+
+
+@pytest.mark.parametrize("method", ["mtp", "deepseek_mtp", "qwen3_next_mtp", "glm4_moe_mtp"])
+def test_mtp_needs_no_model_and_defaults_to_one_draft(method):
+    speculative = config(spec_method=method).speculative_config
+    assert (speculative.method, speculative.num_speculative_tokens) == ("mtp", 1)
 
 
 def test_ngram_bounds_default_as_in_vllm():

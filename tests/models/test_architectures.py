@@ -32,6 +32,24 @@ CASES = {
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40}),
+    "mistral-windowed": ("mistral", {"sliding_window": 7}),
+    "qwen2-windowed": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "mixtral": ("mixtral", {}),
+    "qwen3-moe": ("qwen3_moe", {}),
+    "qwen3-next": ("qwen3_next", {}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
+    "deepseek": ("deepseek_v3", {}),
+    "deepseek-lite": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "glm": ("glm_moe_dsa", {}),
+    "gemma3": ("gemma3_text", {}),
+    "gpt-oss": ("gpt_oss", {}),
 }
 TOKENS = tiny.prompt(46)
 
@@ -43,7 +61,7 @@ def paged_logits(folder, **options):
     table = jnp.asarray(np.random.default_rng(0).permutation(20)[None, :12])
 
     def run(model):
-        cache, logits = model.init_cache(CacheLayout(20, 4, 1)), []
+        cache, logits = model.init_cache(CacheLayout(20, 4, 1, rewind=5)), []
         for start, tokens in [
             (0, TOKENS[:36]),
             (36, TOKENS[36:41]),
@@ -52,7 +70,7 @@ def paged_logits(folder, **options):
         ]:
             where = jnp.array([start]), jnp.array([len(tokens)]), table
             hidden, _, cache = model(
-                Block(jnp.array([tokens]), *where, plan.settings.kernels), cache
+                Block(jnp.array([tokens]), *where, plan.settings.kernels, jnp.array([0])), cache
             )
             logits.append(model.logits(hidden)[0])
         return jnp.concatenate([logits[0], logits[1], logits[3]])

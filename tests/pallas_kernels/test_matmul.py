@@ -11,10 +11,8 @@ from pallas_kernels import compiler_options, matmul
 def test_matches_float64(dtype, rows, outputs):
     rng, number = np.random.default_rng(0), jnp.bfloat16 if dtype == "bits" else dtype
     x, weight = (rng.normal(size=(size, 70)).astype(number) for size in (rows, outputs))
-    multiply = jax.jit(
-        matmul, static_argnums=2, compiler_options=compiler_options(jax.default_backend())
-    )
-    actual = multiply(x, weight.view(np.uint16) if dtype == "bits" else weight, jnp.float32)
+    multiply = jax.jit(matmul, compiler_options=compiler_options(jax.default_backend()))
+    actual = multiply(x, weight.view(np.uint16) if dtype == "bits" else weight)
     np.testing.assert_allclose(actual, x.astype(float) @ weight.astype(float).T, atol=2e-5)
 
 

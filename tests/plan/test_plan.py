@@ -39,10 +39,25 @@ def plan(model, drafter=None, budget=64 * GIB, **options):
         ("meta-llama--Llama-3.2-1B-Instruct", 1_235_814_400, 32_768),
         ("facebook--opt-125m", 125_239_296, 36_864),
         ("facebook--opt-6.7b", 6_658_473_984, 524_288),
+        ("meta-llama--Meta-Llama-3.1-70B", 70_553_706_496, 327_680),
+        ("meta-llama--Llama-3.1-70B-Instruct", 70_553_706_496, 327_680),
+        ("nvidia--Llama-3.1-70B-Instruct-FP8", 70_553_706_496, 327_680),
+        ("Qwen--Qwen3-30B-A3B", 30_532_122_624, 98_304),
+        ("Qwen--Qwen3-30B-A3B-FP8", 30_532_122_624, 98_304),
+        ("Qwen--Qwen3-Next-80B-A3B-Instruct", 0, 24_576),
+        ("Qwen--Qwen3.5-27B", 0, 65_536),
+        ("Qwen--Qwen3.5-35B-A3B", 0, 20_480),
+        ("deepseek-ai--DeepSeek-R1", 671_026_419_200, 70_272),
+        ("zai-org--GLM-5.2", 0, 95_232),
+        ("zai-org--GLM-5.2-FP8", 0, 95_232),
+        ("nvidia--GLM-5.2-NVFP4", 0, 95_232),
+        ("google--gemma-3-27b-it", 27_009_346_304, 81_920),
+        ("openai--gpt-oss-20b", 20_914_757_184, 24_576),
+        ("openai--gpt-oss-120b", 116_829_156_672, 36_864),
     ],
 )
 def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token):
-    text = str(plan(tiny.CONFIGS / name, load_format="dummy"))
+    text = str(plan(tiny.CONFIGS / name, load_format="dummy", budget=2048 * GIB))
     assert f"{parameters:,} parameters" in text
     assert f"{bytes_per_token:,} bytes per token" in text
 
@@ -50,8 +65,8 @@ def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' .* not supported.*gpt2, llama, mistral, opt, qwen2"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"model_type": "mamba"}, "'mamba' .* not supported.*gpt2, gpt_oss, llama, mistral"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"draft_vocab_size": 100}, "reads its target's hidden states"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -63,7 +78,6 @@ def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token
         ({"num_hidden_layers": 3}, r"lacks tensors: model\.layers\.2\."),
         ({"num_hidden_layers": 1}, r"no place for: model\.layers\.1\."),
         ({"intermediate_size": 64}, r"down_proj.weight is \[32, 48\], not \[32, 64\]"),
-        ({"model_type": "mistral", "sliding_window": 32}, "sliding_window of 32.*max_model_len"),
     ],
 )
 def test_a_config_that_cannot_work(target, tmp_path, changes, message):
@@ -71,10 +85,12 @@ def test_a_config_that_cannot_work(target, tmp_path, changes, message):
         plan(tiny.copy(target, tmp_path, **changes))
 
 
-def test_a_window_that_the_context_never_reaches_is_no_obstacle(target, tmp_path):
+def test_a_window_costs_memory_per_sequence_unless_the_context_is_as_short(target, tmp_path):
     folder = tiny.copy(target, tmp_path, model_type="mistral", sliding_window=32)
-    assert plan(folder, max_model_len=32).memory.max_model_len == 32
-    assert plan(target, folder).drafting.drafter.max_length == 32
+    long, short = (plan(folder, max_model_len=length).memory for length in (128, 32))
+    assert long.page_bytes == 0 < long.slot_bytes
+    assert short.slot_bytes == 0 < short.page_bytes
+    assert plan(target, folder).memory.window == 32
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,0 +1,121 @@
+"""Multi-head latent attention, dense or sparse.
+
+One latent per token is cached, for all heads. It is never expanded: each head's key matrix is
+absorbed into its query, and its value matrix is applied after the latents are mixed.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.indexer import Indexer
+from jspec.layers.linear import Linear
+from jspec.layers.norm import RMSNorm
+from jspec.layers.rope import Rope
+from jspec.layers.weight import Placement
+from pallas_kernels import KVPages, einsum, latent_attention, sparse_latent_attention, write_pages
+
+_EPS = 1e-6  # As in transformers, whatever the config gives the other norms.
+
+
+class LatentCache(NamedTuple):
+    pages: KVPages
+    """Of one head, whose keys are the rotated part and whose values are the latents."""
+    index_keys: Shaped[Array, "pages page_size head_dim"] | None
+
+
+class LatentAttention(nnx.Module):
+    """It is sparse if its block brings a selection, or else if it has an `indexer` to make one.
+
+    With `shares`, it hands that selection on.
+    """
+
+    def __init__(
+        self,
+        place: Placement,
+        *,
+        embed: int,
+        heads: int,
+        query_rank: int | None,
+        latent: int,
+        plain_dim: int,
+        rope_dim: int,
+        value_dim: int,
+        rope: Rope,
+        scale: float,
+        bias: bool,
+        indexer: Indexer | None = None,
+        shares: bool = False,
+    ) -> None:
+        self.q_a_proj, self.q_a_layernorm = (
+            (
+                Linear((query_rank, embed), (None, "embed"), place, bias=bias),
+                RMSNorm(query_rank, _EPS, place),
+            )
+            if query_rank
+            else (None, None)
+        )
+        self.q_b_proj = Linear(
+            (heads * (plain_dim + rope_dim), query_rank or embed), ("heads", None), place
+        )
+        self.kv_a_proj_with_mqa = Linear(
+            (latent + rope_dim, embed), (None, "embed"), place, bias=bias
+        )
+        self.kv_a_layernorm = RMSNorm(latent, _EPS, place)
+        # Never packed: absorbing sums over its outputs, and scales run along its inputs.
+        self.w_keys = place.weight((heads * plain_dim, latent), ("heads", None))
+        self.w_values = place.weight((heads * value_dim, latent), ("heads", None))
+        self.o_proj = Linear((embed, heads * value_dim), ("embed", "heads"), place, bias=bias)
+        self.indexer, self.shares = indexer, shares
+        self.heads, self.latent, self.plain_dim, self.rope_dim = heads, latent, plain_dim, rope_dim
+        self.rope, self.scale, self.place = rope, scale, place
+        self.widest = heads * (latent + rope_dim)
+
+    def init_cache(self, layout: CacheLayout) -> LatentCache:
+        keys, values = (
+            self.place.pages((layout.num_pages, layout.page_size, 1, size), (None, None))
+            for size in (self.rope_dim, self.latent)
+        )
+        index_keys = None if self.indexer is None else self.indexer.init_cache(layout)
+        return LatentCache(KVPages(keys, values), index_keys)
+
+    @jax.named_scope("latent_attention")
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: Block, cache: LatentCache
+    ) -> Mixed:
+        (pages, index_keys), selection = cache, block.selection
+        dtype, where = self.place.dtype, (block.page_table, block.starts, block.counts)
+        compressed = x
+        if self.q_a_proj is not None and self.q_a_layernorm is not None:
+            compressed = self.q_a_layernorm(self.q_a_proj(x))
+        if selection is None and self.indexer is not None and index_keys is not None:
+            selection, index_keys = self.indexer(x, compressed, block, index_keys)
+
+        latents, keys = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.latent], -1)
+        latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)
+        pages = write_pages(pages, keys.astype(dtype), latents.astype(dtype), *where)
+
+        queries = self.q_b_proj(compressed).reshape(*x.shape[:2], self.heads, -1)
+        plain, rotary = jnp.split(queries, [self.plain_dim], -1)
+        both = (
+            self.rope(rotary, block.positions).astype(dtype),
+            self._by_head("rwhd,hdl->rwhl", plain, self.w_keys.get_value()).astype(dtype),
+        )
+        if selection is None:
+            mixed = latent_attention(*both, pages, *where, scale=self.scale, kernels=block.kernels)
+        else:
+            mixed = sparse_latent_attention(
+                *both, pages, selection, scale=self.scale, kernels=block.kernels
+            )
+        values = self._by_head("rwhl,hdl->rwhd", mixed, self.w_values.get_value())
+        y = self.o_proj(values.reshape(*x.shape[:2], -1), jnp.float32)
+        return Mixed(y, LatentCache(pages, index_keys), selection if self.shares else None)
+
+    def _by_head(self, subscripts: str, x: Array, weight: Array) -> Array:
+        x, weight = lax.optimization_barrier((x, weight))  # Or XLA keeps a float32 copy on a CPU.
+        return einsum(subscripts, x, weight.reshape(self.heads, -1, self.latent))

@@ -1,0 +1,95 @@
+"""A mixture of experts, whose cost follows the experts chosen and not the number present."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jspec.layers.block import Block
+from jspec.layers.linear import Linear
+from jspec.layers.mlp import Activation, GatedMLP
+from jspec.layers.router import Router
+from jspec.layers.weight import Placement
+from pallas_kernels import Groups, group_by_expert, grouped_matmul, take
+from sharding import Axes
+
+
+class StackedLinear(nnx.Module):
+    """A matrix for each expert."""
+
+    def __init__(
+        self, shape: tuple[int, int, int], axes: Axes, place: Placement, *, bias: bool
+    ) -> None:
+        self.weight = place.weight(shape, axes, indexed=True, packable=True)
+        self.bias = place.weight(shape[:2], axes[:2], indexed=True) if bias else None
+        self.place = place
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens one_or_choices inputs"],
+        chosen: Int[Array, "tokens choices"],
+        groups: Groups,
+    ) -> Float[Array, "tokens choices outputs"]:
+        x, weights = x.astype(self.place.dtype), self.weight.get_value()
+        y = grouped_matmul(x, weights, groups, chosen.shape[1], self.place.kernels)
+        return y if self.bias is None else y + take(self.bias.get_value(), chosen)
+
+
+class Experts(nnx.Module):
+    def __init__(
+        self,
+        place: Placement,
+        *,
+        count: int,
+        embed: int,
+        hidden: int,
+        activation: Activation,
+        bias: bool = False,
+    ) -> None:
+        self.gate_proj, self.up_proj = (
+            StackedLinear((count, hidden, embed), ("experts", "mlp", "embed"), place, bias=bias)
+            for _ in range(2)
+        )
+        self.down_proj = StackedLinear(
+            (count, embed, hidden), ("experts", "embed", "mlp"), place, bias=bias
+        )
+        self.count, self.activation, self.kernels = count, activation, place.kernels
+        self.widest = max(embed, 2 * hidden)
+
+    def __call__(
+        self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens choices"]
+    ) -> Float[Array, "tokens choices embed"]:
+        where = chosen, group_by_expert(chosen, self.count, self.kernels)
+        gate, up = self.gate_proj(x[:, None], *where), self.up_proj(x[:, None], *where)
+        return self.down_proj(self.activation.gated(gate, up), *where)
+
+
+class MoE(nnx.Module):
+    """Every token also passes through the `shared` expert, if any, weighed by its own gate."""
+
+    def __init__(
+        self,
+        router: Router,
+        experts: Experts,
+        shared: GatedMLP | None = None,
+        shared_gate: Linear | None = None,
+    ) -> None:
+        self.gate, self.experts = router, experts
+        self.shared_expert, self.shared_expert_gate = shared, shared_gate
+        self.widest = router.choices * experts.widest
+
+    @jax.named_scope("experts")
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: Block
+    ) -> Float[Array, "rows width embed"]:
+        tokens, real = x.reshape(-1, x.shape[-1]), block.real.reshape(-1, 1)
+        chosen, shares = self.gate.route(tokens)
+        # Padding chooses no expert, or it would cost as much as a token.
+        outputs = self.experts(tokens, jnp.where(real, chosen, self.experts.count))
+        y = jnp.where(real, (outputs * shares[..., None]).sum(1), 0).reshape(x.shape)
+        if self.shared_expert is None:
+            return y
+        shared = self.shared_expert(x, block)
+        if self.shared_expert_gate is not None:
+            shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
+        return y + shared

@@ -1,0 +1,48 @@
+"""GLM-5: DeepSeek-V3 with sparse attention. Most layers reuse an earlier one's selection."""
+
+from typing import Any
+
+from jspec.errors import SetupError
+from jspec.layers import Indexer, Placement, Rope
+from jspec.models._model import Config
+from jspec.models._mtp import MTPHead
+from jspec.models.deepseek_v3 import DeepSeekV3
+
+
+class GLMSparse(DeepSeekV3):
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+        if config.indexer_types[0] != "full":
+            raise SetupError("The first of indexer_types must be 'full'. Correct config.json.")
+        # The MTP head has an indexer. The "layer" after it is its own next step.
+        shared = [kind == "shared" for kind in config.indexer_types[: config.num_hidden_layers]]
+        shared += [False, bool(getattr(config, "index_share_for_mtp_iteration", False))]
+        return super().attention_options(config, place, index) | {
+            "indexer": None if shared[index] else self.make_indexer(config, place),
+            "shares": shared[index + 1],
+        }
+
+    def make_indexer(self, config: Config, place: Placement) -> Indexer:
+        interleaved = getattr(config, "indexer_rope_interleave", True)
+        return Indexer(
+            place,
+            embed=config.hidden_size,
+            query_rank=config.q_lora_rank,
+            heads=config.index_n_heads,
+            head_dim=config.index_head_dim,
+            limit=config.index_topk,
+            rope=Rope.from_parameters(
+                config.rope_parameters, config.qk_rope_head_dim, interleaved=interleaved
+            ),
+        )
+
+    def has_experts(self, config: Config, index: int) -> bool:
+        return index == config.num_hidden_layers or config.mlp_layer_types[index] == "sparse"
+
+    def make_mtp_head(self, config: Config, place: Placement) -> MTPHead:
+        head = super().make_mtp_head(config, place)
+        if getattr(config, "index_share_for_mtp_iteration", False):
+            head.selected = config.index_topk
+        return head
+
+
+ARCHITECTURE = GLMSparse

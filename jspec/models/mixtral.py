@@ -1,0 +1,25 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from jspec.layers import Activation, Experts, FeedForward, MoE, Placement, Router
+from jspec.models._model import Config
+from jspec.models.mistral import Mistral
+
+
+class Mixtral(Mistral):
+    renamed = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+    def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:
+        embed, count = config.hidden_size, config.num_local_experts
+        return MoE(
+            Router(place, embed=embed, experts=count, choices=config.num_experts_per_tok),
+            Experts(
+                place,
+                count=count,
+                embed=embed,
+                hidden=config.intermediate_size,
+                activation=Activation(config.hidden_act),
+            ),
+        )
+
+
+ARCHITECTURE = Mixtral

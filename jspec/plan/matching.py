@@ -1,0 +1,124 @@
+"""Finds each of a module's parameters among a checkpoint's tensors, from headers alone."""
+
+import re
+from collections.abc import Hashable
+
+import jax.numpy as jnp
+from flax import nnx
+
+from convert import Checkpoint, Quantized, Stored, Tensor, take_rows, transpose
+from jspec.errors import SetupError
+from jspec.layers import Weight
+from jspec.models import EXPERT, Source, StoredModule
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
+_BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+Pieces = tuple[Stored, ...]
+"""A parameter's values: one tensor, or one for each expert."""
+
+
+def parameters(module: nnx.Module) -> dict[str, Weight]:
+    """The module's weights by dotted name."""
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, Weight)
+    }
+
+
+def output_axis(weight: Weight) -> int:
+    return int(weight.axes[0] == "experts")
+
+
+def bare(name: str) -> str:
+    """A tensor's name without the wrappers, which checkpoints of one model differ in."""
+    return _WRAPPERS.sub("", name)
+
+
+def match_tensors(module: StoredModule, checkpoint: Checkpoint) -> dict[str, Pieces]:
+    """Refuses, by name, tensors that are missing, that do not fit, or that nothing would read."""
+    names = {bare(name): name for name in checkpoint.tensors}
+    weights = parameters(module)
+    if HEAD not in weights and HEAD in names:  # Of a tied pair, either may be the one saved.
+        names.setdefault(bare(module.tensor_name(EMBEDDING)), names[HEAD])
+
+    found, used, missing, misfits = {}, set(), [], []
+    for parameter, weight in weights.items():
+        shape, axis = weight.get_value().shape, output_axis(weight)
+        sources = module.sources(parameter, shape[axis])
+        source = next((s for s in sources if bare(_names(s, 1)[0]) in names), sources[0])
+        wanted = _names(source, shape[0])
+        present = [names[key] for name in wanted if (key := bare(name)) in names]
+        used.update(present)
+        if len(present) < len(wanted):
+            missing += [name for name in wanted if bare(name) not in names]
+            continue
+        if EXPERT in source.name:
+            shape, axis = shape[1:], 0
+        tensors = [checkpoint.tensors[name] for name in present]
+        faults = [
+            (n, _misfit(t, source, shape, axis)) for n, t in zip(present, tensors, strict=True)
+        ]
+        misfits += [f"{name} {fault}" for name, fault in faults if fault]
+        if len(set(map(_form, tensors))) > 1:
+            misfits.append(f"{source.name} is not quantised in the same way for every expert")
+        if not misfits:
+            found[parameter] = tuple(_arrange(tensor, source, axis) for tensor in tensors)
+    unused = [
+        name
+        for name in checkpoint.tensors
+        if name not in used and _IN_A_LAYER.search(name) and not _BUFFERS.search(name)
+    ]
+
+    remedy = "Use a complete checkpoint, with the config.json that it was saved with."
+    if problems := [
+        f"{checkpoint.repository.name} {fault}: {some(examples)}. {remedy}"
+        for fault, examples in (
+            ("lacks tensors", missing),
+            ("has tensors that do not fit its config", misfits),
+            ("has layer tensors that its config has no place for", unused),
+        )
+        if examples
+    ]:
+        raise SetupError(*problems)
+    return found
+
+
+def some(examples: list[str], shown: int = 3) -> str:
+    examples = list(dict.fromkeys(examples))
+    rest = f"; and {len(examples) - shown} more" if len(examples) > shown else ""
+    return "; ".join(examples[:shown]) + rest
+
+
+def _names(source: Source, experts: int) -> list[str]:
+    count = experts if EXPERT in source.name else 1
+    return [source.name.replace(EXPERT, str(expert)) for expert in range(count)]
+
+
+def _misfit(stored: Stored, source: Source, shape: tuple[int, ...], axis: int) -> str | None:
+    expected = [*shape[:axis], source.total or shape[axis], *shape[axis + 1 :]]
+    if source.transposed and isinstance(stored, Tensor):
+        expected[-2:] = expected[:-3:-1]
+    if list(stored.shape) != expected:
+        return f"is {list(stored.shape)}, not {expected}"
+    if isinstance(stored, Quantized):
+        odd = stored.kind.endswith("4") and (shape[-1] % 2 or stored.group_size % 2)
+        return "has an odd number of four-bit inputs in a row or a group" if odd else None
+    if stored.dtype.itemsize < 2 or not jnp.issubdtype(stored.dtype, jnp.floating):
+        return f"is {stored.dtype}, not a 16- or 32-bit float, and has no scales"
+    return None
+
+
+def _form(stored: Stored) -> Hashable:
+    if isinstance(stored, Tensor):
+        return None
+    return stored.kind, stored.group_size, *((k, part.dtype) for k, part in stored.parts.items())
+
+
+def _arrange(stored: Stored, source: Source, axis: int) -> Stored:
+    if source.transposed and isinstance(stored, Tensor):
+        stored = transpose(stored)
+    return stored if source.rows is None else take_rows(stored, source.rows, axis)

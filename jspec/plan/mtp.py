@@ -1,0 +1,47 @@
+"""Finds a target's MTP head: in its own checkpoint, in another, or alone in a folder."""
+
+import re
+from typing import Any
+
+from convert import CheckpointError, Repository, tensor_names
+from jspec.errors import SetupError
+from jspec.models import MTPHead
+from jspec.plan.matching import some
+from jspec.plan.model import text_setting
+
+USE_MTP = """speculative_config={"method": "mtp", "num_speculative_tokens": K}"""
+
+
+def check_name(name: str, error: CheckpointError) -> None:
+    """Users guess a class's name, such as DeepSeekV3MTP, for the head."""
+    if re.fullmatch(r"\w*(mtp|nextn)\w*", name, re.IGNORECASE):
+        raise SetupError(
+            f"There is no model {name}: an MTP head is part of its target's checkpoint. Leave the "
+            f"name out, and use {USE_MTP}."
+        ) from error
+
+
+def holds_head(
+    repository: Repository, head: MTPHead, target_config: dict[str, Any], load_format: str
+) -> bool:
+    """Whether a drafter's repository is there for its head, and not as a draft model."""
+    config = repository.read_json("config.json") or target_config
+    alike = all(
+        str(text_setting(config, key)).removesuffix("_text")
+        == str(text_setting(target_config, key)).removesuffix("_text")
+        for key in ("model_type", "hidden_size")
+    )
+    return alike and (load_format == "dummy" or head.locate(tensor_names(repository, load_format)))
+
+
+def locate_head(repository: Repository, head: MTPHead, load_format: str) -> None:
+    if load_format == "dummy" or head.locate(tensor_names(repository, load_format)):
+        return
+    names = ["embedding_norm", "hidden_norm", "projection"]
+    expected = some([head.tensor_name(f"{name}.weight") for name in names])
+    raise SetupError(
+        f"{repository.name} has no MTP head: it lacks {expected}, and the rest of "
+        f"{head.checkpoint_prefix}*. Quantisers often drop it. Take it from the original "
+        'checkpoint by adding "model": NAME to speculative_config (only the files that hold it '
+        "are fetched), or use method 'ngram'."
+    )

@@ -1,0 +1,44 @@
+"""Activations times weights, plain or packed. Sums are in float32, and so are the results."""
+
+import jax
+from jaxtyping import Array, Float
+
+from pallas_kernels.backend import Kernels, is_addressable
+from pallas_kernels.matmul import gpu, reference
+from pallas_kernels.matmul.groups import Groups, group_by_expert
+from pallas_kernels.matmul.packed import Matrix, Packed, unpack
+
+__all__ = ["Groups", "Packed", "group_by_expert", "grouped_matmul", "matmul", "unpack"]
+
+_PACKED_ROWS = 256  # Past this, unpacking a matrix once costs little beside multiplying by it.
+
+
+def matmul(
+    x: Float[Array, "*batch inputs"], weight: Matrix, kernels: Kernels = "reference"
+) -> Float[Array, "*batch outputs"]:
+    """`x @ weight.T`."""
+    rows = x.reshape(-1, x.shape[-1])
+    if kernels != "reference" and isinstance(weight, Packed) and len(rows) <= _PACKED_ROWS:
+        product = gpu.multiply(rows, weight, kernels == "interpret")
+    else:
+        product = reference.multiply(rows, weight)
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def grouped_matmul(
+    x: Float[Array, "tokens one_or_choices inputs"],
+    weights: Matrix,
+    groups: Groups,
+    choices: int,
+    kernels: Kernels,
+) -> Float[Array, "tokens choices outputs"]:
+    """Each choice's row times its expert's matrix, from `weights[experts, outputs, inputs]`.
+
+    Only the chosen experts are read. The result for a choice that is in no tile means nothing.
+    """
+    rows, fan_out = x.reshape(-1, x.shape[-1]), choices // x.shape[1]
+    if kernels == "reference" or not all(map(is_addressable, jax.tree.leaves(weights))):
+        products = reference.multiply_groups(rows, weights, groups, fan_out)
+    else:
+        products = gpu.multiply_groups(rows, weights, groups, fan_out, kernels == "interpret")
+    return products.reshape(len(x), choices, -1)

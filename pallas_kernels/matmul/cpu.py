@@ -1,0 +1,68 @@
+"""Products on a CPU, where XLA's own reads 16-bit or packed weights far below memory speed."""
+
+import math
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
+from pallas_kernels.precision import einsum
+
+# XLA's dot repacks the weights. Streaming stays level with it to about 20 rows, but every pass is
+# one more loop to compile.
+_STREAMED_ROWS = 12
+_ROWS_PER_PASS = 6  # Two bands of six rows fill twelve of AVX2's sixteen registers.
+
+
+def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
+    if len(x) > _STREAMED_ROWS:
+        # The right operand is the one that gets repacked, so the weight goes on the left.
+        return lax.optimization_barrier(einsum("oi,ri->or", unpack(weight), x)).T
+    passes = jnp.array_split(x.astype(jnp.float32), math.ceil(len(x) / _ROWS_PER_PASS))
+    return jnp.concatenate([_stream(rows, weight) for rows in passes])
+
+
+def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
+    """Multiply a few rows while reading each weight once, at close to memory speed.
+
+    XLA turns a reduction with several results into one loop with a register for each. Giving it
+    one result per row and band of the weight makes that loop a blocked matmul kernel, which
+    widens the weights in registers. It is vectorised under `compiler_options("cpu")`.
+    """
+    outputs = weight.shape[0]
+    count = 4 if len(x) <= 2 else 2
+    size = math.ceil(outputs / count)
+    starts = [min(band * size, outputs - size) for band in range(count)]  # The last may overlap.
+    slices = [operator.itemgetter(slice(start, start + size)) for start in starts]
+    bands = [_planes(jax.tree.map(part, weight)) for part in slices]
+    planes = len(bands[0])
+    x = (
+        x.reshape(len(x), -1, planes)
+        .swapaxes(1, 2)
+        .reshape(len(x), planes, 1, *bands[0][0].shape[1:])
+    )
+    x = lax.optimization_barrier(x) if planes > 1 else x
+    terms = tuple(sum(map(jnp.multiply, band, row)) for row in x for band in bands)
+    sums = lax.reduce(
+        terms,
+        (jnp.float32(0),) * len(terms),
+        lambda a, b: tuple(map(jnp.add, a, b)),
+        range(1, terms[0].ndim),
+    )
+    fresh = [sum_[i % count * size - starts[i % count] :] for i, sum_ in enumerate(sums)]
+    return jnp.concatenate(fresh).reshape(len(x), outputs)
+
+
+def _planes(weight: Matrix) -> list[Float[Array, "outputs ..."]]:
+    """The weight's values, arranged so that a scale stays fixed along the innermost axis."""
+    if not isinstance(weight, Packed) or weight.shape[1] % weight.group_size:
+        return [unpack(weight).astype(jnp.float32)]
+    planes = decode_codes(weight.codes.reshape(*weight.scales.shape, -1), weight.kind)
+    if weight.zeros is not None:
+        planes = [plane - weight.zeros[..., None] for plane in planes]
+    scales = decode_scales(weight.scales, weight.kind)
+    scales = scales if weight.gains is None else scales * weight.gains
+    return [plane * scales[..., None] for plane in planes]

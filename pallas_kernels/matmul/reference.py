@@ -1,0 +1,44 @@
+"""Products in plain `jnp`."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul import cpu
+from pallas_kernels.matmul.groups import Groups
+from pallas_kernels.matmul.packed import Matrix, Packed, unpack
+from pallas_kernels.precision import einsum
+
+
+def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
+    # Tying the weight to `x` stops XLA from hoisting a widened copy of it out of a loop.
+    def on_cpu(x: Array, weight: Matrix) -> Array:
+        return cpu.multiply(*lax.optimization_barrier((x, weight)))
+
+    def elsewhere(x: Array, weight: Matrix) -> Array:
+        return _dot(*lax.optimization_barrier((x, weight)))
+
+    default = elsewhere if isinstance(weight, Packed) else _dot
+    return lax.platform_dependent(x, weight, cpu=on_cpu, default=default)
+
+
+def multiply_groups(
+    x: Float[Array, "rows inputs"], weights: Matrix, groups: Groups, fan_out: int
+) -> Float[Array, "rows*fan_out outputs"]:
+    """A loop over the tiles in use, each reading one expert."""
+
+    def step(tile: Array, products: Array) -> Array:
+        members, expert = groups.members[tile], groups.experts[tile]
+        weight = jax.tree.map(lambda part: part[expert], weights)
+        rows = jnp.take(x, members // fan_out, axis=0, mode="clip")
+        product = lax.platform_dependent(rows, weight, cpu=cpu.multiply, default=_dot)
+        return products.at[members].set(product, mode="drop")
+
+    return lax.fori_loop(
+        0, groups.used, step, jnp.zeros((len(x) * fan_out, weights.shape[1]), jnp.float32)
+    )
+
+
+def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
+    return einsum("ri,oi->ro", x, unpack(weight).astype(x.dtype))
