@@ -15,7 +15,7 @@ USE_ANOTHER = (
 
 @dataclass(frozen=True)
 class Settings:
-    """A JSON object. A null counts as absent, and a tuple of keys gives a setting's spellings."""
+    """A JSON object. A null counts as absent, and several keys are one setting's spellings."""
 
     values: dict[str, Any]
     source: str

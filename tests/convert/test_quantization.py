@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import subprocess
 import sys
 import tracemalloc
 import types
@@ -12,8 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from convert import CheckpointError, Quantized, Tensor, open_checkpoint, open_repository
+from convert import CheckpointError, Quantized, Tensor, open_repository
 from convert.quantization import quantize, read_scheme
+from convert.safetensors import read_tensors
 from tests import quantizers, tiny
 from tests.quantizers import (
     ASYMMETRIC,
@@ -85,7 +87,7 @@ def scheme_in(folder):
 
 
 def tensors_in(folder):
-    return open_checkpoint(open_repository(str(folder), None, None)).tensors
+    return read_tensors(open_repository(str(folder), None, None), "model.safetensors")
 
 
 def unreadable(tensors):
@@ -309,25 +311,33 @@ def test_gptq_against_auto_round(bare_import, load, version, bits, group_size, s
     assert_stands_for(weight, packed(torch.eye(1088)).T.half())
 
 
-@pytest.mark.slow
-def test_nvfp4_against_modelopt(load):
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+MODELOPT = """
+import sys
+import torch
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
-    packed, scales, gain = NVFP4QTensor.quantize(random(40, 96), 16)
-    stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": gain}
-    expected = packed.dequantize(scale=scales, double_scale=gain, block_sizes={-1: 16})
-    assert_stands_for(load(quantization_config("modelopt-nvfp4"), stored), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "axis"), [("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)])
-def test_fp8_against_modelopt(load, algorithm, axis):
-    from modelopt.torch.quantization.qtensor import FP8QTensor
-
-    packed, scales = FP8QTensor.quantize(random(40, 96), axis=axis)
+weight = torch.randn(40, 96, generator=torch.Generator().manual_seed(0))
+packed, scales, gain = NVFP4QTensor.quantize(weight, 16)
+stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": gain}
+expected = packed.dequantize(scale=scales, double_scale=gain, block_sizes={-1: 16})
+cases = {"NVFP4": (stored, expected)}
+for algorithm, axis in [("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)]:
+    packed, scales = FP8QTensor.quantize(weight, axis=axis)
     stored = {"weight": packed._quantized_data, "weight_scale": scales.squeeze()}
-    weight = load({"quant_method": "modelopt", "quant_algo": algorithm}, stored)
-    assert_stands_for(weight, packed.dequantize(scale=scales))
+    cases[algorithm] = stored, packed.dequantize(scale=scales)
+torch.save(cases, sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_against_modelopt(load, tmp_path):
+    # In a process of its own: its plug-ins hook into transformers, which is other tests' oracle.
+    subprocess.run([sys.executable, "-c", MODELOPT, tmp_path / "cases.pt"], check=True)
+    cases = torch.load(tmp_path / "cases.pt")
+    assert len(cases) == 3
+    for algorithm, (stored, expected) in cases.items():
+        weight = load({"quant_method": "modelopt", "quant_algo": algorithm}, stored)
+        assert_stands_for(weight, expected)
 
 
 # Whole checkpoints.
