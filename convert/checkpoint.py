@@ -1,9 +1,9 @@
 """Finds a repository's weight files, and lists the tensors in them."""
 
+import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from convert import orbax, safetensors, torch_bin
 from convert.errors import CheckpointError
@@ -107,9 +107,7 @@ def _index(repository: Repository, format_: _Format) -> dict[str, str]:
     files = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
     if repository.has(format_.single_file) and format_.single_file not in files:
         return {}  # Left over from before the shards were merged.
-    if not all(isinstance(file, str) for file in files) or any(
-        PurePath(file).name != file for file in set(files)
-    ):
+    if not all(isinstance(file, str) and os.path.basename(file) == file for file in files):
         raise CheckpointError(
             f"{repository.folder / name} needs a weight_map from tensor names to files in its "
             "own folder. Download it again."

@@ -18,7 +18,7 @@ from hypothesis import settings
 
 from jspec import LLM
 from jspec.console import notice
-from tests import tiny
+from tests import mtp, tiny
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,10 +32,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def one_bucket(request, monkeypatch):
-    """Pad every batch to its limit, so that tests share compiled programs."""
-    if not any(map(request.node.get_closest_marker, ["real_buckets", "slow"])):
-        monkeypatch.setattr("jspec.engine.runner.bucket", lambda count, limit: limit)
+def quick_programs(request, monkeypatch):
+    """Compiling is most of a test's time. So pad batches to their limit, and do not optimise."""
+    if request.node.get_closest_marker("as_shipped"):
+        return
+    monkeypatch.setattr("jspec.engine.runner.bucket", lambda count, limit: limit)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
 
 
 @pytest.fixture(params=["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
@@ -50,6 +53,18 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def make(model_type="llama", **options):
         return tiny.save(tmp_path_factory.mktemp(model_type), model_type, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def with_head(tmp_path_factory):
+    """`checkpoint`, with an MTP head in a file of its own."""
+
+    @functools.cache
+    def make(model_type, **options):
+        folder = tiny.save(tmp_path_factory.mktemp(model_type), model_type, **options)
+        return mtp.add_head(folder, model_type, **options)
 
     return make
 

@@ -1,5 +1,6 @@
 """Whole programs, at full size, compiled for GPUs that need not be present."""
 
+import json
 import math
 
 import jax
@@ -19,8 +20,9 @@ from jspec.plan.memory import size_of
 from sharding import named_sharding
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
+INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 GPUS = {  # Compute capability, shared memory per block, memory.
     "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
     "NVIDIA A100": ("major:8", 166912, 80e9),
@@ -110,6 +112,34 @@ def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
     assert any("acceptance" in call for call in calls) == (function is burst)
     if rows == 1:
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "kernels"),
+    [
+        ("deepseek-ai--DeepSeek-R1", {"n_routed_experts": 128}, ["latent_attention"]),
+        ("nvidia--GLM-5.2-NVFP4", {"max_position_embeddings": 131072}, ["latent_attention"]),
+        ("Qwen--Qwen3-Next-80B-A3B-Instruct", {"quantization_config": INT4}, ["delta_rule"]),
+        ("openai--gpt-oss-20b", {}, ["paged_attention"]),
+    ],
+)
+@pytest.mark.parametrize(
+    ("gpu", "function", "rows"),
+    [("NVIDIA H100", burst, 1), ("NVIDIA H100", prefill, 256), ("NVIDIA A100", burst, 64)],
+)
+def test_four_real_layers_compile_with_their_kernels(
+    tmp_path, gpu, function, rows, target, changes, kernels
+):
+    config = json.loads((tiny.CONFIGS / target / "config.json").read_text())
+    per_layer = {k: v[:4] for k, v in config.items() if k.endswith("_types")}
+    folder = tiny.copy(tiny.CONFIGS / target, tmp_path, num_hidden_layers=4, **per_layer, **changes)
+    cache = "fp8" if "A100" in gpu else "auto"
+    plan = plan_for(gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache)
+    compiled = compile_program(plan, function, rows)
+    calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
+    assert all(any(f"/{name}/" in call for call in calls) for name in [*kernels, "grouped_matmul"])
+    if rows == 1:  # No cache is copied, and no stack of experts unpacked.
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
 def test_opt_compiles_for_an_a100():

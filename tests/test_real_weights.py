@@ -9,7 +9,7 @@ import transformers
 from jspec import LLM
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 GPT2 = "openai-community/gpt2"

@@ -5,7 +5,9 @@ import shutil
 from copy import deepcopy
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -16,6 +18,9 @@ CONFIGS = Path(__file__).parent / "configs"
 CONTEXT = 96
 VOCAB = 300
 EOS = 0
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
     "{% if tools %}{{ tools[0].name }};{% endif %}{{ mood }}"
@@ -63,7 +68,7 @@ _YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
-_DEFAULTS = {
+DEFAULTS = {
     "llama": _LLAMA,
     "mistral": {**_LLAMA, "sliding_window": None},
     "qwen2": _LLAMA,
@@ -113,7 +118,7 @@ def build(model_type="llama", noise=0.0, **options):
     common = {"vocab_size": VOCAB, "max_position_embeddings": 128}
     ids = {"eos_token_id": EOS, "bos_token_id": None, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(
-        model_type, **deepcopy(common | ids | _DEFAULTS[model_type] | options)
+        model_type, **deepcopy(common | ids | DEFAULTS[model_type] | options)
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     return randomise(model, noise)
@@ -190,6 +195,11 @@ def run(llm, prompts, sampling):
 
 def run_one(llm, tokens, sampling):
     return run(llm, [tokens], sampling)[0]
+
+
+def slow(*values):
+    """A case for the second tier."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_idle(llm):

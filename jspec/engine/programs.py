@@ -52,13 +52,14 @@ class Programs:
         """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
         mesh = self._place.mesh
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
-            return _jit(function, mesh).lower(
+            options = tuple(compiler_options(self._place.platform).items())
+            return _jit(function, mesh, options).lower(
                 self._structure, tuple(static.items()), self.weights, state, *inputs
             )
 
 
 @functools.cache
-def _jit(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Any:
+def _jit(function: Callable[..., Any], mesh: jax.sharding.Mesh, options: Any) -> Any:
     def program(structure: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
         return function(*jax.tree.unflatten(structure, weights), *arguments, **dict(static))
 
@@ -68,7 +69,7 @@ def _jit(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Any:
         static_argnums=(0, 1),
         donate_argnums=3,
         out_shardings=named_sharding(mesh),
-        compiler_options=compiler_options(mesh.devices.flat[0].platform),
+        compiler_options=dict(options),
     )
 
 

@@ -99,7 +99,7 @@ class GatedDeltaNet(nnx.Module):
         # The chunk's products would spread a NaN to earlier positions, so it goes around them.
         sound = jnp.isfinite(new).all((2, 3))
         new = jnp.where((sound & block.real)[..., None, None], new, 0)
-        inputs, recent = _with_earlier(new, block, cache.recent)
+        inputs = jnp.concatenate([_earlier(new, block, cache.recent), new], 1, dtype=jnp.float32)
 
         settled = jnp.where(first > 0, cache.settled[block.slots], 0)
         positions = block.starts[:, None] + jnp.arange(-rewind, width)[None]
@@ -107,7 +107,15 @@ class GatedDeltaNet(nnx.Module):
         outputs, state = delta_rule(
             cache.state, unsettled, block.slots, block.starts == 0, block.counts, block.kernels
         )
-        slots = jnp.where(block.counts > 0, block.slots, len(state))
+
+        # XLA would copy the ring and `settled` unless their writes depend on what read them. The
+        # outputs are always finite, but it cannot know that.
+        slots = jnp.where(
+            (block.counts > 0) & jnp.isfinite(outputs[:, 0, 0, 0]), block.slots, len(state)
+        )
+        newest = block.real & (block.positions >= end[:, None] - ring)
+        places = slots[:, None], jnp.where(newest, block.positions % ring, ring)
+        recent = cache.recent.at[places].set(to_storage(new, cache.recent.dtype), mode="drop")
         settled = cache.settled.at[slots].set(jnp.maximum(settled, end - rewind), mode="drop")
 
         outputs = jnp.where(block.real[..., None, None], outputs[:, :, rewind:].swapaxes(1, 2), 0)
@@ -141,26 +149,20 @@ class GatedDeltaNet(nnx.Module):
         return DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
 
 
-def _with_earlier(
+def _earlier(
     new: Float[Array, "rows width *inputs"],
     block: Block,
     recent: Shaped[Array, "slots ring *inputs"],
-) -> tuple[Float[Array, "rows ring+width *inputs"], Shaped[Array, "slots ring *inputs"]]:
-    """Put the inputs that precede each row before it, and store the newest for the next block."""
+) -> Float[Array, "rows ring *inputs"]:
+    """The inputs that precede each row: from the rows above it, or else from the ring."""
     assert block.slots is not None
     (rows, width), ring = new.shape[:2], recent.shape[1]
-    (first, end), slots, back = block.extent, block.slots[:, None], jnp.arange(-ring, 0)[None]
+    back = jnp.arange(-ring, 0)[None]
     positions = block.starts[:, None] + back
-    # Ordered by the barrier, the ring is read and then written in place, and not copied.
-    stored, recent = lax.optimization_barrier((recent[slots, positions % ring], recent))
     above = new.reshape(rows * width, *new.shape[2:])[jnp.arange(rows)[:, None] * width + back]
-    stored = jnp.where((positions >= 0)[..., None, None], from_storage(stored), 0)
-    earlier = jnp.where((positions >= first[:, None])[..., None, None], above, stored)
-
-    newest = block.real & (block.positions >= end[:, None] - ring)
-    places = slots, jnp.where(newest, block.positions % ring, ring)
-    recent = recent.at[places].set(to_storage(new, recent.dtype), mode="drop")
-    return jnp.concatenate([earlier, new], 1, dtype=jnp.float32), recent
+    stored = from_storage(recent[block.slots[:, None], positions % ring])
+    stored = jnp.where((positions >= 0)[..., None, None], stored, 0)
+    return jnp.where((positions >= block.extent[0][:, None])[..., None, None], above, stored)
 
 
 def _unit(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -52,14 +52,9 @@ class LatentAttention(nnx.Module):
         indexer: Indexer | None = None,
         shares: bool = False,
     ) -> None:
-        self.q_a_proj, self.q_a_layernorm = (
-            (
-                Linear((query_rank, embed), (None, "embed"), place, bias=bias),
-                RMSNorm(query_rank, _EPS, place),
-            )
-            if query_rank
-            else (None, None)
-        )
+        rank = query_rank or 0
+        self.q_a_proj = Linear((rank, embed), (None, "embed"), place, bias=bias) if rank else None
+        self.q_a_layernorm = RMSNorm(rank, _EPS, place) if rank else None
         self.q_b_proj = Linear(
             (heads * (plain_dim + rope_dim), query_rank or embed), ("heads", None), place
         )

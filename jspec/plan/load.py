@@ -86,7 +86,7 @@ _unpack = jax.jit(unpack)
 def _place(tensors: Sequence[Tensor], like: jax.ShapeDtypeStruct) -> Array:
     """An array from one tensor, or from one for each expert."""
 
-    def read(index: tuple[slice, ...]) -> np.ndarray:
+    def read(index: Any) -> np.ndarray:
         shard = _aligned(like.sharding.shard_shape(like.shape), _number_type(like))
         if len(tensors[0].shape) == like.ndim:
             np.copyto(shard, tensors[0].view()[index], casting="unsafe")

@@ -38,8 +38,13 @@ def bare(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def match_tensors(module: StoredModule, checkpoint: Checkpoint) -> dict[str, Pieces]:
-    """Refuses, by name, tensors that are missing, that do not fit, or that nothing would read."""
+def match_tensors(
+    module: StoredModule, checkpoint: Checkpoint
+) -> tuple[dict[str, Pieces], list[str]]:
+    """Refuses, by name, tensors that are missing, that do not fit, or that nothing would read.
+
+    Also returns the names of biases that have no place, and so must turn out to be zero.
+    """
     names = {bare(name): name for name in checkpoint.tensors}
     weights = parameters(module)
     if HEAD not in weights and HEAD in names:  # Of a tied pair, either may be the one saved.
@@ -72,6 +77,9 @@ def match_tensors(module: StoredModule, checkpoint: Checkpoint) -> dict[str, Pie
         for name in checkpoint.tensors
         if name not in used and _IN_A_LAYER.search(name) and not _BUFFERS.search(name)
     ]
+    # AutoGPTQ used to give every linear a bias, of zeros if the model has none.
+    spare = [name for name in unused if _is_packed_bias(name, checkpoint)]
+    unused = sorted(set(unused) - set(spare))
 
     remedy = "Use a complete checkpoint, with the config.json that it was saved with."
     if problems := [
@@ -84,7 +92,12 @@ def match_tensors(module: StoredModule, checkpoint: Checkpoint) -> dict[str, Pie
         if examples
     ]:
         raise SetupError(*problems)
-    return found
+    return found, spare
+
+
+def _is_packed_bias(name: str, checkpoint: Checkpoint) -> bool:
+    module, _, leaf = name.rpartition(".")
+    return leaf == "bias" and isinstance(checkpoint.tensors.get(f"{module}.weight"), Quantized)
 
 
 def some(examples: list[str], shown: int = 3) -> str:

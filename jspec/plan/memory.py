@@ -50,6 +50,11 @@ def size_of(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def window_pages(window: int, num_drafts: int, page_size: int) -> int:
+    """For one sequence: its window and one round, which may both start and end within a page."""
+    return math.ceil((window + num_drafts + 2) / page_size) + 2
+
+
 class _Sizer:
     """The memory that a set-up takes with a given number of pages and slots."""
 
@@ -68,10 +73,9 @@ class _Sizer:
         self.weights = size_of(target), size_of(self.drafter)
         self.widest, self.largest = _extremes([target.layers, self.drafter])
 
-        # A slot's window and one round, which may each start and end within a page. A window
-        # that spans the whole context would give nothing back, so it needs no pool of its own.
+        # A window that spans the whole context gives nothing back, so it needs no pool of its own.
         window = max(target.window, drafting.window)
-        self.window_pages = self.pages_for(window + num_drafts + 2) + 2
+        self.window_pages = window_pages(window, num_drafts, self.page_size)
         self.window = window if self.window_pages < self.pages_for(self.length) else 0
 
         self.caches = functools.cache(self._caches)

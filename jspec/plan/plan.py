@@ -1,6 +1,7 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -63,7 +64,7 @@ class Plan:
         return f"{head}\n{memory.table()}"
 
 
-def _listing(items: list[object]) -> str:
+def _listing(items: Iterable[object]) -> str:
     return ", ".join(map(str, filter(None, items)))
 
 

@@ -1,7 +1,7 @@
 """A module's weights in the plan: where each comes from, and the form in which it will be held."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from jspec.plan.matching import (
     match_tensors,
     output_axis,
     parameters,
+    some,
 )
 from pallas_kernels import Packed
 
@@ -43,22 +44,28 @@ class Weights:
     checkpoint: Checkpoint | None
     """None stands for random weights."""
     by_parameter: dict[str, Pieces]
+    spare_biases: list[str]
     quantization: str | None
 
     def fetch(self) -> None:
-        """Download them, and make the one check that headers cannot."""
+        """Download them, and make the checks that headers cannot."""
         if self.checkpoint is None:
             return
         self.checkpoint.fetch()
-        if HEAD in self.by_parameter or EMBEDDING not in self.by_parameter:
-            return
-        [table] = self.by_parameter[EMBEDDING]
-        head = next((t for name, t in self.checkpoint.tensors.items() if bare(name) == HEAD), None)
-        comparable = isinstance(head, Tensor) and isinstance(table, Tensor)
-        if comparable and not np.array_equal(head.view()[::16], table.view()[::16]):  # type: ignore[union-attr]
+        name = self.checkpoint.repository.name
+        plain = {bare(n): t for n, t in self.checkpoint.tensors.items() if isinstance(t, Tensor)}
+        if used := [bias for bias in self.spare_biases if plain[bare(bias)].view().any()]:
             raise SetupError(
-                f"{self.checkpoint.repository.name} ties its head to its embedding, yet stores a "
-                f"different {HEAD}. Set tie_word_embeddings to false in its config.json."
+                f"{name} has biases that its config has no place for: {some(used)}. Use the "
+                "config.json that it was saved with."
+            )
+        head, [table] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [None])
+        if HEAD in self.by_parameter or head is None or not isinstance(table, Tensor):
+            return
+        if not np.array_equal(head.view()[::16], table.view()[::16]):
+            raise SetupError(
+                f"{name} ties its head to its embedding, yet stores a different {HEAD}. Set "
+                "tie_word_embeddings to false in its config.json."
             )
 
 
@@ -72,11 +79,11 @@ def plan_weights(
     """Match `module` to a checkpoint, and give its quantised weights their packed shapes."""
     scheme, weights = read_scheme(repository), parameters(module)
     if load_format == "dummy":
-        checkpoint = None
+        checkpoint, spare = None, list[str]()
         found = {name: _imagine(module, name, w, scheme) for name, w in weights.items()}
     else:
         checkpoint = open_checkpoint(repository, load_format, module.owns)
-        found = match_tensors(module, checkpoint)
+        found, spare = match_tensors(module, checkpoint)
 
     packable = [name for name, weight in weights.items() if weight.packable]
     packed = any(isinstance(found[name][0], Quantized) for name in packable)
@@ -95,7 +102,7 @@ def plan_weights(
     for name in packable:
         if isinstance(first := found[name][0], Quantized):
             weights[name].set_value(_packed_like(weights[name], first, place))
-    return Weights(checkpoint, found, description)
+    return Weights(checkpoint, found, spare, description)
 
 
 def _names(scheme: Scheme | None) -> tuple[str, ...]:
@@ -115,7 +122,7 @@ def _imagine(module: StoredModule, name: str, weight: Weight, scheme: Scheme | N
 
 def _packed_like(weight: Weight, stored: Quantized, place: Placement) -> Packed:
     leading = weight.get_value().shape[:-1]
-    parts = {
+    parts: dict[str, Any] = {
         name: replace(place, dtype=part.dtype).array(
             (*leading, part.shape[-1]), weight.axes, indexed=True
         )

@@ -62,7 +62,7 @@ def _kernel(
     new_states_ref: Ref,
 ) -> None:
     first, head = pl.program_id(0), pl.program_id(1)
-    _, heads, key_dim, value_dim = states_ref.shape
+    heads, key_dim, value_dim = states_ref.shape[1:]
     key_head = lax.div(head, heads // inputs.keys.shape[1])
     band = min(_BAND, outputs_ref.shape[3])
     start = pl.program_id(2) * band

@@ -50,7 +50,7 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
         terms,
         (jnp.float32(0),) * len(terms),
         lambda a, b: tuple(map(jnp.add, a, b)),
-        range(1, terms[0].ndim),
+        range(1, bands[0][0].ndim),
     )
     fresh = [sum_[i % count * size - starts[i % count] :] for i, sum_ in enumerate(sums)]
     return jnp.concatenate(fresh).reshape(len(x), outputs)

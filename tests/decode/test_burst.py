@@ -48,7 +48,7 @@ def test_in_sixteen_bits_every_token_is_the_best_or_a_near_tie(make_llm, target,
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
-@pytest.mark.real_buckets
+@pytest.mark.as_shipped
 def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     wide = checkpoint(
         hidden_size=256, intermediate_size=2048, vocab_size=4096, tie_word_embeddings=True
@@ -64,3 +64,26 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     small, large = temporaries(64), temporaries(512)
     assert small == large
     assert large["burst"] < 256 * 2048 * 2  # One of its matrices.
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
+@pytest.mark.as_shipped
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3_next", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+        tiny.slow("glm_moe_dsa", {}),
+        tiny.slow("gpt_oss", {"quantization": "fp8"}),
+    ],
+)
+def test_no_round_unpacks_its_weights_or_copies_its_state(
+    make_llm, checkpoint, tmp_path, model_type, options
+):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 1024}
+    folder = tiny.copy(checkpoint(model_type), tmp_path, **sizes)
+    options = options | {"load_format": "dummy", "dtype": "bfloat16", "max_num_seqs": 4096}
+    llm = make_llm("ngram" if model_type == "gpt_oss" else folder, model=folder, **options)
+    tiny.run_one(llm, PROMPTS[1], tiny.params(2))
+    [compiled] = [c for k, c in llm._engine.runner._compiled.items() if k[0].__name__ == "burst"]
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 1024 * 2  # One expert's matrix.
+    assert llm._plan.memory.parts["target cache"] > 16 * 2**20

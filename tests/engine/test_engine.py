@@ -32,7 +32,7 @@ def tokens_of(results):
     return [token for result in results for token in result.outputs[0].token_ids]
 
 
-@pytest.mark.real_buckets
+@pytest.mark.as_shipped
 def test_requests_come_and_go_in_one_batch(speculative, solo):
     limits = [30, 3, 30, 1, 17, 30, 8]
     outputs = tiny.run(speculative, PROMPTS, [tiny.params(limit) for limit in limits])
@@ -181,7 +181,7 @@ def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatc
     assert live_bytes() == before
 
 
-@pytest.mark.real_buckets
+@pytest.mark.as_shipped
 def test_new_lengths_and_option_values_compile_nothing(make_llm, sibling, caplog):
     llm = make_llm(sibling, max_num_seqs=1)
     tiny.run_one(llm, tiny.prompt(20), tiny.params(temperature=1))

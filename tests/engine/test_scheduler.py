@@ -7,19 +7,29 @@ from hypothesis import strategies as st
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
+from jspec.plan.memory import window_pages
 
 
-def simulate(seed, page_size, num_slots, num_drafts, budget):
+def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
     rng = np.random.default_rng(seed)
-    layout = CacheLayout(-(-60 // page_size), page_size, num_slots)
-    scheduler, everyone = Scheduler(layout, budget, num_drafts), []
-    written = {}  # What each place in the pool holds.
+    windows = num_slots * window_pages(window, num_drafts, page_size) + -(-budget // page_size)
+    layout = CacheLayout(-(-60 // page_size), page_size, num_slots, windows if window else 0)
+    scheduler, everyone = Scheduler(layout, budget, num_drafts, window), []
+    written = {}  # What each place in each pool holds.
+    pools = {"pages": 60, **({"window_pages": window} if window else {})}  # And how far it sees.
 
-    def place(sequence, position):
-        return sequence.pages[position // page_size], position % page_size
+    def place(pool, sequence, position):
+        page = getattr(sequence, pool)[position // page_size]
+        assert page >= 0
+        return pool, page, position % page_size
 
     def write(sequence, start, count):
-        written.update({place(sequence, p): (sequence, p) for p in range(start, start + count)})
+        for pool, reach in pools.items():
+            for p in range(max(start - reach, 0), start):
+                assert written[place(pool, sequence, p)] == (sequence, p)
+            written.update(
+                {place(pool, sequence, p): (sequence, p) for p in range(start, start + count)}
+            )
 
     for step in range(5000):
         if step < 40 and rng.random() < 0.5:
@@ -40,7 +50,6 @@ def simulate(seed, page_size, num_slots, num_drafts, budget):
         if everyone and rng.random() < 0.1:  # While the burst is in flight.
             everyone[rng.integers(len(everyone))].finish("abort")
         for sequence in rows:
-            assert all(written[place(sequence, p)] == (sequence, p) for p in range(sequence.cached))
             for _ in range(rounds):
                 if not sequence.finished:
                     width = min(num_drafts + 1, sequence.max_length - len(sequence.tokens))
@@ -62,9 +71,10 @@ def simulate(seed, page_size, num_slots, num_drafts, budget):
     st.integers(1, 6),
     st.integers(0, 7),
     st.integers(1, 99),
+    st.integers(0, 20),
 )
-def test_no_page_is_lost_shared_or_missing(seed, page_size, num_slots, num_drafts, budget):
-    simulate(seed, page_size, num_slots, num_drafts, budget)
+def test_no_page_is_lost_shared_or_missing(seed, page_size, num_slots, num_drafts, budget, window):
+    simulate(seed, page_size, num_slots, num_drafts, budget, window)
 
 
 def test_the_simulation_does_preempt():

@@ -2,20 +2,17 @@
 
 import json
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from jspec.config import EngineConfig
-from jspec.layers import Block, CacheLayout
 from jspec.plan import make_plan
-from jspec.plan.load import load_weights
-from pallas_kernels import compiler_options
 from tests import tiny
+from tests.models.paged import TOKENS, paged_logits
 
 _STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -51,31 +48,6 @@ CASES = {
     "gemma3": ("gemma3_text", {}),
     "gpt-oss": ("gpt_oss", {}),
 }
-TOKENS = tiny.prompt(46)
-
-
-def paged_logits(folder, **options):
-    """Logits for TOKENS: 36 in one block, then 5 and 5, with a rejected block in between."""
-    plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
-    load_weights(plan)
-    table = jnp.asarray(np.random.default_rng(0).permutation(20)[None, :12])
-
-    def run(model):
-        cache, logits = model.init_cache(CacheLayout(20, 4, 1, rewind=5)), []
-        for start, tokens in [
-            (0, TOKENS[:36]),
-            (36, TOKENS[36:41]),
-            (41, [9] * 5),
-            (41, TOKENS[41:]),
-        ]:
-            where = jnp.array([start]), jnp.array([len(tokens)]), table
-            hidden, _, cache = model(
-                Block(jnp.array([tokens]), *where, plan.settings.kernels, jnp.array([0])), cache
-            )
-            logits.append(model.logits(hidden)[0])
-        return jnp.concatenate([logits[0], logits[1], logits[3]])
-
-    return jax.jit(run, compiler_options=compiler_options(plan.hardware.platform))(plan.target)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -86,13 +58,62 @@ def test_logits_match_transformers(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "dtype"), [("llama", "bfloat16"), ("gpt2", "bfloat16"), ("opt", "float16")]
+    ("model_type", "text_type"), [("gemma3", "gemma3_text"), ("qwen3_5_moe", "qwen3_5_moe_text")]
+)
+def test_the_language_model_of_a_multimodal_checkpoint(model_type, text_type, tmp_path):
+    """Its config and tensors are nested, and Qwen's experts are fused on disk."""
+    model = tiny.build(text_type)
+    prefix = "language_model.model." if model_type == "gemma3" else "model.language_model."
+    tensors = {n.replace("model.", prefix, 1): t.clone() for n, t in model.state_dict().items()}
+    tower = "vision_tower" if model_type == "gemma3" else "model.visual"
+    save_file(tensors | {f"{tower}.blocks.0.weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    config = {"model_type": model_type, "text_config": model.config.to_dict()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = model(torch.tensor([TOKENS])).logits[0].detach()
+    np.testing.assert_allclose(
+        paged_logits(tmp_path, skip_tokenizer_init=True), expected, atol=1e-4
+    )
+
+
+def test_glm_is_not_dense_attention(checkpoint):
+    """So the comparison above does test the indexer."""
+    sparse, dense = (
+        tiny.Oracle(checkpoint("glm_moe_dsa", index_topk=k)).logits(TOKENS) for k in (12, 99)
+    )
+    assert np.abs(sparse - dense)[:12].max() < 1e-4 < 0.1 < np.abs(sparse - dense)[12:].max()
+
+
+@pytest.mark.parametrize("model_type", ["llama", tiny.slow("deepseek_v3")])
+def test_an_fp8_cache_is_as_one_that_transformers_rounds(checkpoint, model_type):
+    class Rounded(transformers.DynamicCache):
+        def update(self, keys, values, *rest, **options):
+            keys, values = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
+            return super().update(keys, values, *rest, **options)
+
+    folder = checkpoint(model_type)
+    oracle = tiny.Oracle(folder)
+    expected = oracle.model(torch.tensor([TOKENS]), cache=Rounded()).logits[0].detach().numpy()
+    assert np.abs(expected - oracle.logits(TOKENS)).max() > 0.01
+    np.testing.assert_allclose(paged_logits(folder, kv_cache_dtype="fp8"), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [
+        ("llama", "bfloat16"),
+        ("gpt2", "bfloat16"),
+        ("opt", "float16"),
+        *(
+            tiny.slow(t, "bfloat16")
+            for t in ("qwen3_next", "deepseek_v3", "gemma3_text", "gpt_oss")
+        ),
+    ],
 )
 def test_sixteen_bit_error_is_within_twice_that_of_transformers(model_type, dtype, tmp_path):
     tiny.build(model_type).to(getattr(torch, dtype)).save_pretrained(tmp_path)
     exact = tiny.Oracle(tmp_path, torch.float64).logits(TOKENS)
     theirs = tiny.Oracle(tmp_path, getattr(torch, dtype)).logits(TOKENS) - exact
-    ours = paged_logits(tmp_path, skip_tokenizer_init=True) - exact
+    ours = paged_logits(tmp_path, quick=False, skip_tokenizer_init=True) - exact
     assert 1e-4 < np.abs(ours).max() <= 2 * np.abs(theirs).max()
 
 

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from pallas_kernels import KVPages, paged_attention, storage_dtype, write_pages
+from pallas_kernels import (
+    KVPages,
+    latent_attention,
+    paged_attention,
+    select_positions,
+    sparse_latent_attention,
+    storage_dtype,
+    write_pages,
+)
 
 
 def dense_attention(queries, keys, values, start):
@@ -73,3 +81,62 @@ def test_padding_is_never_written():
     table, starts, counts = jnp.array([[3, 1], [0, 2]]), jnp.array([1, 0]), jnp.array([2, 0])
     written = write_pages(pages, new, new, table, starts, counts)
     assert np.argwhere(written.keys[..., 0, 0]).tolist() == [[1, 0], [3, 1]]
+
+
+def filled(rng, key_dim, value_dim, kv_heads=1, storage=jnp.float32):
+    """Three rows of 400 positions, in shuffled pages of 8."""
+    table = rng.permutation(150).reshape(3, 50).astype(np.int32)
+    keys, values = (
+        rng.normal(size=(3, 400, kv_heads, d)).astype(np.float32) for d in (key_dim, value_dim)
+    )
+    empty = KVPages(*(jnp.zeros((150, 8, kv_heads, d), storage) for d in (key_dim, value_dim)))
+    where = table, np.zeros(3, np.int32), np.full(3, 400, np.int32)
+    return jax.jit(write_pages)(empty, keys, values, *where), table, keys, values
+
+
+STARTS, COUNTS = np.int32([0, 68, 395]), np.int32([5, 5, 3])
+QUERIES = [(row, i) for row in range(3) for i in range(COUNTS[row])]
+
+
+def test_a_window_and_sinks_over_an_fp8_cache(kernels):
+    rng = np.random.default_rng(0)
+    pages, table, *exact = filled(rng, 16, 16, kv_heads=2, storage=jnp.uint8)
+    keys, values = (x.astype(jnp.float8_e4m3fn).astype(float).repeat(2, 2) for x in exact)
+    queries, sinks = np.float32(rng.normal(size=(3, 5, 4, 16))), np.float32([-9, 0, 3, 6])
+    table[2, : (395 - 69) // 8] = -1  # Given back.
+    attend = functools.partial(paged_attention, scale=0.3, kernels=kernels, window=70)
+    actual = np.asarray(jax.jit(attend)(queries, pages, table, STARTS, COUNTS, sinks=sinks))
+    for row, i in QUERIES:
+        seen = slice(max(STARTS[row] + i - 69, 0), STARTS[row] + i + 1)
+        scores = np.einsum("hd,khd->kh", queries[row, i], keys[row, seen]) * 0.3
+        weights = softmax(np.vstack([scores, sinks]), 0)[:-1]
+        expected = np.einsum("kh,khd->hd", weights, values[row, seen])
+        np.testing.assert_allclose(actual[row, i], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("limit", [None, 70])
+def test_latent_attention_dense_and_sparse(kernels, limit):
+    rng = np.random.default_rng(0)
+    pages, table, keys, latents = filled(rng, 8, 48)
+    index_pages, _, index_keys, _ = filled(np.random.default_rng(0), 16, 1)
+    rope, absorbed, index_queries = (
+        np.float32(rng.normal(size=(3, 5, 20, d))) for d in (8, 48, 16)
+    )
+    head_weights = np.float32(rng.normal(size=(3, 5, 20)))
+
+    @jax.jit
+    def attend(pages, index_keys):
+        where, options = (table, STARTS, COUNTS), {"scale": 0.1, "kernels": kernels}
+        if limit is None:
+            return latent_attention(rope, absorbed, pages, *where, **options)
+        selection = select_positions(index_queries, head_weights, index_keys, *where, limit)
+        return sparse_latent_attention(rope, absorbed, pages, selection, **options)
+
+    actual = np.asarray(attend(pages, index_pages.keys[:, :, 0]))
+    for row, i in QUERIES:
+        candidates = index_keys[row, : STARTS[row] + i + 1, 0].astype(float)
+        merit = np.maximum(candidates @ index_queries[row, i].T, 0) @ head_weights[row, i]
+        seen = np.argsort(-merit)[:limit]
+        scores = rope[row, i] @ keys[row, seen, 0].T + absorbed[row, i] @ latents[row, seen, 0].T
+        expected = softmax(0.1 * scores.astype(float), -1) @ latents[row, seen, 0]
+        np.testing.assert_allclose(actual[row, i], expected, atol=2e-5)

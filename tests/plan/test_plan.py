@@ -13,6 +13,7 @@ from jspec import SetupError
 from jspec.config import EngineConfig
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
+from jspec.plan.memory import plan_memory
 from tests import tiny
 
 GIB = 2**30
@@ -44,13 +45,13 @@ def plan(model, drafter=None, budget=64 * GIB, **options):
         ("nvidia--Llama-3.1-70B-Instruct-FP8", 70_553_706_496, 327_680),
         ("Qwen--Qwen3-30B-A3B", 30_532_122_624, 98_304),
         ("Qwen--Qwen3-30B-A3B-FP8", 30_532_122_624, 98_304),
-        ("Qwen--Qwen3-Next-80B-A3B-Instruct", 0, 24_576),
-        ("Qwen--Qwen3.5-27B", 0, 65_536),
-        ("Qwen--Qwen3.5-35B-A3B", 0, 20_480),
+        ("Qwen--Qwen3-Next-80B-A3B-Instruct", 79_674_391_296, 24_576),
+        ("Qwen--Qwen3.5-27B", 26_895_998_464, 65_536),
+        ("Qwen--Qwen3.5-35B-A3B", 34_660_610_688, 20_480),
         ("deepseek-ai--DeepSeek-R1", 671_026_419_200, 70_272),
-        ("zai-org--GLM-5.2", 0, 95_232),
-        ("zai-org--GLM-5.2-FP8", 0, 95_232),
-        ("nvidia--GLM-5.2-NVFP4", 0, 95_232),
+        ("zai-org--GLM-5.2", 743_377_019_904, 95_232),
+        ("zai-org--GLM-5.2-FP8", 743_377_019_904, 95_232),
+        ("nvidia--GLM-5.2-NVFP4", 743_377_019_904, 95_232),
         ("google--gemma-3-27b-it", 27_009_346_304, 81_920),
         ("openai--gpt-oss-20b", 20_914_757_184, 24_576),
         ("openai--gpt-oss-120b", 116_829_156_672, 36_864),
@@ -60,6 +61,40 @@ def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token
     text = str(plan(tiny.CONFIGS / name, load_format="dummy", budget=2048 * GIB))
     assert f"{parameters:,} parameters" in text
     assert f"{bytes_per_token:,} bytes per token" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"),
+    [
+        ("Qwen--Qwen3-Next-80B-A3B-Instruct", 72 + 1.6, 72 + 1.8 + 7 * 0.57),
+        ("google--gemma-3-27b-it", 416, 416 * 1.05),
+    ],
+)
+def test_state_per_sequence_is_one_state_or_one_window(name, low, high):
+    options = {"load_format": "dummy", "budget": 2048 * GIB, "spec_method": "ngram"}
+    assert (
+        low < plan(tiny.CONFIGS / name, spec_tokens=7, **options).memory.slot_bytes / 2**20 < high
+    )
+
+
+def test_sequences_at_once_shrink_to_fit_unless_they_were_asked_for():
+    model, options = (
+        tiny.CONFIGS / "Qwen--Qwen3.5-27B",
+        {"load_format": "dummy", "budget": 58 * GIB},
+    )
+    assert 1 < plan(model, **options).memory.layout.num_slots < 13
+    with pytest.raises(SetupError, match=r"lower max_num_seqs to \d+"):
+        plan(model, max_num_seqs=32, **options)
+
+
+def test_an_fp8_cache_is_half_the_size_and_within_the_kernels_reach():
+    model, gpu = tiny.CONFIGS / "openai--gpt-oss-20b", SimpleNamespace(platform="gpu")
+    keywords = {"model": model, "load_format": "dummy", "kv_cache_dtype": "fp8"}
+    config = EngineConfig.from_keywords(keywords)
+    planned = plan(**keywords)
+    assert "in fp8, 12,288 bytes per token" in str(planned)
+    memory = plan_memory(config, Hardware(gpu, 90 * GIB), planned.target, planned.drafting, 0)
+    assert memory.layout.num_pages * 16 * 8 * 64 == 2**31
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,142 @@
+"""MTP heads against transformers', and the ways that users point to one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from jspec import DraftContext, SetupError
+from jspec.config import EngineConfig
+from jspec.drafters.draft_model import DraftModel
+from jspec.plan import make_plan
+from jspec.plan.load import load_weights
+from tests import mtp, tiny
+
+PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3_next", {}),
+        ("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
+        *(tiny.slow(model_type, {}) for model_type in mtp.TYPES if model_type != "qwen3_next"),
+    ],
+)
+def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
+    make_llm, with_head, monkeypatch, model_type, options
+):
+    """After chunked prefill, any number of accepted drafts, preemption and a slot's reuse."""
+    folder, seen = with_head(model_type, **options), []
+    oracle = mtp.HeadOracle(folder)
+    texts = [prompt + tiny.Oracle(folder).greedy(prompt, 20) for prompt in PROMPTS]
+    truths = jnp.array([np.resize(text, 2 * tiny.CONTEXT) for text in texts])
+
+    def steer(context, logits, drafts, step):
+        """A random head is never right. This one is, for `length % 5` drafts."""
+        text = context.tokens(np.arange(context.max_length)[None])
+        arrays = text, context.lengths, context.limits, drafts, logits
+        jax.debug.callback(lambda *values: seen.append(jax.device_get(values)), step, *arrays)
+        truth = truths[(text[:, :1] == truths[None, :, 0]).argmax(1), context.lengths + step]
+        return jnp.where(step < context.lengths % 5, truth, (truth + 1) % tiny.VOCAB), None
+
+    monkeypatch.setattr(DraftContext, "sample", steer)
+    sizes = {"max_num_batched_tokens": 64, "block_size": 5, "num_gpu_blocks_override": 20}
+    llm = make_llm(model=folder, spec_method="mtp", spec_tokens=3, max_num_seqs=2, **sizes)
+    outputs = tiny.run(llm, PROMPTS, tiny.params())
+    jax.effects_barrier()
+    assert [output.token_ids for output in outputs] == [text[-20:] for text in texts]
+    assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
+    assert llm._engine.scheduler.preemptions > 0
+
+    checked = 0
+    for step, *rows in seen:
+        for text, length, limit, drafts, logits in zip(*rows, strict=True):
+            if step < limit and length > 1:
+                expected = oracle.logits(text[:length].tolist(), drafts[:step].tolist())
+                np.testing.assert_allclose(logits, expected, atol=1e-4)
+                checked += 1
+    assert checked == sum(output.speculation.drafted for output in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", [1, 7])
+def test_a_seed_gives_one_text_with_any_number_of_drafts(make_llm, with_head, drafts):
+    folder, seeded = with_head("qwen3_5_text"), tiny.params(40, temperature=3, seed=1)
+    output = tiny.run_one(make_llm(folder, drafts, model=folder), PROMPTS[2], seeded)
+    assert output.token_ids == tiny.run_one(make_llm(model=folder), PROMPTS[2], seeded).token_ids
+    assert 0 < output.speculation.accepted < output.speculation.drafted
+
+
+def plan(target, **speculative):
+    keys = {"num_speculative_tokens": 2, **speculative}
+    return make_plan(EngineConfig.from_keywords({"model": target, "speculative_config": keys}))
+
+
+def head_values(planned):
+    load_weights(planned)
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(planned.drafting.drafter)])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tensor"),
+    [("deepseek_v3", r"model\.layers\.2\.enorm"), ("qwen3_next", r"mtp\.fc")],
+)
+def test_a_dropped_head_is_named_and_can_come_from_elsewhere(
+    checkpoint, with_head, tmp_path, model_type, tensor
+):
+    headless, whole = checkpoint(model_type), with_head(model_type)
+    with pytest.raises(SetupError, match=f'no MTP head.*{tensor}.*"model": NAME.*ngram'):
+        plan(headless, method="mtp")
+
+    expected = head_values(plan(whole, method="deepseek_mtp"))
+    other = tiny.copy(whole, tmp_path / "other")
+    (other / "body.safetensors").unlink()  # Only the head's file is needed.
+    alone = tmp_path / "alone"
+    alone.mkdir()
+    tensors = {
+        n.replace("layers.2.", "layers.0."): t
+        for n, t in load_file(whole / "head.safetensors").items()
+    }
+    save_file(tensors, alone / "nextn.safetensors")
+    for source in (other, alone):
+        np.testing.assert_array_equal(head_values(plan(headless, model=source)), expected)
+
+
+def test_the_target_needs_none_of_its_heads_files(with_head, tmp_path):
+    (tiny.copy(with_head("deepseek_v3"), tmp_path) / "head.safetensors").unlink()
+    assert plan(tmp_path, method="ngram").weights.checkpoint.files == ("body.safetensors",)
+
+
+def test_the_head_has_no_embedding_of_its_own(with_head):
+    folder = with_head("deepseek_v3")
+    leaves = jax.tree.leaves(plan(folder, model=folder).drafting.drafter)
+    assert leaves and not any(tiny.VOCAB in leaf.shape for leaf in leaves)
+
+
+def test_a_renamed_head_tensor_is_refused_by_name(with_head, tmp_path):
+    folder = tiny.copy(with_head("qwen3_next"), tmp_path)
+    tensors = load_file(folder / "head.safetensors")
+    tensors["mtp.final_norm.weight"] = tensors.pop("mtp.norm.weight")
+    save_file(tensors, folder / "head.safetensors")
+    with pytest.raises(SetupError, match=r"lacks tensors: mtp\.norm\.weight"):
+        plan(folder, method="mtp")
+
+
+def test_a_model_of_another_size_is_a_draft_model_even_with_a_head(with_head):
+    small, large = with_head("qwen3_next", hidden_size=16), with_head("qwen3_next")
+    assert isinstance(plan(large, model=small).drafting.drafter, DraftModel)
+    with pytest.raises(SetupError, match=r"do not fit its config: mtp\."):
+        plan(large, model=small, method="mtp")
+
+
+def test_a_target_of_a_kind_that_has_no_head(target):
+    with pytest.raises(SetupError, match=r"'llama' have no MTP head\. Use a draft model"):
+        plan(target, method="mtp")
+
+
+def test_a_guessed_name_is_told_the_argument_to_use(with_head, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: 1 / 0)
+    with pytest.raises(SetupError, match=r'part of its target.*{"method": "mtp"'):
+        plan(with_head("deepseek_v3"), model="DeepSeekV3MTP")

@@ -1,0 +1,93 @@
+"""Tiny checkpoints with an MTP head in the published layout, and transformers' head as oracle."""
+
+import json
+import re
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
+
+from tests import tiny
+
+TYPES = ["deepseek_v3", "glm_moe_dsa", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+_LAST = {"layer_types": "full_attention", "indexer_types": "full"}
+
+
+def add_head(folder, model_type, **options):
+    """Its layer is taken from a deeper model."""
+    config = json.loads((folder / "config.json").read_text())
+    depth, hidden, qwen = config["num_hidden_layers"], config["hidden_size"], "qwen" in model_type
+    deeper = {
+        key: [*tiny.DEFAULTS[model_type][key], kind]
+        for key, kind in _LAST.items()
+        if key in tiny.DEFAULTS[model_type]
+    }
+    tiny.build(
+        model_type, **options, **deeper, num_hidden_layers=depth + 1, noise=1.0
+    ).save_pretrained(folder / "deeper")
+    layer = {
+        match[1]: tensor
+        for name, tensor in load_file(folder / "deeper" / "model.safetensors").items()
+        if (match := re.search(rf"layers\.{depth}\.(.*)", name))
+    }
+    random = torch.Generator().manual_seed(2)
+    norms = [0.25 * torch.randn(hidden, generator=random) + (not qwen) for _ in range(3)]
+    own = [*norms, 0.25 * torch.randn(hidden, 2 * hidden, generator=random)]
+    if qwen:
+        names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"
+        head = {f"mtp.{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
+        head |= {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}
+    else:
+        names = "enorm", "hnorm", "shared_head.norm", "eh_proj"
+        layer |= {f"{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
+        # Published heads carry copies of these two. Zeros here show that they are not used.
+        layer |= {
+            f"{n}.weight": torch.zeros(config["vocab_size"], hidden)
+            for n in ("embed_tokens", "shared_head.head")
+        }
+        head = {f"model.layers.{depth}.{name}": tensor for name, tensor in layer.items()}
+
+    shutil.rmtree(folder / "deeper")
+    (folder / "model.safetensors").rename(folder / "body.safetensors")
+    save_file(head, folder / "head.safetensors")
+    files = dict.fromkeys(load_file(folder / "body.safetensors"), "body.safetensors")
+    index = {"metadata": {}, "weight_map": files | dict.fromkeys(head, "head.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+class HeadOracle:
+    """Runs transformers' head over the whole text for each draft, with no cache."""
+
+    def __init__(self, folder):
+        self.target = tiny.Oracle(folder).model
+        config = self.target.config
+        config.num_mtp_layers = 1
+        if hasattr(config, "layer_types"):
+            config.mtp_layer_types, config.mtp_mlp_layer_types = config.layer_types[-1:], ["sparse"]
+        if "qwen" not in config.model_type:
+            self.target._keys_to_ignore_on_load_unexpected = [
+                rf"model\.layers\.{config.num_hidden_layers}"
+            ]
+        self.head = MtpModel.from_pretrained(self.target).eval()
+        self.shared_from, layer = None, self.head.layers[0].mtp_block
+        if config.model_type == "glm_moe_dsa":  # Its layers also return their selection.
+            layer.register_forward_hook(lambda module, inputs, output: output[0])
+        if getattr(config, "index_share_for_mtp_iteration", False):
+            layer.self_attn.indexer.register_forward_hook(self._share)
+
+    def _share(self, module, inputs, selected):
+        selected[:, self.shared_from + 1 :] = selected[:, self.shared_from, None].clone()
+
+    @torch.no_grad()
+    def logits(self, text, drafts):
+        """For the draft that follows `drafts`."""
+        hidden = self.target.model(torch.tensor([text[:-1]])).last_hidden_state
+        self.shared_from = len(text) - 2
+        for step in range(len(drafts) + 1):
+            tokens = torch.tensor([[*text[1:], *drafts[:step]]])
+            positions = torch.arange(tokens.shape[1])[None]
+            output = self.head.forward_layer(0, hidden, positions, None, input_ids=tokens)
+            hidden = torch.cat([hidden, output[:, -1:]], 1)
+        return self.target.lm_head(output[0, -1]).numpy()

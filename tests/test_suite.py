@@ -1,0 +1,71 @@
+"""Every target with every kind of drafter: the output is the target's own.
+
+Prompts fill several rows and passes of prefill, outgrow the windows and the sparse attention's
+limit, and compete for a pool that is too small for them all.
+"""
+
+import functools
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from tests import mtp, tiny
+from tests.scripted import Scripted
+
+OPTIONS = {"max_num_batched_tokens": 64, "block_size": 4, "num_gpu_blocks_override": 31}
+PROMPTS = [tiny.prompt(13) * 5 + [7] * 5, [5], tiny.prompt(9) * 3]
+QUICK = {("qwen3_next", "scripted"), ("gpt_oss", "scripted"), ("glm_moe_dsa", "scripted")}
+EXTRA = {"mistral": {"sliding_window": 9}}
+CASES = [
+    (target, drafter) if (target, drafter) in QUICK else tiny.slow(target, drafter)
+    for target in tiny.DEFAULTS
+    for drafter in ("none", "ngram", "scripted", "sibling", "mtp")
+    if drafter != "mtp" or target in mtp.TYPES
+    if drafter != "sibling" or target in ("qwen3_next", "glm_moe_dsa", "gemma3_text")
+]
+
+
+@functools.cache
+def expected(folder):
+    oracle = tiny.Oracle(folder)
+    texts = [prompt + oracle.greedy(prompt, 24) for prompt in PROMPTS]
+    return texts, [log_softmax(oracle.logits(text[:-1])[-24:], -1).max(-1) for text in texts]
+
+
+@pytest.mark.parametrize(("model_type", "kind"), CASES)
+def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, kind):
+    folder = (with_head if model_type in mtp.TYPES else checkpoint)(
+        model_type, **EXTRA.get(model_type, {})
+    )
+    texts, logprobs = expected(folder)
+    drafter = {
+        "none": lambda: None,
+        "ngram": lambda: "ngram",
+        "scripted": lambda: Scripted(texts[0], (3, -1, 0, 4)),
+        "sibling": lambda: checkpoint(model_type, noise=0.05),
+        "mtp": lambda: folder,
+    }[kind]()
+    keys = {
+        "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "sibling": {"method": "draft_model"},
+    }
+    llm = make_llm(drafter, model=folder, speculative=keys.get(kind, {}), **OPTIONS)
+    outputs = tiny.run(llm, PROMPTS, tiny.params(24, logprobs=0))
+
+    for output, text, exact in zip(outputs, texts, logprobs, strict=True):
+        assert output.token_ids == text[-24:]
+        # Anything that a rejected draft left in the state would show in the next round's logits.
+        actual = [
+            step[token].logprob for step, token in zip(output.logprobs, text[-24:], strict=True)
+        ]
+        np.testing.assert_allclose(actual, exact, atol=1e-4)
+    drafted, accepted = (
+        sum(getattr(o.speculation, key) for o in outputs) for key in ("drafted", "accepted")
+    )
+    assert drafted > accepted or kind == "none"
+    assert accepted > 0 or kind not in ("scripted", "sibling")
+    scheduler = llm._engine.scheduler
+    assert scheduler.preemptions > 0
+    assert bool(scheduler.window) == (model_type in ("mistral", "gemma3_text", "gpt_oss"))
+    tiny.assert_idle(llm)
