@@ -134,7 +134,9 @@ def test_four_real_layers_compile_with_their_kernels(
     per_layer = {k: v[:4] for k, v in config.items() if k.endswith("_types")}
     folder = tiny.copy(tiny.CONFIGS / target, tmp_path, num_hidden_layers=4, **per_layer, **changes)
     cache = "fp8" if "A100" in gpu else "auto"
-    plan = plan_for(gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache)
+    plan = plan_for(
+        gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache, max_num_seqs=64
+    )
     compiled = compile_program(plan, function, rows)
     calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
     assert all(any(f"/{name}/" in call for call in calls) for name in [*kernels, "grouped_matmul"])

@@ -16,7 +16,7 @@ TOKENS = tiny.prompt(46)
 
 def paged_logits(folder, quick=True, **options):
     """Logits for TOKENS: 36 in one block, then 5 and 5, with a rejected block in between."""
-    plan = make_plan(EngineConfig.from_keywords({"model": folder, quick=True, **options}))
+    plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
     load_weights(plan)
     table = jnp.asarray(np.random.default_rng(0).permutation(20)[None, :12])
 
