@@ -4,7 +4,7 @@ from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
 from convert.errors import CheckpointError
 from convert.quantization import Scheme, quantize, read_scheme
 from convert.repository import Repository, open_repository
-from convert.tensor import Quantized, Stored, Tensor, take_rows, transpose
+from convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transpose
 
 __all__ = [
     "Checkpoint",
@@ -18,6 +18,7 @@ __all__ = [
     "open_repository",
     "quantize",
     "read_scheme",
+    "regroup",
     "take_rows",
     "tensor_names",
     "transpose",

@@ -51,6 +51,18 @@ def transpose(tensor: Tensor) -> Tensor:
     return Tensor(shape, tensor.dtype, lambda: tensor.view().swapaxes(-1, -2))
 
 
+def regroup(stored: Quantized, size: int) -> Quantized:
+    """The same weight in smaller groups, whose `size` divides the present one."""
+    groups = np.arange(0, stored.shape[-1], size) // stored.group_size
+
+    def spread(tensor: Tensor) -> Tensor:
+        shape = (*tensor.shape[:-1], len(groups))
+        return Tensor(shape, tensor.dtype, lambda: tensor.view()[..., groups])
+
+    parts = {n: spread(p) if n in ("scales", "zeros") else p for n, p in stored.parts.items()}
+    return Quantized(stored.kind, stored.shape, size, parts)
+
+
 def take_rows(stored: Stored, rows: slice | np.ndarray, axis: int) -> Stored:
     """Some of its outputs, which lie along `axis`."""
     count = len(range(stored.shape[axis])[rows] if isinstance(rows, slice) else rows)

@@ -8,11 +8,13 @@ from typing import Any
 from jspec.config import EngineConfig
 from jspec.config.options import field_names
 from jspec.console import notice
-from jspec.errors import RequestError
+from jspec.errors import RequestError, SetupError
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.outputs import RequestOutput
-from jspec.plan import make_plan
+from jspec.plan import Plan, make_plan
+from jspec.plan.catalogue import read_hardware
+from jspec.plan.hardware import Hardware
 from jspec.plan.hf import keep_torch_out
 from jspec.sampling_params import SamplingParams
 
@@ -27,6 +29,9 @@ def _parser() -> Parser:
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and load nothing")
+    parser.add_argument(
+        "--hardware", metavar="16xH100", help="with --dry-run: plan for this, from configs alone"
+    )
     parser.add_fields("sampling", SamplingParams, skip=("seed", "logprobs", "prompt_logprobs"))
     parser.add_engine_flags()
     return parser
@@ -40,6 +45,11 @@ def _generate(flags: dict[str, Any]) -> int:
     if flags.get("raw") and "system" in flags:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
     sequences = max(len(flags["prompts"]), 1) * samples
+    if "hardware" in flags:
+        if not flags.get("dry_run"):
+            raise SetupError("--hardware describes devices to plan for. Add --dry-run.")
+        print(_plan_for(flags["hardware"], keywords))
+        return 0
     keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
     if flags.get("dry_run"):
         print(make_plan(EngineConfig.from_keywords(keywords)))
@@ -55,6 +65,21 @@ def _generate(flags: dict[str, Any]) -> int:
         if sequences == 1:
             return _print(llm.stream(prompts, params, use_tqdm=True))
         return _print((llm.generate if prompts is texts else llm.chat)(prompts, params))
+
+
+def _plan_for(description: str, keywords: dict[str, Any]) -> Plan:
+    """Unless told otherwise, with every device in use and no weight file looked at."""
+    config = EngineConfig.from_keywords(
+        {"load_format": "dummy", "tensor_parallel_size": _ways(description, keywords)} | keywords
+    )
+    return make_plan(config, Hardware.named(description, config.gpu_memory_utilization))
+
+
+def _ways(description: str, keywords: dict[str, Any]) -> int:
+    stages = keywords.get("pipeline_parallel_size", 1)
+    return (
+        max(read_hardware(description)[0] // stages, 1) if isinstance(stages, int) and stages else 1
+    )
 
 
 def _read_stdin() -> str:

@@ -1,6 +1,6 @@
 """Array operations: one function each, with a `jnp` reference and, where it pays, a kernel."""
 
-from pallas_kernels.acceptance import Verdict, accept_greedy, accept_sampled
+from pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, accept_sampled
 from pallas_kernels.attention import (
     KVPages,
     Selection,
@@ -32,6 +32,7 @@ __all__ = [
     "Selection",
     "Verdict",
     "accept_greedy",
+    "accept_matching",
     "accept_sampled",
     "compiler_options",
     "delta_rule",

@@ -1,6 +1,7 @@
-"""Where arrays live: the mesh, and the table from axis names to its axes."""
+"""Where arrays live: the mesh, the table from axis names to its axes, and pipeline stages."""
 
-from sharding.axes import Axes, named_sharding
-from sharding.mesh import make_mesh
+from sharding.mesh import STAGE, make_mesh
+from sharding.split import Axes, Split
+from sharding.stages import IDLE, Schedule, schedule_stages
 
-__all__ = ["Axes", "make_mesh", "named_sharding"]
+__all__ = ["IDLE", "STAGE", "Axes", "Schedule", "Split", "make_mesh", "schedule_stages"]

@@ -20,6 +20,7 @@ from jspec import LLM
 from jspec.console import notice
 from tests import mtp, tiny
 
+jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

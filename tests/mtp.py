@@ -18,14 +18,9 @@ def add_head(folder, model_type, **options):
     """Its layer is taken from a deeper model."""
     config = json.loads((folder / "config.json").read_text())
     depth, hidden, qwen = config["num_hidden_layers"], config["hidden_size"], "qwen" in model_type
-    deeper = {
-        key: [*tiny.DEFAULTS[model_type][key], kind]
-        for key, kind in _LAST.items()
-        if key in tiny.DEFAULTS[model_type]
-    }
-    tiny.build(
-        model_type, **options, **deeper, num_hidden_layers=depth + 1, noise=1.0
-    ).save_pretrained(folder / "deeper")
+    options = tiny.DEFAULTS[model_type] | options | {"num_hidden_layers": depth + 1, "noise": 1.0}
+    options |= {key: [*options[key], kind] for key, kind in _LAST.items() if key in options}
+    tiny.build(model_type, **options).save_pretrained(folder / "deeper")
     layer = {
         match[1]: tensor
         for name, tensor in load_file(folder / "deeper" / "model.safetensors").items()

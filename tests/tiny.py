@@ -117,6 +117,7 @@ def build(model_type="llama", noise=0.0, **options):
     """Weights are large enough, norms and biases included, that any mistake shows in the logits."""
     common = {"vocab_size": VOCAB, "max_position_embeddings": 128}
     ids = {"eos_token_id": EOS, "bos_token_id": None, "pad_token_id": None}
+    options = {k: list(v) if isinstance(v, tuple) else v for k, v in options.items()}
     config = transformers.AutoConfig.for_model(
         model_type, **deepcopy(common | ids | DEFAULTS[model_type] | options)
     )

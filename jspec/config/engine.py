@@ -4,12 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from jspec.config.options import FRACTION, Keys, at_least, check_fields, field_names, option
+from jspec.config.options import (
+    FRACTION,
+    Keys,
+    at_least,
+    between,
+    check_fields,
+    field_names,
+    option,
+)
 from jspec.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
 from jspec.decode.logprobs import MAX_LOGPROBS
 from jspec.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_NONE_IS_DEFAULT = (
+    "enable_expert_parallel kv_cache_dtype pipeline_parallel_size tensor_parallel_size".split()
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +58,22 @@ class EngineConfig:
         None, "pages in the cache (default: as many as fit and can be used)", at_least(1)
     )
     gpu_memory_utilization: float = option(0.9, "share of the device's memory to use", FRACTION)
+    tensor_parallel_size: int = option(
+        1, "devices that each layer is divided among", between(1, 4096)
+    )
+    pipeline_parallel_size: int = option(
+        1, "stages that the layers are spread over", between(1, 4096)
+    )
+    enable_expert_parallel: bool = option(False, "give devices whole experts, not slices of each")
     kernels: Literal["auto", "pallas", "reference", "interpret"] = option(
         "auto", "GPU kernels, plain jnp, or the GPU kernels interpreted (slow, for debugging)"
     )
     disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
     speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
+
+    @property
+    def num_devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
@@ -69,10 +91,21 @@ class EngineConfig:
             keys["dtype"] = _DTYPE_ALIASES.get(name, name)
         if keys.get("max_model_len") == -1:
             keys["max_model_len"] = "auto"
-        config = cls(**keys)
-        if problems := problems + list(check_fields(config)):
+        config = cls(
+            **{k: v for k, v in keys.items() if v is not None or k not in _NONE_IS_DEFAULT}
+        )
+        if problems := problems + (list(check_fields(config)) or config._conflicts()):
             raise SetupError(*problems)
         return config
+
+    def _conflicts(self) -> list[str]:
+        ways, speculative = self.tensor_parallel_size, self.speculative_config
+        if speculative is None or ways % (speculative.draft_tensor_parallel_size or 1) == 0:
+            return []
+        sizes = ", ".join(str(size) for size in range(1, ways + 1) if ways % size == 0)
+        return [
+            f"draft_tensor_parallel_size must divide tensor_parallel_size. Use one of: {sizes}."
+        ]
 
 
 ENGINE_KEYS = Keys(
@@ -85,10 +118,7 @@ ENGINE_KEYS = Keys(
         use_v2_block_manager""".split()
     ),
     unsupported={
-        "tensor_parallel_size": (1,),
-        "pipeline_parallel_size": (1,),
         "data_parallel_size": (1,),
-        "enable_expert_parallel": (False,),
         "distributed_executor_backend": ("mp", "uni"),
         "enable_prefix_caching": (False,),
         "tokenizer_mode": ("auto",),

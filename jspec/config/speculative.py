@@ -41,6 +41,11 @@ class SpeculativeConfig:
         None, "a sparse MTP head selects positions once per round (default: as its config says)"
     )
     max_model_len: int | None = option(None, "longest sequence to draft for", at_least(1))
+    draft_tensor_parallel_size: int | None = option(
+        None,
+        "devices that the drafter is divided among (default: as many as it allows)",
+        at_least(1),
+    )
     prompt_lookup_min: int | None = option(None, "shortest n-gram to match", between(1, 64))
     prompt_lookup_max: int | None = option(None, "longest n-gram to match", between(1, 64))
     draft_sample_method: Literal["probabilistic", "greedy"] = option(
@@ -136,7 +141,6 @@ _KEYS = Keys(
     ),
     unsupported={
         "adaptive": (False,),
-        "draft_tensor_parallel_size": (1,),
         "draft_decode_context_parallel_size": (1,),
         "kv_cache_dtype": ("auto",),
         "enable_adaptive_verification": (False,),

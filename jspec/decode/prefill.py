@@ -34,7 +34,7 @@ def prefill(
     known = read_history(state.history, pieces.slots, positions)
     tokens, next_tokens = known[:, :-1], known[:, 1:]
     block = Block(tokens, kernels=settings.kernels, **pieces._asdict())
-    output = target(block, state.cache, drafter.taps)
+    output = target(block, state.cache, drafter.taps, overlap=True)
     drafter_state = drafter.observe(
         state.drafter,
         Observation(target, pieces.slots, block, next_tokens, output.hidden, output.taps, False),

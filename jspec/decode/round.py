@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.decode.logprobs import Logprobs, logprobs_of
 from jspec.decode.penalties import Tally
@@ -14,6 +14,7 @@ from jspec.decode.state import Rows, Settings, State, read_history
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
 from jspec.errors import SetupError
 from jspec.models import Model
+from pallas_kernels import Verdict, accept_matching
 
 
 class Carry(NamedTuple):
@@ -44,7 +45,8 @@ def run_round(
     steps = jnp.arange(settings.num_drafts + 1)[None]
 
     with jax.named_scope("propose"):
-        (drafts, drafted, draft_probs), drafter_state = _propose(target, drafter, state, sampler)
+        proposal, drafter_state = _propose(target, drafter, state, sampler)
+        drafts, drafted, _ = proposal
         assert drafted is not None
 
     with jax.named_scope("score"):
@@ -56,13 +58,9 @@ def run_round(
             kernels=settings.kernels,
         )
         output = target(block, state.cache, drafter.taps)
-        logits = target.logits(output.hidden)
-        # A position that overflowed matters only if it is reached, so acceptance must get past it.
-        broken = ~jnp.isfinite(logits).all(-1)
-        logits = jnp.where(broken[..., None], 0, logits)
 
     with jax.named_scope("accept"):
-        accepted, own_token = sampler.verify(logits, drafts, drafted, draft_probs)
+        (accepted, own_token), broken, logits = _judge(target, output.hidden, proposal, sampler)
         tokens = jnp.where(
             steps < accepted[:, None], jnp.roll(block.tokens, -1, axis=1), own_token[:, None]
         )
@@ -88,7 +86,7 @@ def run_round(
             None if tally is None else tally.add(tokens, kept),
         )
 
-    logprobs = logprobs_of(tokens, logits) if settings.logprobs else None
+    logprobs = logprobs_of(tokens, logits) if settings.logprobs and logits is not None else None
     return carry, Round(tokens, counts, drafted, failed, logprobs)
 
 
@@ -130,6 +128,22 @@ def _propose(
         limits = jnp.clip(lengths, 0, limits)
     lengths = jnp.minimum(limits, _first(~usable)).astype(jnp.int32)
     return Proposal(jnp.where(usable, tokens, 0).astype(jnp.int32), lengths, probs), drafter_state
+
+
+def _judge(
+    target: Model, hidden: Float[Array, "rows width embed"], proposal: Proposal, sampler: Sampler
+) -> tuple[Verdict, Bool[Array, "rows width"], Float[Array, "rows width vocab"] | None]:
+    """The verdict, the positions whose logits are not finite, and the logits if they are used."""
+    (drafts, drafted, draft_probs), settings = proposal, sampler.settings
+    assert drafted is not None
+    if target.split.tensor and not (settings.sampled or settings.adjusted or settings.logprobs):
+        choices, finite = target.best_tokens(hidden)
+        return accept_matching(choices, drafts, drafted), ~finite, None
+    logits = target.logits(hidden)
+    # A position that overflowed matters only if it is reached, so acceptance must get past it.
+    broken = ~jnp.isfinite(logits).all(-1)
+    logits = jnp.where(broken[..., None], 0, logits)
+    return sampler.verify(logits, drafts, drafted, draft_probs), broken, logits
 
 
 def _cut(

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int, PyTree
 
 from jspec.console import notice
@@ -17,7 +19,6 @@ from jspec.drafters import Drafter
 from jspec.layers import CacheLayout, Placement
 from jspec.models import Model
 from pallas_kernels import compiler_options
-from sharding import named_sharding
 
 
 def use_disk_cache() -> None:
@@ -50,27 +51,63 @@ class Programs:
         self, function: Callable[..., Any], state: State | None, *inputs: PyTree, **static: Any
     ) -> jax.stages.Lowered:
         """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
-        mesh = self._place.mesh
+        mesh = self._place.split.mesh
+        assert isinstance(mesh, Mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
             options = tuple(compiler_options(self._place.platform).items())
+            specs = tuple(_spec(weight, mesh) for weight in self.weights)
             return _jit(function, mesh, options).lower(
-                self._structure, tuple(static.items()), self.weights, state, *inputs
+                (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
             )
 
 
+def _spec(weight: Any, mesh: Mesh) -> P:
+    """The arrays of a user's drafter know nothing of the mesh. Every device gets a copy."""
+    sharding = getattr(weight, "sharding", None)
+    return sharding.spec if isinstance(sharding, NamedSharding) and sharding.mesh == mesh else P()
+
+
 @functools.cache
-def _jit(function: Callable[..., Any], mesh: jax.sharding.Mesh, options: Any) -> Any:
-    def program(structure: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
-        return function(*jax.tree.unflatten(structure, weights), *arguments, **dict(static))
+def _jit(function: Callable[..., Any], mesh: Mesh, options: Any) -> Any:
+    """On several devices, each runs `function` on its own parts of the weights, and its own state.
+
+    Nothing else looks into that state, so it needs no layout: a leading axis counts the devices.
+    """
+    own = P(mesh.axis_names) if mesh.size > 1 else P()
+    specs = State(P(), own, own), P()  # type: ignore[arg-type]
+
+    def program(modules: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
+        structure, weight_specs = modules
+
+        def run(weights: list[Array], *arguments: PyTree) -> PyTree:
+            return function(*jax.tree.unflatten(structure, weights), *arguments, **dict(static))
+
+        def on_each(weights: list[Array], state: State | None, *inputs: PyTree) -> PyTree:
+            state, outputs = run(weights, state and _map_own(lambda x: x[0], state), *inputs)
+            return _map_own(lambda x: x[None], state), outputs
+
+        if mesh.size == 1:
+            return run(weights, *arguments)
+        state, *inputs = arguments
+        in_specs = list(weight_specs), state and specs[0], *(P() for _ in inputs)
+        sharded = jax.shard_map(
+            on_each, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=False
+        )
+        return sharded(weights, *arguments)
 
     program.__name__ = function.__name__
     return jax.jit(
         program,
         static_argnums=(0, 1),
         donate_argnums=3,
-        out_shardings=named_sharding(mesh),
+        out_shardings=jax.tree.map(functools.partial(NamedSharding, mesh), specs),
         compiler_options=dict(options),
     )
+
+
+def _map_own(function: Callable[[Array], Array], state: State) -> State:
+    cache, drafter = jax.tree.map(function, (state.cache, state.drafter))
+    return state._replace(cache=cache, drafter=drafter)
 
 
 def allocate(

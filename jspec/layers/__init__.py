@@ -17,7 +17,7 @@ from jspec.layers.norm import LayerNorm, RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.router import GroupedRouter, Router
 from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
-from jspec.layers.weight import Placement, Weight
+from jspec.layers.weight import Indivisible, Placement, Weight
 
 __all__ = [
     "MLP",
@@ -32,6 +32,7 @@ __all__ = [
     "GatedMLP",
     "GroupedRouter",
     "Indexer",
+    "Indivisible",
     "LatentAttention",
     "LayerNorm",
     "Linear",

@@ -1,6 +1,7 @@
 """Grouped-query self-attention over a paged cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +41,10 @@ class Attention(nnx.Module):
             raise SetupError(
                 f"{heads} attention heads cannot share {kv_heads} key heads. Correct config.json."
             )
+        place = replace(place, split=place.split.sharing(kv_heads))
+        place.share(heads, "heads", "attention heads")
+        if place.split.ways() % kv_heads:  # Devices can share one key head, but not several.
+            place.share(kv_heads, "heads", "key heads")
         queries, keys = heads * head_dim, kv_heads * head_dim
         self.q_proj = Linear(
             (queries * (1 + gated), embed), ("heads", "embed"), place, bias=qkv_bias

@@ -55,6 +55,7 @@ class GatedDeltaNet(nnx.Module):
             raise SetupError(
                 f"{heads} value heads cannot share {key_heads} key heads. Correct config.json."
             )
+        place.share(key_heads, "heads", "recurrent key heads")
         channels, axes = 2 * key_heads * key_dim + heads * value_dim, ("heads", "embed")
         self.in_proj_qkv = Linear((channels, embed), axes, place)
         self.in_proj_z = Linear((heads * value_dim, embed), axes, place)
@@ -73,7 +74,7 @@ class GatedDeltaNet(nnx.Module):
         )
         self.channels, self.taps = channels, taps
         self.activation, self.place = Activation(activation), place
-        self.widest = 3 * channels
+        self.widest = 3 * channels // place.split.ways()
 
     def init_cache(self, layout: CacheLayout) -> Recurrence:
         slots, ring = layout.num_slots, layout.rewind + self.taps - 1
@@ -90,12 +91,10 @@ class GatedDeltaNet(nnx.Module):
         self, x: Float[Array, "rows width embed"], block: Block, cache: Recurrence
     ) -> Mixed:
         assert block.slots is not None
-        (rows, width), ring = x.shape[:2], cache.recent.shape[1]
+        (rows, width), (ring, key_heads) = x.shape[:2], cache.recent.shape[1:3]
         rewind, (first, end) = ring - self.taps + 1, block.extent
         projections = self.in_proj_qkv, self.in_proj_b, self.in_proj_a
-        new = jnp.concatenate(
-            [p(x).reshape(rows, width, self.key_heads, -1) for p in projections], -1
-        )
+        new = jnp.concatenate([p(x).reshape(rows, width, key_heads, -1) for p in projections], -1)
         # The chunk's products would spread a NaN to earlier positions, so it goes around them.
         sound = jnp.isfinite(new).all((2, 3))
         new = jnp.where((sound & block.real)[..., None, None], new, 0)
@@ -130,19 +129,19 @@ class GatedDeltaNet(nnx.Module):
     ) -> DeltaInputs:
         """Convolve, and split by head. A token that is not `live` leaves the state as it is."""
         (rows, tokens), channels = live.shape, self.channels // self.key_heads
-        kernel = self.conv1d.get_value().reshape(1, 1, self.key_heads, channels, self.taps)
+        kernel = self.conv1d.get_value().reshape(1, 1, -1, channels, self.taps)
         taps = [inputs[:, i : i + tokens, :, :channels] * kernel[..., i] for i in range(self.taps)]
         mixed = self.activation(sum(taps[1:], taps[0]))
         queries, keys, values = jnp.split(mixed, [self.key_dim, 2 * self.key_dim], -1)
         b, a = (
-            part.reshape(rows, tokens, self.heads)
+            part.reshape(rows, tokens, -1)
             for part in jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
         )
         rates = jax.nn.softplus(a + self.dt_bias.get_value()[None, None])
         by_token = DeltaInputs(
             _unit(queries) * self.key_dim**-0.5,
             _unit(keys),
-            values.reshape(rows, tokens, self.heads, self.value_dim),
+            values.reshape(rows, tokens, -1, self.value_dim),
             jnp.where(live[..., None], -jnp.exp(self.A_log.get_value())[None, None] * rates, 0),
             jnp.where(live[..., None], jax.nn.sigmoid(b), 0),
         )

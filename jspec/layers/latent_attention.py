@@ -52,6 +52,7 @@ class LatentAttention(nnx.Module):
         indexer: Indexer | None = None,
         shares: bool = False,
     ) -> None:
+        self.heads = place.share(heads, "heads", "attention heads")  # On this device.
         rank = query_rank or 0
         self.q_a_proj = Linear((rank, embed), (None, "embed"), place, bias=bias) if rank else None
         self.q_a_layernorm = RMSNorm(rank, _EPS, place) if rank else None
@@ -67,9 +68,9 @@ class LatentAttention(nnx.Module):
         self.w_values = place.weight((heads * value_dim, latent), ("heads", None))
         self.o_proj = Linear((embed, heads * value_dim), ("embed", "heads"), place, bias=bias)
         self.indexer, self.shares = indexer, shares
-        self.heads, self.latent, self.plain_dim, self.rope_dim = heads, latent, plain_dim, rope_dim
+        self.latent, self.plain_dim, self.rope_dim = latent, plain_dim, rope_dim
         self.rope, self.scale, self.place = rope, scale, place
-        self.widest = heads * (latent + rope_dim)
+        self.widest = self.heads * (latent + rope_dim)
 
     def init_cache(self, layout: CacheLayout) -> LatentCache:
         keys, values = (

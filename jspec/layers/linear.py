@@ -24,27 +24,40 @@ class Linear(nnx.Module):
     ) -> None:
         self.weight = place.weight(shape, axes, packable=packable)
         self.bias = place.weight(shape[:1], axes[:1]) if bias else None
-        self.place = place
+        self.place, self.inputs = place, axes[1]
 
     def __call__(
         self, x: Float[Array, "*batch inputs"], dtype: DTypeLike | None = None
     ) -> Float[Array, "*batch outputs"]:
         """The result has the model's dtype, unless `dtype` is given."""
+        y, split = self.partial(x), self.place.split
+        return (split.sum(y) if split.ways(self.inputs) > 1 else y).astype(
+            dtype or self.place.dtype
+        )
+
+    def partial(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """This device's term of the result, if the inputs are divided. The first has the bias."""
         y = matmul(x.astype(self.place.dtype), self.weight.get_value(), self.place.kernels)
-        if self.bias is not None:
-            y += jnp.broadcast_to(self.bias.get_value(), y.shape)
-        return y.astype(dtype or self.place.dtype)
+        if self.bias is None:
+            return y
+        first = self.place.split.index(self.inputs) == 0
+        return y + jnp.broadcast_to(self.bias.get_value() * first, y.shape)
 
 
 class Embedding(nnx.Module):
     def __init__(self, shape: tuple[int, int], axes: Axes, place: Placement) -> None:
         self.weight = place.weight(shape, axes, indexed=True)
-        self.dtype = place.dtype
+        self.place, self.size, self.axis = place, shape[0], axes[0]
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         """Rows in float32. An id past the table gives the last row."""
-        return take(self.weight.get_value(), ids).astype(jnp.float32)
+        table, split = self.weight.get_value(), self.place.split
+        if split.ways(self.axis) == 1:
+            return take(table, ids).astype(jnp.float32)
+        owner, row = jnp.divmod(jnp.clip(ids, 0, self.size - 1), len(table))
+        mine = (owner == split.index(self.axis))[..., None]
+        return split.sum(jnp.where(mine, take(table, row).astype(jnp.float32), 0))
 
     def attend(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
-        """Use the table as a tied output head."""
-        return matmul(x.astype(self.dtype), self.weight.get_value())
+        """Use this device's part of the table as a tied output head."""
+        return matmul(x.astype(self.place.dtype), self.weight.get_value())

@@ -70,6 +70,7 @@ class GatedMLP(MLP):
     def __call__(
         self, x: Float[Array, "rows width embed"], block: Block
     ) -> Float[Array, "rows width embed"]:
-        return self.down_proj(
-            self.activation.gated(self.gate_proj(x), self.up_proj(x)), jnp.float32
-        )
+        return self.down_proj(self.hidden(x), jnp.float32)
+
+    def hidden(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch mlp"]:
+        return self.activation.gated(self.gate_proj(x), self.up_proj(x))

@@ -15,14 +15,14 @@ from sharding import Axes
 
 
 class StackedLinear(nnx.Module):
-    """A matrix for each expert."""
+    """A matrix for each expert. Results are partial, as in `Linear.partial`."""
 
     def __init__(
         self, shape: tuple[int, int, int], axes: Axes, place: Placement, *, bias: bool
     ) -> None:
         self.weight = place.weight(shape, axes, indexed=True, packable=True)
         self.bias = place.weight(shape[:2], axes[:2], indexed=True) if bias else None
-        self.place = place
+        self.place, self.inputs = place, axes[2]
 
     def __call__(
         self,
@@ -32,7 +32,9 @@ class StackedLinear(nnx.Module):
     ) -> Float[Array, "tokens choices outputs"]:
         x, weights = x.astype(self.place.dtype), self.weight.get_value()
         y = grouped_matmul(x, weights, groups, chosen.shape[1], self.place.kernels)
-        return y if self.bias is None else y + take(self.bias.get_value(), chosen)
+        if self.bias is None:
+            return y
+        return y + take(self.bias.get_value(), chosen) * (self.place.split.index(self.inputs) == 0)
 
 
 class Experts(nnx.Module):
@@ -47,21 +49,29 @@ class Experts(nnx.Module):
         bias: bool = False,
     ) -> None:
         self.gate_proj, self.up_proj = (
-            StackedLinear((count, hidden, embed), ("experts", "mlp", "embed"), place, bias=bias)
+            StackedLinear(
+                (count, hidden, embed), ("experts", "expert_mlp", "embed"), place, bias=bias
+            )
             for _ in range(2)
         )
         self.down_proj = StackedLinear(
-            (count, embed, hidden), ("experts", "embed", "mlp"), place, bias=bias
+            (count, embed, hidden), ("experts", "embed", "expert_mlp"), place, bias=bias
         )
-        self.count, self.activation, self.kernels = count, activation, place.kernels
-        self.widest = max(embed, 2 * hidden)
+        self.count, self.activation, self.place = count, activation, place
+        self.widest = max(embed, 2 * hidden // place.split.ways("expert_mlp"))
 
     def __call__(
         self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens choices"]
     ) -> Float[Array, "tokens choices embed"]:
-        where = chosen, group_by_expert(chosen, self.count, self.kernels)
+        """This device's term of each result: zero for an expert that it has nothing of."""
+        split = self.place.split
+        held = self.count // split.ways("experts")
+        owner, chosen = jnp.divmod(chosen, held)
+        chosen = jnp.where(owner == split.index("experts"), chosen, held)
+        where = chosen, group_by_expert(chosen, held, self.place.kernels, self.count)
         gate, up = self.gate_proj(x[:, None], *where), self.up_proj(x[:, None], *where)
-        return self.down_proj(self.activation.gated(gate, up), *where)
+        outputs = self.down_proj(self.activation.gated(gate, up), *where)
+        return jnp.where((chosen < held)[..., None], outputs, 0)
 
 
 class MoE(nnx.Module):
@@ -86,10 +96,10 @@ class MoE(nnx.Module):
         chosen, shares = self.gate.route(tokens)
         # Padding chooses no expert, or it would cost as much as a token.
         outputs = self.experts(tokens, jnp.where(real, chosen, self.experts.count))
-        y = jnp.where(real, (outputs * shares[..., None]).sum(1), 0).reshape(x.shape)
-        if self.shared_expert is None:
-            return y
-        shared = self.shared_expert(x, block)
-        if self.shared_expert_gate is not None:
-            shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
-        return y + shared
+        y = (outputs * shares[..., None]).sum(1).reshape(x.shape)
+        if self.shared_expert is not None:
+            shared = self.shared_expert.down_proj.partial(self.shared_expert.hidden(x))
+            if self.shared_expert_gate is not None:
+                shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
+            y += shared
+        return self.experts.place.split.sum(y)

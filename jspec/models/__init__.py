@@ -7,9 +7,19 @@ from typing import Any
 from jspec.errors import SetupError
 from jspec.models._model import Model, Output
 from jspec.models._mtp import MTPHead
+from jspec.models._pipeline import Pipeline
 from jspec.models._stored import EXPERT, Source, StoredModule
 
-__all__ = ["EXPERT", "MTPHead", "Model", "Output", "Source", "StoredModule", "find_architecture"]
+__all__ = [
+    "EXPERT",
+    "MTPHead",
+    "Model",
+    "Output",
+    "Pipeline",
+    "Source",
+    "StoredModule",
+    "find_architecture",
+]
 
 
 def find_architecture(model_type: Any) -> type[Model]:

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.layers import Block, CacheLayout, Embedding, Linear, Mixed, Placement, RMSNorm
 from jspec.models._mtp import MTPHead
+from jspec.models._pipeline import Pipeline
 from jspec.models._stored import StoredModule
 
 Config = Any  # A transformers config.
@@ -35,6 +37,9 @@ class Model(StoredModule):
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.max_positions: int = config.max_position_embeddings
+        self.num_layers: int = config.num_hidden_layers
+        self.split = place.split
+        self.pipeline: Pipeline | None = None  # With one, `layers` are its slots.
 
     @property
     def window(self) -> int:
@@ -51,8 +56,28 @@ class Model(StoredModule):
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return self.embed_tokens(tokens)
 
-    @jax.named_scope("head")
     def logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
+        return self.split.gather(self._own_logits(hidden))[..., : self.vocab_size]
+
+    def best_tokens(
+        self, hidden: Float[Array, "*batch embed"]
+    ) -> tuple[Int[Array, "*batch"], Bool[Array, "*batch"]]:
+        """The argmax of the logits, and whether they are finite. Devices send only their best."""
+        logits = self._own_logits(hidden)
+        first = self.split.index("vocab") * logits.shape[-1]
+        real = (
+            first + lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) < self.vocab_size
+        )
+        finite = (jnp.isfinite(logits) | ~real).all(-1)
+        logits = jnp.where(real, logits, -jnp.inf)
+        # Token ids are exact in float32, so one message carries all three.
+        own = jnp.stack([logits.max(-1), first + logits.argmax(-1), finite])
+        peaks, tokens, finite = self.split.gather(own[..., None])
+        best = jnp.take_along_axis(tokens, peaks.argmax(-1, keepdims=True), -1)
+        return best[..., 0].astype(jnp.int32), finite.all(-1)
+
+    @jax.named_scope("head")
+    def _own_logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch part"]:
         if self.lm_head is None:
             return self.embed_tokens.attend(hidden)
         return self.lm_head(hidden, jnp.float32)
@@ -65,8 +90,15 @@ class Model(StoredModule):
         """The residual stream after the last layer, made ready for the head."""
         return x if self.norm is None else self.norm(x)
 
-    def __call__(self, block: Block, cache: PyTree, taps: tuple[int, ...] = ()) -> Output:
+    def __call__(
+        self, block: Block, cache: PyTree, taps: tuple[int, ...] = (), *, overlap: bool = False
+    ) -> Output:
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
+        if self.pipeline is not None:
+            stream, cache = self.pipeline(
+                list(self.layers), self.enter(block), block, cache, taps, overlap
+            )
+            return Output(self.leave(stream.x), stream.taps, cache)
         streams, new_cache = [self.enter(block)], []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, layer_cache, selection = _run_layer(layer, streams[-1], block, layer_cache)

@@ -1,6 +1,7 @@
 """The drafter's part of the plan."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 from typing import Any
 
 from convert import CheckpointError, Repository, open_repository
@@ -11,7 +12,7 @@ from jspec.drafters.mtp import MTPDrafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.none import NoDrafter
 from jspec.errors import SetupError
-from jspec.layers import Placement
+from jspec.layers import Indivisible, Placement
 from jspec.models import Model, MTPHead, StoredModule
 from jspec.plan import mtp
 from jspec.plan.model import build_head, build_model, read_config
@@ -57,6 +58,21 @@ def plan_drafter(
         description = f"n-gram lookup of {shortest} to {longest} tokens"
         return DrafterPlan(description, NgramDrafter(shortest, longest))
 
+    ways, chosen = config.tensor_parallel_size, speculative.draft_tensor_parallel_size
+    *wider, least = [chosen] if chosen else [n for n in range(ways, 0, -1) if ways % n == 0]
+    for size in wider:  # Left to choose, take the widest split that the drafter allows.
+        with contextlib.suppress(Indivisible):
+            return _plan_loaded(speculative, config, _narrowed(place, size), target)
+    return _plan_loaded(speculative, config, _narrowed(place, least), target)
+
+
+def _narrowed(place: Placement, ways: int) -> Placement:
+    return replace(place, split=place.split.narrowed(ways))
+
+
+def _plan_loaded(
+    speculative: SpeculativeConfig, config: EngineConfig, place: Placement, target: Target | None
+) -> DrafterPlan | None:
     own = speculative.model in (None, config.model) and speculative.revision is None
     if own and target is None:
         return None
@@ -128,8 +144,8 @@ def _plan_draft_model(
 
 
 def check_taps(drafter: Drafter, target: Model) -> None:
-    if not all(tap in range(len(target.layers) + 1) for tap in drafter.taps):
+    if not all(tap in range(target.num_layers + 1) for tap in drafter.taps):
         raise SetupError(
             f"The drafter taps layers {list(drafter.taps)}, but the target has "
-            f"{len(target.layers)}. Use taps from 0 to {len(target.layers)}."
+            f"{target.num_layers}. Use taps from 0 to {target.num_layers}."
         )

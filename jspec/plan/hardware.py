@@ -14,7 +14,9 @@ from jax._src.xla_bridge import backends_are_initialized
 from jspec.config import EngineConfig
 from jspec.console import format_bytes, notice
 from jspec.errors import SetupError
+from jspec.plan.catalogue import Accelerator, read_hardware
 from pallas_kernels import Kernels, has_bfloat16, has_pallas
+from sharding import Split, make_mesh
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
@@ -27,15 +29,40 @@ class Hardware:
     """Bytes that this engine may allocate."""
     held: int = 0
     """Bytes that other arrays of this process hold on the device."""
+    count: int = 1
+    devices: tuple[Any, ...] | None = None
+    """All `count` of them, if there are several and they are really there."""
 
     @classmethod
-    def find(cls, utilization: float) -> Self:
-        """JAX's default device. Starts JAX with the right to `utilization` of a GPU, if it can."""
+    def named(cls, description: str, utilization: float) -> Self:
+        """Hardware to plan for, such as "16xH100"."""
+        count, model = read_hardware(description)
+        return cls(model, int(model.gibibytes * 2**30 * utilization), count=count)
+
+    @classmethod
+    def find(cls, utilization: float, wanted: int = 1) -> Self:
+        """JAX's default devices. Starts JAX with the right to `utilization` of a GPU, if it can.
+
+        A CPU is made to stand for as many devices as are `wanted`.
+        """
+        if (
+            wanted > 1
+            and not backends_are_initialized()
+            and jax.config.values["jax_num_cpu_devices"] < 0
+        ):
+            jax.config.update("jax_num_cpu_devices", wanted)
         share = next((float(os.environ[v]) for v in _SHARE_VARIABLES if v in os.environ), None)
         if share is None and not backends_are_initialized():
             share = utilization
             os.environ[_SHARE_VARIABLES[0]] = str(share)
-        device = jax.local_devices()[0]
+        devices = tuple(jax.local_devices())
+        used = [cls._measure(device, utilization, share) for device in devices[:wanted]]
+        least = min(used, key=lambda hardware: hardware.budget)
+        budget = least.budget // wanted if devices[0].platform == "cpu" else least.budget
+        return cls(devices[0], budget, least.held, len(devices), devices)
+
+    @classmethod
+    def _measure(cls, device: Any, utilization: float, share: float | None) -> Self:
         stats = device.memory_stats()
         if not stats:
             return cls(device, int(psutil.virtual_memory().available * utilization))
@@ -55,6 +82,20 @@ class Hardware:
     @property
     def platform(self) -> str:
         return str(self.device.platform)
+
+    def choose_split(self, config: EngineConfig) -> Split:
+        stages, ways = config.pipeline_parallel_size, config.tensor_parallel_size
+        if config.num_devices > self.count:
+            remedy = "Lower them."
+            if self.platform == "cpu":
+                remedy = f"Lower them, or set JAX_NUM_CPU_DEVICES={config.num_devices} to simulate."
+            raise SetupError(
+                f"tensor_parallel_size={ways} and pipeline_parallel_size={stages} need "
+                f"{config.num_devices} devices, but JAX has {self.count}. {remedy}"
+            )
+        devices = None if isinstance(self.device, Accelerator) else self.devices or [self.device]
+        mesh = make_mesh(devices, stages, ways)
+        return Split.over(mesh, whole_experts=config.enable_expert_parallel)
 
     def choose_dtype(self, config: EngineConfig, stored: Any) -> np.dtype:
         """`stored` is the dtype named in the checkpoint's config, if any."""

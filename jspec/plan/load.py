@@ -58,12 +58,14 @@ def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
     return [(plan.target, plan.weights), *drafting]
 
 
-def _read(pieces: Pieces, like: Any) -> Array | Packed:
+def _read(stages: tuple[Pieces, ...], like: Any) -> Array | Packed:
     if not isinstance(like, Packed):
-        return _place([_as_floats(piece) for piece in pieces], like)
-    packed = [piece.parts for piece in pieces if isinstance(piece, Quantized)]
+        return _place([[_as_floats(piece) for piece in pieces] for pieces in stages], like)
+    packed = [[p.parts for p in pieces if isinstance(p, Quantized)] for pieces in stages]
     arrays: dict[str, Any] = {
-        name: _place([parts[name] for parts in packed], getattr(like, name)) for name in packed[0]
+        name: _place([[parts[name] for parts in stage] for stage in packed], part)
+        for name, part in vars(like).items()
+        if isinstance(part, jax.ShapeDtypeStruct)
     }
     return replace(like, **arrays)
 
@@ -83,16 +85,24 @@ def _as_floats(stored: Stored) -> Tensor:
 _unpack = jax.jit(unpack)
 
 
-def _place(tensors: Sequence[Tensor], like: jax.ShapeDtypeStruct) -> Array:
-    """An array from one tensor, or from one for each expert."""
+def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Array:
+    """An array from one tensor, or from one for each expert, for each stage that has its own."""
+    shape, length = like.sharding.shard_shape(like.shape), like.shape[0] // len(stages)
+    # A view may have to be repacked, so devices that need the same one share it.
+    view = functools.lru_cache(None if shape != like.shape else 0)(lambda tensor: tensor.view())
 
     def read(index: Any) -> np.ndarray:
-        shard = _aligned(like.sharding.shard_shape(like.shape), _number_type(like))
-        if len(tensors[0].shape) == like.ndim:
-            np.copyto(shard, tensors[0].view()[index], casting="unsafe")
+        stage, start = divmod(index[0].start or 0, length)
+        tensors, rows = stages[stage], slice(start, start + shape[0])
+        shard = _aligned(shape, _number_type(like))
+        if tensors and len(tensors[0].shape) == like.ndim:
+            values = view(tensors[0])[rows, *index[1:]]
+            np.copyto(shard[: len(values)], values, "unsafe")
+            shard[len(values) :] = 0  # The padding of a vocabulary.
         else:
-            for part, tensor in zip(shard, tensors[index[0]], strict=True):
-                np.copyto(part, tensor.view()[index[1:]], casting="unsafe")
+            for part, tensor in zip(shard, tensors[rows], strict=False):
+                np.copyto(part, view(tensor)[index[1:]], "unsafe")
+            shard[len(tensors[rows]) :] = 0  # A slot that this stage skips.
         return shard.view(like.dtype)
 
     return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()

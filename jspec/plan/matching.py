@@ -52,7 +52,7 @@ def match_tensors(
 
     found, used, missing, misfits = {}, set(), [], []
     for parameter, weight in weights.items():
-        shape, axis = weight.get_value().shape, output_axis(weight)
+        shape, axis = weight.stored_shape, output_axis(weight)
         sources = module.sources(parameter, shape[axis])
         source = next((s for s in sources if bare(_names(s, 1)[0]) in names), sources[0])
         wanted = _names(source, shape[0])

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from flax import nnx
@@ -15,7 +16,7 @@ from jspec.layers import CacheLayout, Weight
 from jspec.models import Model
 from jspec.plan.drafter import DrafterPlan
 from jspec.plan.hardware import Hardware
-from pallas_kernels import is_addressable
+from pallas_kernels import Packed, is_addressable
 
 # Host memory is shared with everything else, so on a CPU the pages stay under this unless
 # `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
@@ -47,7 +48,16 @@ class Memory:
 
 
 def size_of(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """Bytes on each device."""
+    return sum(math.prod(_own_shape(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _own_shape(array: Any) -> tuple[int, ...]:
+    if isinstance(array, Packed):
+        *leading, size = _own_shape(array.codes)
+        return (*leading, size * array.codes_per_byte)
+    sharding = getattr(array, "sharding", None)
+    return sharding.shard_shape(array.shape) if sharding else array.shape
 
 
 def window_pages(window: int, num_drafts: int, page_size: int) -> int:
@@ -182,7 +192,9 @@ def _context(config: EngineConfig, target: Model) -> int:
 def _extremes(modules: PyTree) -> tuple[int, int]:
     """The size of the widest activation of one token, and of the largest matrix in a layer."""
     nodes = [node for _, node in nnx.iter_graph(modules)]
-    shapes = [n.get_value().shape for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes]
+    shapes = [
+        _own_shape(n.get_value()) for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes
+    ]
     widths = [getattr(node, "widest", 0) for node in nodes if isinstance(node, nnx.Module)]
     return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
 
@@ -205,10 +217,13 @@ def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tok
         remedies.append('set kv_cache_dtype="fp8"')
     if memory.parts["drafter weights"]:
         remedies.append("use a smaller drafter or method 'ngram'")
+    if hardware.platform != "cpu":
+        remedies.append("use more devices (tensor_parallel_size or pipeline_parallel_size)")
     if config.gpu_memory_utilization < 0.95:
         remedies.append("raise gpu_memory_utilization")
+    device = f"{'each' if config.num_devices > 1 else 'the'} {hardware.device.device_kind}"
     remedies.append(f"{'or ' * bool(remedies)}use a smaller or quantised model")
     return (
-        f"This does not fit in the memory of the {hardware.device.device_kind}:\n{memory.table()}\n"
+        f"This does not fit in the memory of {device}:\n{memory.table()}\n"
         f"To make it fit, {'; '.join(remedies)}."
     )

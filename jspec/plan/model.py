@@ -1,19 +1,20 @@
 """A model's config, and its modules without values."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from convert import Checkpoint, Repository, open_checkpoint
 from jspec.errors import SetupError
-from jspec.layers import Placement
+from jspec.layers import Indivisible, Placement
 from jspec.models import Model, MTPHead, find_architecture
 from jspec.plan.hf import parse_config
 from jspec.plan.weights import plan_weights
-from sharding import make_mesh
+from sharding import Split, make_mesh
 
 _LEARNED_DRAFTER_KEYS = {"speculators_model_type", "draft_vocab_size", "dflash_config"}
 
@@ -42,7 +43,21 @@ def text_setting(config: dict[str, Any], *keys: str) -> Any:
 def build_model(name: str, config: dict[str, Any], place: Placement) -> Model:
     """The model's modules, with shapes in place of values."""
     with _blaming(name):
-        return find_architecture(config.get("model_type"))(_text_config(config), place)
+        build = functools.partial(find_architecture(config.get("model_type")), _text_config(config))
+        try:
+            return build(place)
+        except Indivisible as error:
+            sizes = ", ".join(str(ways) for ways in range(1, 129) if _divides(build, place, ways))
+            raise Indivisible(f"{error} Use a tensor parallel size of: {sizes}.") from error
+
+
+def _divides(build: Callable[[Placement], Model], place: Placement, ways: int) -> bool:
+    split = Split.over(make_mesh(None, ways=ways), whole_experts=place.split.whole_experts)
+    try:
+        build(replace(place, split=split))
+    except Indivisible:
+        return False
+    return True
 
 
 def build_head(model: Model, name: str, config: dict[str, Any], place: Placement) -> MTPHead | None:
@@ -52,7 +67,7 @@ def build_head(model: Model, name: str, config: dict[str, Any], place: Placement
 
 def check_checkpoint(repository: Repository, load_format: str) -> Checkpoint:
     """All of a checkpoint, once its headers show that jspec can run it."""
-    place = Placement(make_mesh(jax.devices("cpu")[:1]), np.dtype(np.float32))
+    place = Placement(Split.over(make_mesh(None)), "cpu", np.dtype(np.float32))
     model = build_model(repository.name, read_config(repository), place)
     plan_weights(model, repository, load_format, None, place)
     return open_checkpoint(repository, load_format)
@@ -70,7 +85,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        raise SetupError(f"{name}: {error}") from error
+        raise type(error)(f"{name}: {error}") from error
     except Exception as error:  # transformers has no one error for a config that it rejects.
         reason = " ".join(str(error).split())
         raise SetupError(f"{name} has a bad config.json ({reason}). Correct it.") from error

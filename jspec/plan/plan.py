@@ -1,6 +1,5 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -14,13 +13,13 @@ from jspec.layers import Placement
 from jspec.models import Model
 from jspec.plan.drafter import DrafterPlan, Target, check_taps, plan_drafter
 from jspec.plan.hardware import Hardware
-from jspec.plan.matching import parameters
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
+from jspec.plan.stages import spread_over_stages
 from jspec.plan.text import Text, plan_text
 from jspec.plan.weights import Weights, plan_weights
-from sharding import make_mesh
+from sharding import Split, make_mesh
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,15 @@ class Plan:
 
     def __str__(self) -> str:
         memory, layout, settings = self.memory, self.memory.layout, self.settings
-        count = sum(math.prod(w.get_value().shape) for w in parameters(self.target).values())
+        count, config, pipeline = self.weights.count, self.config, self.target.pipeline
+        mesh = [
+            self.hardware.device.device_kind,
+            self.place.dtype.name,
+            config.tensor_parallel_size > 1 and f"layers split {config.tensor_parallel_size} ways",
+            config.enable_expert_parallel and "whole experts",
+            pipeline
+            and f"{config.pipeline_parallel_size} stages of {len(pipeline.schedule)} slots",
+        ]
         target = [type(self.target).__name__, f"{count:,} parameters", self.weights.quantization]
         drafter = [
             self.drafting.description,
@@ -54,11 +61,11 @@ class Plan:
         lines = {
             "target": f"{self.config.model} ({_listing([*target, dummy])})",
             "drafter": _listing(drafter),
-            "device": f"{self.hardware.device.device_kind}, {self.place.dtype}",
+            "device": _listing(mesh),
             "kernels": settings.kernels,
             "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
             "cache": _listing(cache),
-            "memory": "",
+            "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
         }
         head = "\n".join(f"{name:<9}{line}".rstrip() for name, line in lines.items())
         return f"{head}\n{memory.table()}"
@@ -70,14 +77,17 @@ def _listing(items: Iterable[object]) -> str:
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     """Check a set-up. Raises one `SetupError` with every problem that could be found."""
-    hardware = hardware or Hardware.find(config.gpu_memory_utilization)
+    hardware = hardware or Hardware.find(config.gpu_memory_utilization, config.num_devices)
     speculative = config.speculative_config
     num_drafts = speculative.num_speculative_tokens if speculative else 0
     problems = Problems()
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
     cache_dtype = None if config.kv_cache_dtype == "auto" else jnp.dtype(jnp.float8_e4m3fn)
-    place = Placement(make_mesh([hardware.device]), jnp.dtype("float32"), cache_dtype=cache_dtype)
+    split = Split.over(make_mesh(None, config.pipeline_parallel_size, config.tensor_parallel_size))
+    with problems.collect():
+        split = hardware.choose_split(config)
+    place = Placement(split, hardware.platform, jnp.dtype("float32"), cache_dtype=cache_dtype)
     target = text = drafting = None
     with problems.collect():
         place = replace(place, kernels=hardware.choose_kernels(config))
@@ -95,6 +105,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         weights = plan_weights(
             target.model, repository, config.load_format, config.quantization, place
         )
+        if config.pipeline_parallel_size > 1:
+            weights = spread_over_stages(target.model, weights, config.pipeline_parallel_size)
     with problems.collect():
         drafting = plan_drafter(config, place, target)
     if target is not None and drafting is not None:

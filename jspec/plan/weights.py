@@ -1,9 +1,11 @@
 """A module's weights in the plan: where each comes from, and the form in which it will be held."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from convert import (
     Checkpoint,
@@ -15,9 +17,10 @@ from convert import (
     open_checkpoint,
     quantize,
     read_scheme,
+    regroup,
 )
 from jspec.errors import SetupError
-from jspec.layers import Placement, Weight
+from jspec.layers import Indivisible, Placement, Weight
 from jspec.models import EXPERT, StoredModule
 from jspec.plan.matching import (
     EMBEDDING,
@@ -29,7 +32,7 @@ from jspec.plan.matching import (
     parameters,
     some,
 )
-from pallas_kernels import Packed
+from pallas_kernels import Packed, storage_dtype
 
 _ON_LOAD: dict[str | None, Literal["fp8", "int8"]] = {"fp8": "fp8", "int8": "int8"}
 _SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
@@ -43,7 +46,10 @@ _SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
 class Weights:
     checkpoint: Checkpoint | None
     """None stands for random weights."""
-    by_parameter: dict[str, Pieces]
+    by_parameter: dict[str, tuple[Pieces, ...]]
+    """One entry, or one for each pipeline stage. That is empty where the stage skips the slot."""
+    count: int
+    """Of the module's parameters, padding aside."""
     spare_biases: list[str]
     quantization: str | None
 
@@ -59,7 +65,7 @@ class Weights:
                 f"{name} has biases that its config has no place for: {some(used)}. Use the "
                 "config.json that it was saved with."
             )
-        head, [table] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [None])
+        head, [[table]] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [[None]])
         if HEAD in self.by_parameter or head is None or not isinstance(table, Tensor):
             return
         if not np.array_equal(head.view()[::16], table.view()[::16]):
@@ -100,9 +106,10 @@ def plan_weights(
         )
 
     for name in packable:
-        if isinstance(first := found[name][0], Quantized):
-            weights[name].set_value(_packed_like(weights[name], first, place))
-    return Weights(checkpoint, found, spare, description)
+        if packed_pieces := [piece for piece in found[name] if isinstance(piece, Quantized)]:
+            found[name] = _hold_packed(weights[name], packed_pieces, place)
+    count = sum(math.prod(weight.stored_shape) for weight in weights.values())
+    return Weights(checkpoint, {n: (p,) for n, p in found.items()}, count, spare, description)
 
 
 def _names(scheme: Scheme | None) -> tuple[str, ...]:
@@ -111,7 +118,7 @@ def _names(scheme: Scheme | None) -> tuple[str, ...]:
 
 def _imagine(module: StoredModule, name: str, weight: Weight, scheme: Scheme | None) -> Pieces:
     """What a checkpoint with this config would hold, for shapes alone."""
-    shape = weight.get_value().shape
+    shape = weight.stored_shape
     stored: Stored | None = None
     if scheme is not None and weight.packable:
         [source, *_] = module.sources(name, shape[output_axis(weight)])
@@ -120,12 +127,23 @@ def _imagine(module: StoredModule, name: str, weight: Weight, scheme: Scheme | N
     return (stored or Tensor(shape, np.dtype(np.float32), NotImplemented),)
 
 
-def _packed_like(weight: Weight, stored: Quantized, place: Placement) -> Packed:
-    leading = weight.get_value().shape[:-1]
+def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> Pieces:
+    """Give `weight` its packed shape. Groups that the mesh would cut become smaller ones."""
+    like, first = weight.get_value(), pieces[0]
+    own = like.sharding.shard_shape(like.shape)[-1]
+    if own < like.shape[-1] and own % first.group_size:
+        if own % 2 and first.kind.endswith("4"):
+            raise Indivisible(f"{own} four-bit inputs on each device do not fill whole bytes.")
+        pieces = [regroup(piece, math.gcd(own, first.group_size)) for piece in pieces]
+
+    by_row = like.sharding.update(spec=PartitionSpec(*like.sharding.spec[:-1], None))
     parts: dict[str, Any] = {
-        name: replace(place, dtype=part.dtype).array(
-            (*leading, part.shape[-1]), weight.axes, indexed=True
+        name: like.update(
+            shape=(*like.shape[:-1], part.shape[-1]),
+            dtype=storage_dtype(part.dtype, place.platform),
+            sharding=by_row if name == "gains" else like.sharding,
         )
-        for name, part in stored.parts.items()
+        for name, part in pieces[0].parts.items()
     }
-    return Packed(**parts, kind=stored.kind, group_size=stored.group_size)
+    weight.set_value(Packed(**parts, kind=first.kind, group_size=pieces[0].group_size))
+    return tuple(pieces)

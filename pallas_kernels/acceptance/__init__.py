@@ -39,6 +39,15 @@ def accept_greedy(
     With Gumbel noise that argmax is a sample, so the output does not depend on the drafts at all.
     """
     choices, _ = _choose(logits, noise, None, kernels)
+    return accept_matching(choices, drafts, lengths)
+
+
+def accept_matching(
+    choices: Int[Array, "rows drafts+1"],
+    drafts: Int[Array, "rows drafts"],
+    lengths: Int[Array, " rows"],
+) -> Verdict:
+    """Keep drafts while they equal the target's choices."""
     return _verdict(_leading(choices[:, :-1] == drafts, lengths), choices)
 
 

@@ -22,13 +22,13 @@ class Groups(NamedTuple):
 
 
 def group_by_expert(
-    chosen: Int[Array, "tokens choices"], num_experts: int, kernels: Kernels
+    chosen: Int[Array, "tokens choices"], num_experts: int, kernels: Kernels, among: int = 0
 ) -> Groups:
-    """A choice of `num_experts` or more joins no tile."""
+    """A choice of `num_experts` or more joins no tile. Choices were made `among` so many."""
     size, flat = chosen.size, chosen.ravel()
     # Tiles are about twice an expert's mean load. A GPU multiplies no fewer than 16 rows.
     smallest = min(len(chosen), 2) if kernels == "reference" else 16
-    tile = min(max(1 << (size // num_experts).bit_length(), smallest), 64)
+    tile = min(max(1 << (size // (among or num_experts)).bit_length(), smallest), 64)
     tiles = jnp.arange(min(size, size // tile + num_experts))
 
     loads = jnp.zeros(num_experts, jnp.int32).at[flat].add(1, mode="drop")

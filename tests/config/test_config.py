@@ -37,7 +37,11 @@ def drafter(**keys):
         (drafter(model="ngram", quantization="fp8"), "applies only to method 'draft_model' or"),
         (drafter(subfolder="x"), "subfolder='x' is not supported"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "must be 'auto' or 'fp8' or 'fp8_e4m3'"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported.*set it to 1"),
+        ({"data_parallel_size": 2}, "data_parallel_size=2 is not supported.*set it to 1"),
+        (
+            {"tensor_parallel_size": 6, **drafter(draft_tensor_parallel_size=4)},
+            "one of: 1, 2, 3, 6",
+        ),
         ({"dtype": "int8"}, "dtype is 'int8'"),
         ({"max_num_seqs": True}, "must be int"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
@@ -54,7 +58,7 @@ def test_every_spelling_of_a_drafter_is_the_same():
     expected = config(**drafter())
     assert config(speculative_config='{"model": "d", "num_speculative_tokens": 3}') == expected
     assert config(spec_model="d", spec_tokens=3) == expected
-    older = {"speculative_model": "d", "speculative_draft_tensor_parallel_size": 1}
+    older = {"speculative_model": "d", "speculative_draft_tensor_parallel_size": None}
     assert config(**older, num_speculative_tokens=np.int64(3)) == expected
     assert config(**drafter(adaptive=False, quantization=None), tensor_parallel_size=1) == expected
 

@@ -1,0 +1,100 @@
+"""Runs layers that are spread over pipeline stages, inside the compiled program.
+
+Every stage runs the same slots, each with its own weights and cache, and skips those that it does
+not use. At each tick a stage runs one part of the block and hands it to the next stage:
+
+    tick       0  1  2  3
+    stage 0    a  b  c
+    stage 1       a  b  c
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jspec.layers import Block
+from pallas_kernels import Selection
+from sharding import IDLE, STAGE, Schedule
+
+
+class Stream(NamedTuple):
+    """All that crosses from one stage to the next."""
+
+    x: Float[Array, "rows width embed"]
+    taps: tuple[Float[Array, "rows width embed"], ...]
+    selection: Selection | None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schedule: Schedule
+    selected: tuple[int, ...]
+    """For each slot, the size of the selection that it takes from the layer before, or zero."""
+
+    def __call__(
+        self,
+        slots: Sequence[Any],
+        x: Float[Array, "rows width embed"],
+        block: Block,
+        cache: list[PyTree],
+        taps: tuple[int, ...],
+        overlap: bool,
+    ) -> tuple[Stream, list[PyTree]]:
+        """The last stage's result, on every stage.
+
+        With `overlap` the rows go in several parts, in order. That keeps the stages busy at once,
+        but each part reads the weights again, so it pays only for prefill.
+        """
+        stages, stage, rows = len(self.schedule[0]), lax.axis_index(STAGE), len(x)
+        parts = max(n for n in range(1, 4 * stages + 1) if rows % n == 0) if overlap else 1
+        xs, blocks = jax.tree.map(lambda a: a.reshape(parts, -1, *a.shape[1:]), (x, block))
+        ring = [(source, (source + 1) % stages) for source in range(stages)]
+
+        def enter(x: Array) -> Stream:
+            shapes = (*x.shape[:2], max(self.selected)), x.shape[:2]
+            selection = Selection(*(jnp.zeros(shape, jnp.int32) for shape in shapes))
+            return Stream(x, (x,) * len(taps), selection if any(self.selected) else None)
+
+        def tick(carry: tuple[Stream, list[PyTree]], time: Array) -> tuple[PyTree, Stream]:
+            (stream, cache), part = carry, time - stage
+            x, block = jax.tree.map(lambda a: a[jnp.clip(part, 0, parts - 1)], (xs, blocks))
+            stream = jax.tree.map(functools.partial(jnp.where, stage == 0), enter(x), stream)
+            busy, new_cache = (part >= 0) & (part < parts) & block.counts.any(), []
+            for slot, layers, selected, held in zip(
+                slots, self.schedule, self.selected, cache, strict=True
+            ):
+                layer = jnp.array(layers)[stage]
+                run = functools.partial(_run_slot, slot, block, layer, taps, bool(selected))
+                stream, held = lax.cond(
+                    busy & (layer != IDLE), run, lambda *same: same, stream, held
+                )
+                new_cache.append(held)
+            return (lax.ppermute(stream, STAGE, ring), new_cache), stream._replace(selection=None)
+
+        (_, cache), streams = lax.scan(tick, (enter(xs[0]), cache), jnp.arange(parts + stages - 1))
+        finished = jax.tree.map(
+            lambda a: jnp.where(stage == stages - 1, a[stages - 1 :].reshape(x.shape), 0), streams
+        )
+        return lax.psum(finished, STAGE), cache
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _run_slot(
+    slot: Any,
+    block: Block,
+    layer: Array,
+    taps: tuple[int, ...],
+    takes: bool,
+    stream: Stream,
+    cache: PyTree,
+) -> tuple[Stream, PyTree]:
+    block = replace(block, selection=stream.selection if takes else None)
+    x, cache, selection = slot(stream.x, block, cache)
+    seen = (jnp.where(tap == layer + 1, x, old) for tap, old in zip(taps, stream.taps, strict=True))
+    return Stream(x, tuple(seen), selection or stream.selection), cache

@@ -1,0 +1,48 @@
+"""Spreads a planned model's layers over pipeline stages."""
+
+from dataclasses import replace
+
+import jax
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jspec.errors import SetupError
+from jspec.models import Model, Pipeline
+from jspec.plan.matching import parameters
+from jspec.plan.weights import Weights
+from sharding import IDLE, STAGE, schedule_stages
+
+
+def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
+    """Replace the model's layers by slots. A slot's arrays hold each stage's layer, end to end."""
+    if stages > model.num_layers:
+        raise SetupError(
+            f"pipeline_parallel_size={stages} is more than the model's {model.num_layers} layers. "
+            "Lower it."
+        )
+    layers, selected, size = list(model.layers), [0], 0
+    for layer in layers:
+        size = getattr(getattr(layer.self_attn, "indexer", None), "limit", size)
+        selected.append(size if getattr(layer.self_attn, "shares", False) else 0)
+    flat = map(jax.tree.flatten, layers)
+    kinds = [(tuple(leaves), tree, selected[i]) for i, (leaves, tree) in enumerate(flat)]
+    schedule = schedule_stages(kinds, stages)
+
+    found = {n: p for n, p in weights.by_parameter.items() if not n.startswith("layers.")}
+    for index, users in enumerate(schedule):
+        for name, weight in parameters(layers[max(users)]).items():
+            weight.set_value(jax.tree.map(lambda like: _stacked(like, stages), weight.get_value()))
+            found[f"layers.{index}.{name}"] = tuple(
+                () if user == IDLE else weights.by_parameter[f"layers.{user}.{name}"][0]
+                for user in users
+            )
+    model.layers = nnx.List(layers[max(users)] for users in schedule)
+    model.pipeline = Pipeline(schedule, tuple(selected[max(users)] for users in schedule))
+    return replace(weights, by_parameter=found)
+
+
+def _stacked(like: jax.ShapeDtypeStruct, stages: int) -> jax.ShapeDtypeStruct:
+    first, *rest = like.sharding.spec
+    first = (first,) if isinstance(first, str) else first or ()
+    sharding = NamedSharding(like.sharding.mesh, PartitionSpec((STAGE, *first), *rest))
+    return like.update(shape=(stages * like.shape[0], *like.shape[1:]), sharding=sharding)

@@ -1,0 +1,155 @@
+"""On every kind of mesh, the output is one device's, and each device holds only its share."""
+
+import collections
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jspec import Drafter, Proposal
+from jspec.models import _pipeline
+from jspec.plan.memory import size_of
+from tests import tiny
+from tests.quantizers import quantize_checkpoint
+from tests.scripted import Scripted
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 16, reason="needs 16 devices")
+
+PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
+WIDE = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8, "attention_bias": True}
+THIRDS = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8, "hidden_size": 48}
+SHARING = {"num_hidden_layers": 4, "indexer_types": ("full", "shared", "shared", "full")}
+
+
+def mesh(tensor=1, stages=1, experts=False):
+    return {
+        "tensor_parallel_size": tensor,
+        "pipeline_parallel_size": stages,
+        "enable_expert_parallel": experts,
+    }
+
+
+def held(llm):
+    """The bytes that are really on each device."""
+    runner, sizes = llm._engine.runner, collections.Counter()
+    for array in jax.tree.leaves((runner._programs.weights, runner._state)):
+        for shard in array.addressable_shards:
+            sizes[shard.device] += shard.data.nbytes
+    return sizes
+
+
+def burst_text(llm):
+    return next(
+        c for k, c in llm._engine.runner._compiled.items() if k[0].__name__ == "burst"
+    ).as_text()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "options", "draft_ways"),
+    [
+        ("llama", WIDE, mesh(16), 1),
+        tiny.slow("llama", THIRDS, mesh(6), 2),
+        tiny.slow("gpt2", {"vocab_size": 301}, mesh(4), None),
+        tiny.slow("gpt_oss", {}, mesh(4), 2),
+        tiny.slow("gpt_oss", {}, mesh(2, 2, experts=True), None),
+        tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
+        tiny.slow("deepseek_v3", {}, mesh(4, experts=True), None),
+        tiny.slow("glm_moe_dsa", SHARING, mesh(2, 3), 1),
+    ],
+)
+def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, draft_ways):
+    folder = tiny.save(tmp_path / "target", model_type, **sizes)
+    sibling = tiny.save(tmp_path / "drafter", model_type, noise=0.05, **sizes)
+    keys = {"method": "draft_model", "draft_tensor_parallel_size": draft_ways}
+    llm, single = (
+        make_llm(sibling, 2, model=folder, speculative=keys, **options),
+        make_llm(model=folder),
+    )
+
+    oracle, seeded = tiny.Oracle(folder), tiny.params(12, temperature=1, seed=3)
+    greedy, sampled = (tiny.run(llm, PROMPTS, params) for params in (tiny.params(12), seeded))
+    assert [o.token_ids for o in greedy] == [oracle.greedy(prompt, 12) for prompt in PROMPTS]
+    assert [o.token_ids for o in sampled] == [
+        o.token_ids for o in tiny.run(single, PROMPTS, seeded)
+    ]
+    assert all(sum(o.speculation.accepted for o in outputs) > 6 for outputs in (greedy, sampled))
+
+    plan, bytes_held = llm._plan, held(llm)
+    assert len(bytes_held) == plan.config.num_devices
+    assert set(bytes_held.values()) == {plan.memory.total - plan.memory.parts["temporaries"]}
+    assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
+
+
+def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm, oracle):
+    llm = make_llm(Scripted(PROMPTS[2] + oracle.greedy(PROMPTS[2], 9), (3, 0)), **mesh(2))
+    output = tiny.run_one(llm, PROMPTS[2], tiny.params(9))
+    assert output.token_ids == oracle.greedy(PROMPTS[2], 9)
+    assert 0 < output.speculation.accepted < output.speculation.drafted
+    collectives = re.findall(r"= \w+\[([\d,]+)\]\S* (all-\w+|collective-\w+)\(", burst_text(llm))
+    assert sorted(kind for _, kind in collectives) == ["all-gather"] + ["all-reduce"] * (2 * 2 + 1)
+    assert all(np.prod(list(map(int, shape.split(",")))) <= 4 * 5 * 32 for shape, _ in collectives)
+
+
+@pytest.mark.slow
+def test_forty_eight_hybrid_layers_over_five_stages_with_their_head(make_llm, with_head):
+    kinds = (("linear_attention",) * 3 + ("full_attention",)) * 12
+    folder = with_head("qwen3_next", num_hidden_layers=48, layer_types=kinds)
+    llm = make_llm(folder, 7, model=folder, **mesh(stages=5))
+    params = tiny.params(
+        12, logit_bias={3: 100, 4: 100}
+    )  # With two tokens left, any head is often right.
+    output = tiny.run_one(llm, PROMPTS[0], params)
+    text = PROMPTS[0] + output.token_ids
+    assert (
+        output.token_ids == (3 + tiny.Oracle(folder).logits(text)[-13:-1, 3:5].argmax(1)).tolist()
+    )
+    assert 0 < output.speculation.accepted < output.speculation.drafted
+    assert len(llm._plan.target.layers) <= 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format_", "options"), [("awq", mesh(4)), ("modelopt-nvfp4", mesh(2, 2))])
+def test_groups_that_the_mesh_would_cut(make_llm, checkpoint, tmp_path, format_, options):
+    """An expert's 16 inputs are one group."""
+    twin = quantize_checkpoint(checkpoint("qwen3_moe"), tmp_path, format_)
+    llm = make_llm(model=tmp_path, dtype="float32", kernels="interpret", **options)
+    expected = tiny.Oracle(twin).greedy(PROMPTS[2], 12)
+    assert tiny.run_one(llm, PROMPTS[2], tiny.params(12)).token_ids == expected
+    assert llm._plan.target.layers[-1].mlp.experts.down_proj.weight.get_value().group_size < 16
+
+
+def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, monkeypatch):
+    taps, runs = [], []
+
+    class Tapping(Drafter):
+        taps = (0, 1, 2)
+
+        def observe(self, state, seen):
+            if not seen.proposed:
+                jax.debug.callback(lambda x: taps.append(np.asarray(x)), jnp.stack(seen.taps))
+            return state
+
+        def propose(self, state, context):
+            return Proposal(context.last_tokens(context.num_drafts)), state
+
+    def spy(slot, block, layer, *rest):
+        jax.debug.callback(
+            lambda *where: runs.append(tuple(map(int, where))), layer, block.starts[0]
+        )
+        return run_slot(slot, block, layer, *rest)
+
+    run_slot = _pipeline._run_slot
+    monkeypatch.setattr(_pipeline, "_run_slot", spy)
+    folder, prompt = checkpoint(num_hidden_layers=3), tiny.prompt(90)
+    llm = make_llm(Tapping(), model=folder, max_num_batched_tokens=96, **mesh(stages=3))
+    tiny.run_one(llm, prompt, tiny.params(1))
+    jax.effects_barrier()
+
+    states = tiny.Oracle(folder).model(torch.tensor([prompt[:-1]]), output_hidden_states=True)
+    expected = torch.cat(states.hidden_states[:3]).detach()
+    np.testing.assert_allclose(taps[0].reshape(3, -1, 32)[:, :89], expected, atol=1e-4)
+    # Stages meet after every tick, so the runs come in ticks. In the third, all three are busy.
+    assert set(runs[3:6]) == {(0, 64), (1, 32), (2, 0)}
