@@ -22,6 +22,7 @@ _SHORT = {
     "speculative_config": "-sc",
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
 }
 _SPECULATIVE_HELP = {
     "spec_model": "a draft model's name or folder",

@@ -13,7 +13,6 @@ from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.outputs import RequestOutput
 from jspec.plan import Plan, make_plan
-from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from jspec.plan.hf import keep_torch_out
 from jspec.sampling_params import SamplingParams
@@ -69,17 +68,12 @@ def _generate(flags: dict[str, Any]) -> int:
 
 def _plan_for(description: str, keywords: dict[str, Any]) -> Plan:
     """Unless told otherwise, with every device in use and no weight file looked at."""
-    config = EngineConfig.from_keywords(
-        {"load_format": "dummy", "tensor_parallel_size": _ways(description, keywords)} | keywords
-    )
-    return make_plan(config, Hardware.named(description, config.gpu_memory_utilization))
-
-
-def _ways(description: str, keywords: dict[str, Any]) -> int:
-    stages = keywords.get("pipeline_parallel_size", 1)
-    return (
-        max(read_hardware(description)[0] // stages, 1) if isinstance(stages, int) and stages else 1
-    )
+    config = EngineConfig.from_keywords({"load_format": "dummy"} | keywords)
+    hardware = Hardware.named(description, config.gpu_memory_utilization)
+    if "tensor_parallel_size" not in keywords:
+        ways = max(hardware.count // config.num_devices, 1)
+        config = dataclasses.replace(config, tensor_parallel_size=ways)
+    return make_plan(config, hardware)
 
 
 def _read_stdin() -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jspec.config import EngineConfig
 from jspec.console import progress
+from jspec.engine.cluster import join_cluster
 from jspec.engine.engine import Engine
 from jspec.engine.job import Job
 from jspec.errors import JspecError, RequestError
@@ -35,10 +36,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_keywords({"model": model, **options})
-        self._plan = plan = make_plan(config)
+        cluster = join_cluster(config)
+        self._plan = plan = cluster.plan(config) if cluster else make_plan(config)
         self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
         self._entropy = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
-        self._engine = Engine(plan)
+        self._engine = Engine(plan, cluster)
+        if cluster and not cluster.leads:  # The rest of the script is the first host's.
+            self._engine.runner.follow()
+            raise SystemExit(0)
 
     def generate(
         self,

@@ -1,16 +1,19 @@
 """The device mesh."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-STAGE = "stage"
+DATA, STAGE = "data", "stage"
 
 
-def make_mesh(devices: Sequence[Any] | None, stages: int = 1, ways: int = 1) -> Mesh | AbstractMesh:
-    """Pipeline stages of `ways` neighbouring devices each. Without devices, a mesh to plan on.
+def make_mesh(
+    devices: Sequence[Any] | None, stages: int = 1, ways: int = 1, replicas: int = 1
+) -> Mesh | AbstractMesh:
+    """Replicas of stages of `ways` neighbouring devices. Without devices, a mesh to plan on.
 
     A stage has an axis for each prime factor of `ways`, so that an array can be split over any
     divisor of it: 8 key heads on 16 devices take three of the four axes.
@@ -20,7 +23,10 @@ def make_mesh(devices: Sequence[Any] | None, stages: int = 1, ways: int = 1) -> 
         while ways % factor == 0:
             factors.append(factor)
             ways //= factor
-    shape, names = (stages, *factors), (STAGE, *(f"tensor{i}" for i in range(len(factors))))
+    shape, names = (
+        (replicas, stages, *factors),
+        (DATA, STAGE, *(f"tensor{i}" for i in range(len(factors)))),
+    )
     if devices is None:
         return AbstractMesh(shape, names)
-    return Mesh(np.array(devices[: np.prod(shape)]).reshape(shape), names)
+    return Mesh(np.array(devices[: math.prod(shape)]).reshape(shape), names)

@@ -11,7 +11,7 @@ from typing import Self
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from sharding.mesh import STAGE
+from sharding.mesh import DATA, STAGE
 
 Axes = tuple[str | None, ...]
 _WHOLE = (None, "embed", "head_dim", "positions", "pages", "slots")
@@ -26,20 +26,25 @@ class Split:
     """The leading ones of those. Along the others, key heads are copied."""
     whole_experts: bool = False
     """Each device holds some of the experts, and not a slice of them all."""
+    pooled: tuple[str, ...] = ()
+    """The data axis, if replicas hold different experts and so must pool their tokens."""
 
     @classmethod
     def over(cls, mesh: Mesh | AbstractMesh, *, whole_experts: bool = False) -> Self:
-        tensor = tuple(name for name in mesh.axis_names if name != STAGE)
-        return cls(mesh, tensor, tensor, whole_experts)
+        tensor = tuple(name for name in mesh.axis_names if name not in (DATA, STAGE))
+        return cls(
+            mesh, tensor, tensor, whole_experts, (DATA,) * (whole_experts and mesh.shape[DATA] > 1)
+        )
 
     def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
-        return {
+        table: dict[str | None, tuple[str, ...]] = {
             **dict.fromkeys(_WHOLE, ()),
             **dict.fromkeys(("vocab", "heads", "mlp"), self.tensor),
             "kv_heads": self.kv_heads,
-            "experts": self.tensor if self.whole_experts else (),
+            "experts": self.pooled + self.tensor if self.whole_experts else (),
             "expert_mlp": () if self.whole_experts else self.tensor,
-        }[axis]
+        }
+        return table[axis]
 
     def ways(self, axis: str | None = "heads") -> int:
         return math.prod(self.mesh.shape[name] for name in self.mesh_axes(axis))
@@ -69,6 +74,18 @@ class Split:
     def gather(self, x: Array) -> Array:
         """Every device's `x`, end to end along the last axis."""
         return lax.all_gather(x, self.tensor, axis=x.ndim - 1, tiled=True) if self.tensor else x
+
+    def pool(self, x: Array) -> Array:
+        """The rows of every replica that shares this one's experts."""
+        return lax.all_gather(x, self.pooled, tiled=True) if self.pooled else x
+
+    def unpool(self, x: Array) -> Array:
+        """This replica's rows, summed over those replicas."""
+        return lax.psum_scatter(x, self.pooled, tiled=True) if self.pooled else x
+
+    def anywhere(self, flag: Array) -> Array:
+        """For a branch that holds a `pool`: all replicas take it, or none."""
+        return lax.psum(flag.astype(int), self.pooled) > 0 if self.pooled else flag
 
     def _take(self, ways: int) -> tuple[str, ...]:
         taken = []

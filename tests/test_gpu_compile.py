@@ -2,8 +2,8 @@
 
 import json
 import math
+import re
 
-import jax
 import numpy as np
 import pytest
 from jax.experimental.topologies import get_topology_desc
@@ -17,7 +17,6 @@ from jspec.engine.programs import Programs, allocate
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import size_of
-from sharding import named_sharding
 from tests import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
@@ -26,11 +25,12 @@ INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 GPUS = {  # Compute capability, shared memory per block, memory.
     "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
     "NVIDIA A100": ("major:8", 166912, 80e9),
+    "NVIDIA L4": ("major:8 minor:9", 101376, 24e9),
     "Tesla T4": ("major:7 minor:5", 65536, 16e9),
 }
 
 
-def absent_gpu(name):
+def absent_gpu(name, count=1):
     pytest.importorskip("jax_cuda13_plugin", reason="needs the compile extra")
     capability, shared, memory = GPUS[name]
     limits = {
@@ -57,17 +57,16 @@ def absent_gpu(name):
     }
     info = " ".join(f"{key}:{value}" for key, value in limits.items())
     target = f'platform_name:"CUDA" device_description_str:"{name}" gpu_device_info{{{info}}}'
-    [device] = get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices
-    return Hardware(device, int(0.9 * memory))
+    devices = get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}").devices
+    return Hardware(devices[0], int(0.9 * memory), count=count, devices=tuple(devices))
 
 
 def compile_program(plan, function, rows, **features):
     programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
-    layout, sharding = memory.layout, named_sharding(plan.place.mesh)
+    layout = memory.layout
     state, _ = programs.lower(
         allocate, None, layout=layout, max_length=memory.max_model_len
     ).out_info
-    state = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), state)
     packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
     settings = Settings(**vars(plan.settings) | features)
     if function is prefill:
@@ -87,9 +86,8 @@ def compile_program(plan, function, rows, **features):
 def plan_for(gpu, target, drafter, **options):
     keywords = {"model": tiny.CONFIGS / target, "load_format": "dummy", "spec_tokens": 5, **options}
     drafter = drafter if drafter == "ngram" else tiny.CONFIGS / drafter
-    return make_plan(
-        EngineConfig.from_keywords({**keywords, "spec_model": drafter}), absent_gpu(gpu)
-    )
+    config = EngineConfig.from_keywords({**keywords, "spec_model": drafter})
+    return make_plan(config, absent_gpu(gpu, config.num_devices))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +140,43 @@ def test_four_real_layers_compile_with_their_kernels(
     assert all(any(f"/{name}/" in call for call in calls) for name in [*kernels, "grouped_matmul"])
     if rows == 1:  # No cache is copied, and no stack of experts unpacked.
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+def assert_as_planned(plan, compiled):
+    used = compiled.memory_analysis()
+    reported = used.argument_size_in_bytes + used.temp_size_in_bytes
+    assert reported <= plan.memory.total * 1.001 <= reported * 1.1
+    gathered = re.findall(r"\[([\d,]+)\]\S*\)? all-gather(?:-start)?\(", compiled.as_text())
+    return [[int(size) for size in shape.split(",")] for shape in gathered]
+
+
+def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each():
+    models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
+    options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}
+    plan = plan_for("NVIDIA H100", *models, **options)
+    compiled = compile_program(plan, burst, 256)
+    [gathered] = assert_as_planned(plan, compiled)
+    assert math.prod(gathered) == 3 * 256 * 6 * 16  # Each device's best token.
+    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 80 + 1
+
+
+def test_deepseek_r1_compiles_for_sixteen_h100s_with_its_head():
+    model, sizes = "deepseek-ai--DeepSeek-R1", {"max_model_len": 65536, "max_num_seqs": 200}
+    plan = plan_for("NVIDIA H100", model, model, spec_tokens=1, tensor_parallel_size=16, **sizes)
+    gathered = assert_as_planned(plan, compile_program(plan, burst, 200))
+    assert sorted(map(math.prod, gathered)) == [3 * 200 * 2 * 16, 200 * plan.target.vocab_size]
+
+
+def test_qwen3_next_compiles_for_five_small_gpus_with_its_head(tmp_path):
+    experts_only = INT4 | {"dynamic": {r"-:.*(attn|shared_expert|mtp).*": {}}}
+    folder = tiny.copy(
+        tiny.CONFIGS / "Qwen--Qwen3-Next-80B-A3B-Instruct",
+        tmp_path,
+        quantization_config=experts_only,
+    )
+    options = {"pipeline_parallel_size": 5, "kv_cache_dtype": "fp8", "dtype": "float16"}
+    plan = plan_for("NVIDIA L4", folder, folder, spec_tokens=7, **options)
+    assert not assert_as_planned(plan, compile_program(plan, burst, plan.memory.layout.num_slots))
 
 
 def test_opt_compiles_for_an_a100():

@@ -65,7 +65,7 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, 
     )
     assert drafted > accepted or kind == "none"
     assert accepted > 0 or kind not in ("scripted", "sibling")
-    scheduler = llm._engine.scheduler
+    scheduler = llm._engine.schedulers[0]
     assert scheduler.preemptions > 0
     assert bool(scheduler.window) == (model_type in ("mistral", "gemma3_text", "gpt_oss"))
     tiny.assert_idle(llm)

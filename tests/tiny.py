@@ -205,7 +205,7 @@ def slow(*values):
 
 def assert_idle(llm):
     """Nothing is running, and every page and slot is back."""
-    scheduler = llm._engine.scheduler
-    scheduler.check()
-    assert not scheduler.running
-    assert not scheduler.waiting
+    for scheduler in llm._engine.schedulers:
+        scheduler.check()
+        assert not scheduler.running
+        assert not scheduler.waiting

@@ -18,9 +18,7 @@ from jspec.decode.logprobs import MAX_LOGPROBS
 from jspec.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_NONE_IS_DEFAULT = (
-    "enable_expert_parallel kv_cache_dtype pipeline_parallel_size tensor_parallel_size".split()
-)
+_NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype")  # By how their names end.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +62,17 @@ class EngineConfig:
     pipeline_parallel_size: int = option(
         1, "stages that the layers are spread over", between(1, 4096)
     )
+    data_parallel_size: int = option(
+        1, "replicas, each with its own requests and cache", between(1, 4096)
+    )
     enable_expert_parallel: bool = option(False, "give devices whole experts, not slices of each")
+    nnodes: int = option(1, "hosts, each of which runs this same command", at_least(1))
+    node_rank: int = option(0, "this host's number; host 0 takes the requests", at_least(0))
+    master_addr: str = option("127.0.0.1", "host 0's address")
+    master_port: int = option(29501, "a free port on host 0", between(1, 65535))
+    distributed_executor_backend: Literal["mp", "uni", "external_launcher"] | None = option(
+        None, "external_launcher: JAX finds the hosts of a Slurm job, Kubernetes job or TPU pod"
+    )
     kernels: Literal["auto", "pallas", "reference", "interpret"] = option(
         "auto", "GPU kernels, plain jnp, or the GPU kernels interpreted (slow, for debugging)"
     )
@@ -73,7 +81,7 @@ class EngineConfig:
 
     @property
     def num_devices(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
@@ -92,13 +100,20 @@ class EngineConfig:
         if keys.get("max_model_len") == -1:
             keys["max_model_len"] = "auto"
         config = cls(
-            **{k: v for k, v in keys.items() if v is not None or k not in _NONE_IS_DEFAULT}
+            **{k: v for k, v in keys.items() if v is not None or not k.endswith(_NONE_IS_DEFAULT)}
         )
         if problems := problems + (list(check_fields(config)) or config._conflicts()):
             raise SetupError(*problems)
         return config
 
     def _conflicts(self) -> list[str]:
+        if self.node_rank >= self.nnodes:
+            return [f"node_rank={self.node_rank} must be below nnodes={self.nnodes}. Count from 0."]
+        if self.num_devices % self.nnodes:
+            return [
+                f"{self.nnodes} hosts cannot share a mesh of {self.num_devices}. "
+                "Raise a parallel size."
+            ]
         ways, speculative = self.tensor_parallel_size, self.speculative_config
         if speculative is None or ways % (speculative.draft_tensor_parallel_size or 1) == 0:
             return []
@@ -118,8 +133,6 @@ ENGINE_KEYS = Keys(
         use_v2_block_manager""".split()
     ),
     unsupported={
-        "data_parallel_size": (1,),
-        "distributed_executor_backend": ("mp", "uni"),
         "enable_prefix_caching": (False,),
         "tokenizer_mode": ("auto",),
         "tokenizer_revision": (),

@@ -35,7 +35,7 @@ def burst(
         return carry, jax.tree.map(jnp.zeros_like, outputs)
 
     def step(carry: Carry, index: Array) -> tuple[Carry, Round]:
-        wanted = (index < rounds) & carry.rows.active.any()
+        wanted = (index < rounds) & target.split.anywhere(carry.rows.active.any())
         return lax.cond(wanted, functools.partial(work, target, drafter), idle, carry)
 
     carry, outputs = lax.scan(step, carry, jnp.arange(MAX_ROUNDS))

@@ -1,9 +1,12 @@
 """The engine's step: schedule, run, record. Every way into jspec drives this."""
 
+import atexit
+import contextlib
 import threading
 from collections.abc import Iterable
 
 from jspec.decode.burst import MAX_ROUNDS
+from jspec.engine.cluster import Cluster
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.programs import use_disk_cache
 from jspec.engine.recorder import Recorder
@@ -20,12 +23,15 @@ _QUIET_BURST = 0.5
 
 
 class Engine:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        memory = plan.memory
-        self.scheduler = Scheduler(
-            memory.layout, memory.max_prefill_tokens, plan.settings.num_drafts, memory.window
-        )
+    """Each replica of a data-parallel mesh has its own scheduler, and they all step together."""
+
+    def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
+        self.plan, self._cluster = plan, cluster
+        memory, drafts = plan.memory, plan.settings.num_drafts
+        self.schedulers = [
+            Scheduler(memory.layout, memory.max_prefill_tokens, drafts, memory.window)
+            for _ in range(plan.config.data_parallel_size)
+        ]
         self._recorder = Recorder(plan.text.tokenizer)
         self._round_seconds = _QUIET_BURST
         self._lock = threading.Lock()
@@ -34,18 +40,24 @@ class Engine:
         """Held while tokens are added to sequences, so that other threads can read them whole."""
         use_disk_cache()
         try:
-            load_weights(plan)
-            self.runner = Runner(plan)
-            self.runner.allocate()
+            with cluster.together() if cluster else contextlib.nullcontext():
+                load_weights(plan)
+            self.runner = Runner(plan, cluster)
+            if cluster is None or cluster.leads:
+                self.runner.allocate()
         except BaseException:
             free_weights(plan)  # A notebook keeps the traceback, and so would keep the weights.
             raise
+        if cluster is not None and cluster.leads:
+            atexit.register(self.close)  # The other hosts wait for it.
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         with self._lock:
             if self._closed:
                 raise JspecError("This LLM is closed. Create another.")
-            self.scheduler.waiting.extend(sequences)
+            for sequence in sequences:
+                least = min(self.schedulers, key=lambda s: len(s.waiting) + len(s.running))
+                least.waiting.append(sequence)
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """Safe at any moment. During a step, the pages come back when the step ends."""
@@ -54,7 +66,7 @@ class Engine:
                 sequence.abort()
             if self._lock.acquire(blocking=False):
                 try:
-                    self.scheduler.sweep()
+                    self._sweep()
                 finally:
                     self._lock.release()
 
@@ -69,51 +81,67 @@ class Engine:
                 raise
             finally:
                 with uninterrupted():
-                    self.scheduler.sweep()
+                    self._sweep()
 
     def close(self) -> None:
         with self._lock, uninterrupted():
             if not self._closed:
                 self._closed = True
                 self._start_over()
-                while self.scheduler.waiting:
-                    self.scheduler.waiting.pop().abort()
+                for scheduler in self.schedulers:
+                    while scheduler.waiting:
+                        scheduler.waiting.pop().abort()
                 free_weights(self.plan)
+                if self._cluster is not None:
+                    self._cluster.announce()
 
     def _step(self) -> None:
-        scheduler, runner = self.scheduler, self.runner
+        schedulers, runner = self.schedulers, self.runner
         with uninterrupted():
-            scheduler.sweep()
-            admitted = scheduler.admit()
-        if not scheduler.running:
+            self._sweep()
+            admitted = [scheduler.admit() for scheduler in schedulers]
+        if not (running := self._running()):
             return
         runner.allocate()
-        for sequence in admitted:
-            runner.start(sequence)
+        for replica, sequences in enumerate(admitted):
+            for sequence in sequences:
+                runner.start(sequence, replica)
 
-        if pieces := scheduler.next_pieces():
-            logprobs = runner.prefill(pieces, scheduler.piece_width, scheduler.max_pieces)
+        if any(pieces := [scheduler.next_pieces() for scheduler in schedulers]):
+            logprobs = runner.prefill(pieces, schedulers[0].piece_width, schedulers[0].max_pieces)
             with uninterrupted():
-                self._recorder.prefill(pieces, logprobs)
+                for done in zip(pieces, logprobs, strict=True):
+                    self._recorder.prefill(*done)
         # Prompts go first, so that bursts run on full batches. Only streams cannot wait for that.
-        prefilling = not all(sequence.prefilled for sequence in scheduler.running)
-        if prefilling and not any(s.streamed and s.prefilled for s in scheduler.running):
+        prefilling = not all(sequence.prefilled for sequence in running)
+        if prefilling and not any(s.streamed and s.prefilled for s in running):
             return
 
+        wanted = 1 if prefilling else self._burst_length()
         with uninterrupted():
-            sequences, rounds = scheduler.reserve_burst(1 if prefilling else self._burst_length())
-        if sequences:
-            outputs = runner.burst(sequences, rounds)
-            self._round_seconds = runner.seconds / max(int(outputs.counts.any(1).sum()), 1)
+            batches, rounds = zip(*(s.reserve_burst(wanted) for s in schedulers), strict=True)
+        if any(batches):
+            outputs = runner.burst(list(batches), min(rounds))
+            self._round_seconds = runner.seconds / max(
+                1, *(int(o.counts.any(1).sum()) for o in outputs)
+            )
             with uninterrupted(), self.results_lock:
-                self._recorder.burst(sequences, outputs)
+                for batch, output in zip(batches, outputs, strict=True):
+                    self._recorder.burst(batch, output)
+
+    def _running(self) -> list[Sequence]:
+        return [sequence for scheduler in self.schedulers for sequence in scheduler.running]
+
+    def _sweep(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.sweep()
 
     def _burst_length(self) -> int:
         """Short if the host is awaited: by a stream, the queue, or a stop string to look for."""
-        running = self.scheduler.running
+        running, queued = self._running(), any(s.waiting for s in self.schedulers)
         if any(sequence.streamed and not sequence.generated for sequence in running):
             return 1
-        awaited = self.scheduler.waiting or any(s.streamed or s.params.stop for s in running)
+        awaited = queued or any(s.streamed or s.params.stop for s in running)
         rounds = (_AWAITED_BURST if awaited else _QUIET_BURST) / self._round_seconds
         return min(max(int(rounds), 1), MAX_ROUNDS)
 
@@ -121,5 +149,6 @@ class Engine:
         """Drop the device state, which may be ahead of the host's or lost to a failed program."""
         with uninterrupted():
             self.runner.free()
-            while self.scheduler.running:
-                self.scheduler.preempt()
+            for scheduler in self.schedulers:
+                while scheduler.running:
+                    scheduler.preempt()

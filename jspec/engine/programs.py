@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,6 +20,7 @@ from jspec.drafters import Drafter
 from jspec.layers import CacheLayout, Placement
 from jspec.models import Model
 from pallas_kernels import compiler_options
+from sharding import DATA
 
 
 def use_disk_cache() -> None:
@@ -72,42 +74,39 @@ def _jit(function: Callable[..., Any], mesh: Mesh, options: Any) -> Any:
     """On several devices, each runs `function` on its own parts of the weights, and its own state.
 
     Nothing else looks into that state, so it needs no layout: a leading axis counts the devices.
+    With several replicas, inputs and outputs have a leading axis that counts those.
     """
     own = P(mesh.axis_names) if mesh.size > 1 else P()
-    specs = State(P(), own, own), P()  # type: ignore[arg-type]
 
     def program(modules: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
-        structure, weight_specs = modules
+        structure, specs = modules
 
         def run(weights: list[Array], *arguments: PyTree) -> PyTree:
             return function(*jax.tree.unflatten(structure, weights), *arguments, **dict(static))
 
-        def on_each(weights: list[Array], state: State | None, *inputs: PyTree) -> PyTree:
-            state, outputs = run(weights, state and _map_own(lambda x: x[0], state), *inputs)
-            return _map_own(lambda x: x[None], state), outputs
+        def on_each(weights: list[Array], state: State | None, inputs: PyTree) -> PyTree:
+            if replicated := mesh.shape[DATA] > 1:
+                inputs = jax.tree.map(lambda x: x[lax.axis_index(DATA)], inputs)
+            state, outputs = run(weights, jax.tree.map(lambda x: x[0], state), *inputs)
+            outputs = lax.all_gather(outputs, DATA) if replicated else outputs
+            return jax.tree.map(lambda x: x[None], state), outputs
 
         if mesh.size == 1:
             return run(weights, *arguments)
-        state, *inputs = arguments
-        in_specs = list(weight_specs), state and specs[0], *(P() for _ in inputs)
+        in_specs, out_specs = (list(specs), own, P()), (own, P())
         sharded = jax.shard_map(
-            on_each, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=False
+            on_each, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
-        return sharded(weights, *arguments)
+        return sharded(weights, arguments[0], arguments[1:])
 
     program.__name__ = function.__name__
     return jax.jit(
         program,
         static_argnums=(0, 1),
         donate_argnums=3,
-        out_shardings=jax.tree.map(functools.partial(NamedSharding, mesh), specs),
+        out_shardings=(NamedSharding(mesh, own), NamedSharding(mesh, P())),
         compiler_options=dict(options),
     )
-
-
-def _map_own(function: Callable[[Array], Array], state: State) -> State:
-    cache, drafter = jax.tree.map(function, (state.cache, state.drafter))
-    return state._replace(cache=cache, drafter=drafter)
 
 
 def allocate(
@@ -117,8 +116,11 @@ def allocate(
     return State(history, target.init_cache(layout), drafter.init_state(layout)), None
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def write_history(
-    history: Int[Array, "slots max_len"], slot: Int[Array, ""], tokens: Int[Array, " max_len"]
-) -> Int[Array, "slots max_len"]:
-    return history.at[slot].set(tokens)
+    target: Model,
+    drafter: Drafter,
+    state: State,
+    slot: Int[Array, ""],
+    tokens: Int[Array, " max_len"],
+) -> tuple[State, None]:
+    return state._replace(history=state.history.at[slot].set(tokens, mode="drop")), None

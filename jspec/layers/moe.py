@@ -86,7 +86,9 @@ class MoE(nnx.Module):
     ) -> None:
         self.gate, self.experts = router, experts
         self.shared_expert, self.shared_expert_gate = shared, shared_gate
-        self.widest = router.choices * experts.widest
+        split = experts.place.split
+        replicas = split.ways("experts") // split.ways() if split.pooled else 1
+        self.widest = replicas * router.choices * experts.widest
 
     @jax.named_scope("experts")
     def __call__(
@@ -95,11 +97,14 @@ class MoE(nnx.Module):
         tokens, real = x.reshape(-1, x.shape[-1]), block.real.reshape(-1, 1)
         chosen, shares = self.gate.route(tokens)
         # Padding chooses no expert, or it would cost as much as a token.
-        outputs = self.experts(tokens, jnp.where(real, chosen, self.experts.count))
-        y = (outputs * shares[..., None]).sum(1).reshape(x.shape)
+        chosen, split = jnp.where(real, chosen, self.experts.count), self.experts.place.split
+        outputs = self.experts(
+            split.pool(tokens.astype(self.experts.place.dtype)), split.pool(chosen)
+        )
+        y = split.unpool((outputs * split.pool(shares)[..., None]).sum(1)).reshape(x.shape)
         if self.shared_expert is not None:
             shared = self.shared_expert.down_proj.partial(self.shared_expert.hidden(x))
             if self.shared_expert_gate is not None:
                 shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
             y += shared
-        return self.experts.place.split.sum(y)
+        return split.sum(y)

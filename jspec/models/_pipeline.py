@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jspec.layers import Block
 from pallas_kernels import Selection
-from sharding import IDLE, STAGE, Schedule
+from sharding import IDLE, STAGE, Schedule, Split
 
 
 class Stream(NamedTuple):
@@ -33,6 +33,7 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
+    split: Split
     schedule: Schedule
     selected: tuple[int, ...]
     """For each slot, the size of the selection that it takes from the layer before, or zero."""
@@ -65,7 +66,10 @@ class Pipeline:
             (stream, cache), part = carry, time - stage
             x, block = jax.tree.map(lambda a: a[jnp.clip(part, 0, parts - 1)], (xs, blocks))
             stream = jax.tree.map(functools.partial(jnp.where, stage == 0), enter(x), stream)
-            busy, new_cache = (part >= 0) & (part < parts) & block.counts.any(), []
+            busy, new_cache = (
+                (part >= 0) & (part < parts) & self.split.anywhere(block.counts.any()),
+                [],
+            )
             for slot, layers, selected, held in zip(
                 slots, self.schedule, self.selected, cache, strict=True
             ):

@@ -59,6 +59,8 @@ def plan_drafter(
         return DrafterPlan(description, NgramDrafter(shortest, longest))
 
     ways, chosen = config.tensor_parallel_size, speculative.draft_tensor_parallel_size
+    if chosen == 1:  # A whole copy on every device, which needs no communication.
+        place = replace(place, split=replace(place.split, pooled=()))
     *wider, least = [chosen] if chosen else [n for n in range(ways, 0, -1) if ways % n == 0]
     for size in wider:  # Left to choose, take the widest split that the drafter allows.
         with contextlib.suppress(Indivisible):

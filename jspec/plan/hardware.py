@@ -22,6 +22,22 @@ _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
 
 
+def claim_memory(utilization: float, cpu_devices: int) -> float | None:
+    """Unless JAX has started, have it take `utilization` of each GPU. Returns the share, if known.
+
+    Without an accelerator, the CPU is made to stand for `cpu_devices` devices.
+    """
+    share = next((float(os.environ[v]) for v in _SHARE_VARIABLES if v in os.environ), None)
+    if backends_are_initialized():
+        return share
+    simulated = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if cpu_devices > 1 and not simulated and jax.config.values["jax_num_cpu_devices"] < 0:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if share is None:
+        os.environ[_SHARE_VARIABLES[0]] = str(utilization)
+    return share or utilization
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: Any
@@ -40,26 +56,19 @@ class Hardware:
         return cls(model, int(model.gibibytes * 2**30 * utilization), count=count)
 
     @classmethod
-    def find(cls, utilization: float, wanted: int = 1) -> Self:
-        """JAX's default devices. Starts JAX with the right to `utilization` of a GPU, if it can.
-
-        A CPU is made to stand for as many devices as are `wanted`.
-        """
-        if (
-            wanted > 1
-            and not backends_are_initialized()
-            and jax.config.values["jax_num_cpu_devices"] < 0
-        ):
-            jax.config.update("jax_num_cpu_devices", wanted)
-        share = next((float(os.environ[v]) for v in _SHARE_VARIABLES if v in os.environ), None)
-        if share is None and not backends_are_initialized():
-            share = utilization
-            os.environ[_SHARE_VARIABLES[0]] = str(share)
-        devices = tuple(jax.local_devices())
-        used = [cls._measure(device, utilization, share) for device in devices[:wanted]]
+    def find(cls, utilization: float, wanted: int = 1, *, everywhere: bool = False) -> Self:
+        """JAX's default devices: this host's, or those of `everywhere` that it has joined."""
+        share, local = claim_memory(utilization, wanted), jax.local_devices()
+        devices = tuple(jax.devices() if everywhere else local)
+        if everywhere and wanted != len(devices):
+            raise SetupError(
+                f"The hosts have {len(devices)} devices, and the mesh has {wanted}. Make the "
+                f"product of the parallel sizes {len(devices)}."
+            )
+        used = [cls._measure(device, utilization, share) for device in local[:wanted]]
         least = min(used, key=lambda hardware: hardware.budget)
-        budget = least.budget // wanted if devices[0].platform == "cpu" else least.budget
-        return cls(devices[0], budget, least.held, len(devices), devices)
+        budget = least.budget // len(used) if devices[0].platform == "cpu" else least.budget
+        return cls(local[0], budget, least.held, len(devices), devices)
 
     @classmethod
     def _measure(cls, device: Any, utilization: float, share: float | None) -> Self:
@@ -86,15 +95,15 @@ class Hardware:
     def choose_split(self, config: EngineConfig) -> Split:
         stages, ways = config.pipeline_parallel_size, config.tensor_parallel_size
         if config.num_devices > self.count:
-            remedy = "Lower them."
+            remedy = "Lower them, or add hosts with nnodes."
             if self.platform == "cpu":
                 remedy = f"Lower them, or set JAX_NUM_CPU_DEVICES={config.num_devices} to simulate."
             raise SetupError(
-                f"tensor_parallel_size={ways} and pipeline_parallel_size={stages} need "
-                f"{config.num_devices} devices, but JAX has {self.count}. {remedy}"
+                f"The tensor, pipeline and data parallel sizes need {config.num_devices} devices, "
+                f"but JAX has {self.count}. {remedy}"
             )
         devices = None if isinstance(self.device, Accelerator) else self.devices or [self.device]
-        mesh = make_mesh(devices, stages, ways)
+        mesh = make_mesh(devices, stages, ways, config.data_parallel_size)
         return Split.over(mesh, whole_experts=config.enable_expert_parallel)
 
     def choose_dtype(self, config: EngineConfig, stored: Any) -> np.dtype:

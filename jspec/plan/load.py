@@ -129,10 +129,10 @@ def _invent(name: str, like: Any) -> Array | Packed:
     """Random weights, which depend only on the parameter's name and shape."""
     seed = np.uint32(zlib.crc32(name.encode()))
 
-    def random(like: Any, mean: float = 0, spread: float = 0) -> Any:
+    def random(like: Any, mean: float = 0, spread: float = 0, draw: Any = _normal) -> Any:
         if like is None:
             return None
-        return jax.device_put(_normal(seed, mean, spread, like.shape, like.dtype), like.sharding)
+        return _sharded(draw, like.sharding)(seed, mean, spread, like.shape, like.dtype)
 
     if not isinstance(like, Packed):
         is_gain = like.ndim == 1 and name.endswith(".weight")
@@ -141,20 +141,19 @@ def _invent(name: str, like: Any) -> Array | Packed:
     scales = random(like.scales, scale)
     if like.kind == "mxfp4":
         scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
-    codes = jax.device_put(_bytes(seed, like.codes.shape, like.codes.dtype), like.codes.sharding)
-    return replace(
-        like, codes=codes, scales=scales, zeros=random(like.zeros), gains=random(like.gains, 1)
-    )
+    codes, zeros, gains = random(like.codes, draw=_bytes), random(like.zeros), random(like.gains, 1)
+    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(
-    seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: np.dtype
-) -> Array:
+@functools.cache
+def _sharded(draw: Any, sharding: Any) -> Any:
+    return jax.jit(draw, static_argnums=(3, 4), out_shardings=sharding)
+
+
+def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
     noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
     return to_storage(mean + spread * noise, dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _bytes(seed: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)

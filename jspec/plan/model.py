@@ -14,7 +14,7 @@ from jspec.layers import Indivisible, Placement
 from jspec.models import Model, MTPHead, find_architecture
 from jspec.plan.hf import parse_config
 from jspec.plan.weights import plan_weights
-from sharding import Split, make_mesh
+from sharding import DATA, Split, make_mesh
 
 _LEARNED_DRAFTER_KEYS = {"speculators_model_type", "draft_vocab_size", "dflash_config"}
 
@@ -48,11 +48,13 @@ def build_model(name: str, config: dict[str, Any], place: Placement) -> Model:
             return build(place)
         except Indivisible as error:
             sizes = ", ".join(str(ways) for ways in range(1, 129) if _divides(build, place, ways))
-            raise Indivisible(f"{error} Use a tensor parallel size of: {sizes}.") from error
+            remedy = f"Use a tensor parallel size of: {sizes}." if sizes else "Use fewer replicas."
+            raise Indivisible(f"{error} {remedy}") from error
 
 
 def _divides(build: Callable[[Placement], Model], place: Placement, ways: int) -> bool:
-    split = Split.over(make_mesh(None, ways=ways), whole_experts=place.split.whole_experts)
+    mesh = make_mesh(None, ways=ways, replicas=place.split.mesh.shape[DATA])
+    split = Split.over(mesh, whole_experts=place.split.whole_experts)
     try:
         build(replace(place, split=split))
     except Indivisible:

@@ -41,6 +41,7 @@ class Plan:
             self.hardware.device.device_kind,
             self.place.dtype.name,
             config.tensor_parallel_size > 1 and f"layers split {config.tensor_parallel_size} ways",
+            config.data_parallel_size > 1 and f"{config.data_parallel_size} replicas",
             config.enable_expert_parallel and "whole experts",
             pipeline
             and f"{config.pipeline_parallel_size} stages of {len(pipeline.schedule)} slots",
@@ -84,7 +85,14 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
     cache_dtype = None if config.kv_cache_dtype == "auto" else jnp.dtype(jnp.float8_e4m3fn)
-    split = Split.over(make_mesh(None, config.pipeline_parallel_size, config.tensor_parallel_size))
+    split = Split.over(
+        make_mesh(
+            None,
+            config.pipeline_parallel_size,
+            config.tensor_parallel_size,
+            config.data_parallel_size,
+        )
+    )
     with problems.collect():
         split = hardware.choose_split(config)
     place = Placement(split, hardware.platform, jnp.dtype("float32"), cache_dtype=cache_dtype)

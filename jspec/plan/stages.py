@@ -37,7 +37,9 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
                 for user in users
             )
     model.layers = nnx.List(layers[max(users)] for users in schedule)
-    model.pipeline = Pipeline(schedule, tuple(selected[max(users)] for users in schedule))
+    model.pipeline = Pipeline(
+        model.split, schedule, tuple(selected[max(users)] for users in schedule)
+    )
     return replace(weights, by_parameter=found)
 
 

@@ -37,7 +37,9 @@ def drafter(**keys):
         (drafter(model="ngram", quantization="fp8"), "applies only to method 'draft_model' or"),
         (drafter(subfolder="x"), "subfolder='x' is not supported"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "must be 'auto' or 'fp8' or 'fp8_e4m3'"),
-        ({"data_parallel_size": 2}, "data_parallel_size=2 is not supported.*set it to 1"),
+        ({"cpu_offload_gb": 2}, "cpu_offload_gb=2 is not supported.*set it to 0"),
+        ({"nnodes": 2, "node_rank": 2}, "must be below nnodes"),
+        ({"nnodes": 2, "tensor_parallel_size": 3}, "2 hosts cannot share a mesh of 3"),
         (
             {"tensor_parallel_size": 6, **drafter(draft_tensor_parallel_size=4)},
             "one of: 1, 2, 3, 6",

@@ -48,7 +48,7 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
     jax.effects_barrier()
     assert [output.token_ids for output in outputs] == [text[-20:] for text in texts]
     assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
-    assert llm._engine.scheduler.preemptions > 0
+    assert llm._engine.schedulers[0].preemptions > 0
 
     checked = 0
     for step, *rows in seen:

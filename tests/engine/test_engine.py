@@ -51,7 +51,7 @@ def test_preempted_requests_equal_solo_runs(make_llm, sibling, plain):
     llm = make_llm(sibling, num_gpu_blocks_override=6, max_num_batched_tokens=32)
     params = tiny.params(30, temperature=1, seed=8, frequency_penalty=1, prompt_logprobs=0)
     results = llm.generate(IDS, params)
-    assert llm._engine.scheduler.preemptions > 0
+    assert llm._engine.schedulers[0].preemptions > 0
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert result.outputs[0].token_ids == tiny.run_one(plain, prompt, params).token_ids
         assert [next(iter(entry)) for entry in result.prompt_logprobs[1:]] == prompt[1:]
@@ -85,9 +85,9 @@ def test_closing_a_stream_frees_its_pages_and_spares_another(speculative, solo, 
     )
     next(dropped)
     first = next(kept)
-    assert len(speculative._engine.scheduler.running) == 4
+    assert len(speculative._engine.schedulers[0].running) == 4
     dropped.close()
-    assert len(speculative._engine.scheduler.running) == 1
+    assert len(speculative._engine.schedulers[0].running) == 1
     assert tokens_of([first, *kept]) == solo[0]
     tiny.assert_idle(speculative)
 
@@ -108,7 +108,7 @@ def test_cancelling_while_the_burst_is_in_flight(speculative, solo, short_bursts
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(jax, "device_get"), (Sequence, "append"), (runner, "write_history")]
+    ("owner", "name"), [(jax, "device_get"), (Sequence, "append"), (runner.Runner, "start")]
 )
 def test_ctrl_c_leaves_the_llm_and_its_other_streams_usable(
     speculative, solo, short_bursts, monkeypatch, owner, name

@@ -24,10 +24,11 @@ THIRDS = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8, "hi
 SHARING = {"num_hidden_layers": 4, "indexer_types": ("full", "shared", "shared", "full")}
 
 
-def mesh(tensor=1, stages=1, experts=False):
+def mesh(tensor=1, stages=1, experts=False, replicas=1):
     return {
         "tensor_parallel_size": tensor,
         "pipeline_parallel_size": stages,
+        "data_parallel_size": replicas,
         "enable_expert_parallel": experts,
     }
 
@@ -57,6 +58,8 @@ def burst_text(llm):
         tiny.slow("gpt_oss", {}, mesh(2, 2, experts=True), None),
         tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
         tiny.slow("deepseek_v3", {}, mesh(4, experts=True), None),
+        tiny.slow("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
+        tiny.slow("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
         tiny.slow("glm_moe_dsa", SHARING, mesh(2, 3), 1),
     ],
 )
@@ -81,6 +84,19 @@ def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, d
     assert len(bytes_held) == plan.config.num_devices
     assert set(bytes_held.values()) == {plan.memory.total - plan.memory.parts["temporaries"]}
     assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
+
+
+def test_replicas_share_out_the_requests(make_llm, sibling, oracle):
+    llm = make_llm(sibling, max_num_seqs=1, **mesh(replicas=2))
+    requests = [tiny.params(count, prompt_logprobs=0) for count in (5, 20, 9)]
+    stream = llm.stream([{"prompt_token_ids": prompt} for prompt in PROMPTS], requests)
+    results = [next(stream)]
+    assert [len(s.running) + len(s.waiting) for s in llm._engine.schedulers] == [2, 1]
+    results += stream
+    for index, (prompt, request) in enumerate(zip(PROMPTS, requests, strict=True)):
+        own = [r.outputs[0].token_ids for r in results if r.request_id == str(index)]
+        assert [t for tokens in own for t in tokens] == oracle.greedy(prompt, request.max_tokens)
+    tiny.assert_idle(llm)
 
 
 def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm, oracle):
