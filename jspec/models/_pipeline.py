@@ -101,4 +101,4 @@ def _run_slot(
     block = replace(block, selection=stream.selection if takes else None)
     x, cache, selection = slot(stream.x, block, cache)
     seen = (jnp.where(tap == layer + 1, x, old) for tap, old in zip(taps, stream.taps, strict=True))
-    return Stream(x, tuple(seen), selection or stream.selection), cache
+    return Stream(x, tuple(seen), stream.selection and (selection or stream.selection)), cache

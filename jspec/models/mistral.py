@@ -9,7 +9,10 @@ from jspec.models.llama import Llama
 
 class Mistral(Llama):
     def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
-        return {"qkv_bias": False, "output_bias": False, "window": config.sliding_window}
+        window = config.sliding_window
+        if getattr(config, "layer_types", None):  # Ministral's: only some layers have it.
+            window = super().attention_options(config, place, index)["window"]
+        return {"qkv_bias": False, "output_bias": False, "window": window}
 
 
 ARCHITECTURE = Mistral

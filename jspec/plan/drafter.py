@@ -93,6 +93,10 @@ def _plan_loaded(
             return _plan_mtp(head, repository, speculative, config, place, target)
     if speculative.method == "mtp":
         return None
+    if speculative.index_share_for_mtp_iteration is not None:
+        raise SetupError("index_share_for_mtp_iteration applies only to an MTP head. Leave it out.")
+    if own and config.revision:  # A draft model's revision is its own.
+        repository = _open(speculative, config)
     return _plan_draft_model(repository, speculative, config, place, target)
 
 

@@ -121,7 +121,7 @@ def _misfit(stored: Stored, source: Source, shape: tuple[int, ...], axis: int) -
         odd = stored.kind.endswith("4") and (shape[-1] % 2 or stored.group_size % 2)
         return "has an odd number of four-bit inputs in a row or a group" if odd else None
     if stored.dtype.itemsize < 2 or not jnp.issubdtype(stored.dtype, jnp.floating):
-        return f"is {stored.dtype}, not a 16- or 32-bit float, and has no scales"
+        return f"is {stored.dtype}, yet config.json has no quantization_config for it"
     return None
 
 

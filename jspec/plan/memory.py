@@ -97,7 +97,7 @@ class _Sizer:
         return math.ceil(tokens / self.page_size)
 
     def layout(self, pages: int, slots: int) -> CacheLayout:
-        passing = self.pages_for(min(self.prefill_tokens, slots * self.length))
+        passing = self.pages_for(self.prefill_tokens)
         windows = slots * self.window_pages + passing if self.window else 0
         return CacheLayout(pages, self.page_size, slots, windows, self.num_drafts)
 
@@ -116,13 +116,18 @@ class _Sizer:
             "target cache": size_of(target_cache),
             "drafter cache": size_of(drafter_state),
             "token history": slots * length * 4,
-            "temporaries": self._temporaries(slots * (self.num_drafts + 1)),
+            "temporaries": self._temporaries(slots),
         }
         sizes = length, self.prefill_tokens, self.page_bytes, self.slot_bytes
         return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget)
 
-    def _temporaries(self, round_tokens: int) -> int:
+    def cost_of(self, slots: int) -> int:
+        """All the memory that depends on the number of slots."""
+        return slots * (self.slot_bytes + 4 * self.length) + self._temporaries(slots)
+
+    def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""
+        round_tokens = slots * (self.num_drafts + 1)
         activations = max(round_tokens, self.prefill_tokens) * self.widest * _ACTIVATION_COPIES
         logits = round_tokens * self.target.vocab_size * _LOGIT_COPIES
         head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
@@ -150,7 +155,7 @@ def plan_memory(
 
     planned = sizer.memory(pages, slots)
     if planned.total > planned.budget:
-        raise SetupError(_out_of_memory(planned, config, hardware, fitting * page_size))
+        raise SetupError(_out_of_memory(sizer, planned, config, hardware, fitting * page_size))
     capacity = pages * page_size
     if capacity >= length:
         return planned
@@ -169,14 +174,20 @@ def plan_memory(
 
 def _default_slots(sizer: _Sizer, reserved_pages: int) -> int:
     """Per-sequence state takes no more than half of the room, if pages need the rest."""
-    slots = 32 if sizer.on_cpu else 256
+    most = 32 if sizer.on_cpu else 256
     if not sizer.slot_bytes:
-        return slots
-    full = sizer.memory(1, slots)
-    room = full.budget - full.total + slots * sizer.slot_bytes
-    share = min(room - reserved_pages * sizer.page_bytes, room // 2 if sizer.page_bytes else room)
-    share = min(share, _CPU_CACHE) if sizer.on_cpu else share
-    return min(max(share // sizer.slot_bytes, 1), slots)
+        return most
+    one = sizer.memory(1, 1)
+    free = one.budget - one.total + sizer.cost_of(1)
+
+    def fits(slots: int) -> bool:
+        room = free - sizer.cost_of(slots) + slots * sizer.slot_bytes
+        share = min(
+            room - reserved_pages * sizer.page_bytes, room // 2 if sizer.page_bytes else room
+        )
+        return slots * sizer.slot_bytes <= (min(share, _CPU_CACHE) if sizer.on_cpu else share)
+
+    return max(filter(fits, range(1, most + 1)), default=1)
 
 
 def _context(config: EngineConfig, target: Model) -> int:
@@ -199,7 +210,9 @@ def _extremes(modules: PyTree) -> tuple[int, int]:
     return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
 
 
-def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tokens: int) -> str:
+def _out_of_memory(
+    sizer: _Sizer, memory: Memory, config: EngineConfig, hardware: Hardware, tokens: int
+) -> str:
     remedies, excess, slots = [], memory.total - memory.budget, memory.layout.num_slots
     if hardware.held > hardware.budget // 100:
         remedies.append(
@@ -209,8 +222,8 @@ def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tok
         remedies.append(f"lower num_gpu_blocks_override to {tokens // config.block_size}")
     elif tokens >= 2:
         remedies.append(f"lower max_model_len to {tokens}")
-    if memory.slot_bytes * (slots - 1) > excess:
-        remedies.append(f"lower max_num_seqs to {slots - math.ceil(excess / memory.slot_bytes)}")
+    if fewer := [n for n in range(1, slots) if sizer.cost_of(slots) - sizer.cost_of(n) >= excess]:
+        remedies.append(f"lower max_num_seqs to {fewer[-1]}")
     elif memory.parts["temporaries"] > excess:
         remedies.append("lower max_num_seqs and max_num_batched_tokens")
     if config.kv_cache_dtype == "auto" and memory.page_bytes * memory.layout.num_pages > 2 * excess:

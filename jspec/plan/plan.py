@@ -56,7 +56,7 @@ class Plan:
             f"{layout.num_pages:,} pages of {layout.page_size} tokens",
             self.place.cache_dtype is not None and "in fp8",
             f"{memory.page_bytes // layout.page_size:,} bytes per token",
-            memory.slot_bytes and f"{format_bytes(memory.slot_bytes)} per sequence",
+            memory.slot_bytes >= 2**17 and f"{format_bytes(memory.slot_bytes)} per sequence",
         ]
         dummy = self.weights.checkpoint is None and "random weights"
         lines = {

@@ -20,12 +20,14 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
             f"pipeline_parallel_size={stages} is more than the model's {model.num_layers} layers. "
             "Lower it."
         )
-    layers, selected, size = list(model.layers), [0], 0
-    for layer in layers:
-        size = getattr(getattr(layer.self_attn, "indexer", None), "limit", size)
-        selected.append(size if getattr(layer.self_attn, "shares", False) else 0)
+    layers, selected, size = list(model.layers), [], 0
+    for mixer in (layer.self_attn for layer in layers):
+        indexer = getattr(mixer, "indexer", None)
+        selected.append(0 if indexer else size)
+        if size := indexer.limit if indexer else size:
+            mixer.shares = True  # The pipeline decides who takes it, so fewer layers differ.
     flat = map(jax.tree.flatten, layers)
-    kinds = [(tuple(leaves), tree, selected[i]) for i, (leaves, tree) in enumerate(flat)]
+    kinds = [(tuple(leaves), tree) for leaves, tree in flat]
     schedule = schedule_stages(kinds, stages)
 
     found = {n: p for n, p in weights.by_parameter.items() if not n.startswith("layers.")}

@@ -91,6 +91,7 @@ def plan_weights(
         checkpoint = open_checkpoint(repository, load_format, module.owns)
         found, spare = match_tensors(module, checkpoint)
 
+    quantization = quantization and quantization.lower()
     packable = [name for name, weight in weights.items() if weight.packable]
     packed = any(isinstance(found[name][0], Quantized) for name in packable)
     description = str(scheme) if packed else None

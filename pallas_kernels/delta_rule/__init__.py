@@ -27,6 +27,6 @@ def delta_rule(
     nothing. Everything is float32, and must be finite.
     """
     inputs = inputs._replace(log_decays=jnp.cumsum(inputs.log_decays, -1))
-    if kernels == "reference":
+    if kernels == "reference" or inputs.keys.shape[2] > gpu.MAX_TOKENS:
         return reference.run(states, inputs, slots, fresh, kept)
     return gpu.run(states, inputs, slots, fresh, kept, kernels == "interpret")

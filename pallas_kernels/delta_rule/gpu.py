@@ -17,6 +17,7 @@ from pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
 from pallas_kernels.precision import dot
 
 Ref = Any
+MAX_TOKENS = 64  # A longer chunk, which only 32 drafts make, would not fit in shared memory.
 _BAND = 32
 
 

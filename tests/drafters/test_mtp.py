@@ -12,6 +12,7 @@ from jspec.drafters.draft_model import DraftModel
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from tests import mtp, tiny
+from tests.quantizers import quantize_checkpoint
 
 PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
 
@@ -102,6 +103,18 @@ def test_a_dropped_head_is_named_and_can_come_from_elsewhere(
     save_file(tensors, alone / "nextn.safetensors")
     for source in (other, alone):
         np.testing.assert_array_equal(head_values(plan(headless, model=source)), expected)
+
+
+def test_a_quantised_head_alone_needs_its_config(with_head, checkpoint, tmp_path):
+    source = tiny.copy(with_head("deepseek_v3"), tmp_path / "source")
+    for name in ("body.safetensors", "model.safetensors.index.json"):
+        (source / name).unlink()
+    (source / "head.safetensors").rename(source / "model.safetensors")
+    quantize_checkpoint(source, tmp_path / "fp8", "fp8-block")
+    assert "fp8, blocks" in str(plan(checkpoint("deepseek_v3"), model=tmp_path / "fp8"))
+    (tmp_path / "fp8" / "config.json").unlink()
+    with pytest.raises(SetupError, match=r"no quantization_config for it.*with the config\.json"):
+        plan(checkpoint("deepseek_v3"), model=tmp_path / "fp8")
 
 
 def test_the_target_needs_none_of_its_heads_files(with_head, tmp_path):

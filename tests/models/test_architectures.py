@@ -34,6 +34,14 @@ CASES = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
+    "ministral": (
+        "mistral",
+        {
+            "sliding_window": 7,
+            "head_dim": 8,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
+    ),
     "mixtral": ("mixtral", {}),
     "qwen3-moe": ("qwen3_moe", {}),
     "qwen3-next": ("qwen3_next", {}),

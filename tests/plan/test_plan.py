@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from types import SimpleNamespace
 
 import jax
@@ -85,6 +86,31 @@ def test_sequences_at_once_shrink_to_fit_unless_they_were_asked_for():
     assert 1 < plan(model, **options).memory.layout.num_slots < 13
     with pytest.raises(SetupError, match=r"lower max_num_seqs to \d+"):
         plan(model, max_num_seqs=32, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "options", "least"),
+    [
+        ("openai--gpt-oss-20b", "RTX4090", {"spec_method": "ngram", "spec_tokens": 4}, 32),
+        ("Qwen--Qwen3.5-27B", "H100", {"spec_method": "mtp", "spec_tokens": 7}, 32),
+        ("google--gemma-3-27b-it", "H100", {"max_model_len": 2048}, 12),
+    ],
+)
+def test_a_gpu_gets_a_fair_number_of_sequences_and_a_remedy_that_works(
+    name, hardware, options, least
+):
+    def slots(**more):
+        keywords = {"model": tiny.CONFIGS / name, "load_format": "dummy", **options, **more}
+        planned = make_plan(EngineConfig.from_keywords(keywords), Hardware.named(hardware, 0.9))
+        return planned.memory.layout.num_slots
+
+    assert slots() >= least
+    with pytest.raises(SetupError, match="lower max_num_seqs to") as caught:
+        slots(max_num_seqs=256)
+    advised = int(re.search(r"max_num_seqs to (\d+)", str(caught.value))[1])
+    assert slots(max_num_seqs=advised) >= least
+    with pytest.raises(SetupError):
+        slots(max_num_seqs=advised + 1)
 
 
 def test_an_fp8_cache_is_half_the_size_and_within_the_kernels_reach():

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from jspec import Drafter, Proposal
+from jspec.config import EngineConfig
 from jspec.models import _pipeline
+from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from tests import tiny
 from tests.quantizers import quantize_checkpoint
@@ -52,7 +54,7 @@ def burst_text(llm):
     ("model_type", "sizes", "options", "draft_ways"),
     [
         ("llama", WIDE, mesh(16), 1),
-        tiny.slow("llama", THIRDS, mesh(6), 2),
+        tiny.slow("llama", THIRDS, mesh(6), 3),
         tiny.slow("gpt2", {"vocab_size": 301}, mesh(4), None),
         tiny.slow("gpt_oss", {}, mesh(4), 2),
         tiny.slow("gpt_oss", {}, mesh(2, 2, experts=True), None),
@@ -83,7 +85,8 @@ def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, d
     plan, bytes_held = llm._plan, held(llm)
     assert len(bytes_held) == plan.config.num_devices
     assert set(bytes_held.values()) == {plan.memory.total - plan.memory.parts["temporaries"]}
-    assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
+    if options["pipeline_parallel_size"] == 1:  # With so few layers, stages are mostly idle slots.
+        assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
 
 
 def test_replicas_share_out_the_requests(make_llm, sibling, oracle):
@@ -123,7 +126,8 @@ def test_forty_eight_hybrid_layers_over_five_stages_with_their_head(make_llm, wi
         output.token_ids == (3 + tiny.Oracle(folder).logits(text)[-13:-1, 3:5].argmax(1)).tolist()
     )
     assert 0 < output.speculation.accepted < output.speculation.drafted
-    assert len(llm._plan.target.layers) <= 12
+    whole = make_plan(EngineConfig(model=str(folder))).target.layers
+    assert size_of(llm._plan.target.layers) <= size_of(whole) / 4
 
 
 @pytest.mark.slow
