@@ -11,12 +11,11 @@ import numpy as np
 
 from jspec.config import EngineConfig
 from jspec.console import progress
-from jspec.engine.cluster import join_cluster
-from jspec.engine.engine import Engine
+from jspec.engine.engine import start_engine
 from jspec.engine.job import Job
+from jspec.engine.on_ray import spread_on_ray
 from jspec.errors import JspecError, RequestError
 from jspec.outputs import RequestOutput
-from jspec.plan import make_plan
 from jspec.plan.text import Tokenizer
 from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, is_conversation
 from jspec.sampling_params import SamplingParams
@@ -36,14 +35,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_keywords({"model": model, **options})
-        cluster = join_cluster(config)
-        self._plan = plan = cluster.plan(config) if cluster else make_plan(config)
-        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        if (engine := start_engine(spread_on_ray(config))) is None:
+            raise SystemExit(0)  # This host has served the first, whose script the rest is.
+        self._engine, self._plan = engine, engine.plan
+        self._reader = PromptReader(self._plan.text.tokenizer, self._plan.memory.max_model_len)
         self._entropy = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
-        self._engine = Engine(plan, cluster)
-        if cluster and not cluster.leads:  # The rest of the script is the first host's.
-            self._engine.runner.follow()
-            raise SystemExit(0)
 
     def generate(
         self,

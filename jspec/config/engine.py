@@ -70,8 +70,8 @@ class EngineConfig:
     node_rank: int = option(0, "this host's number; host 0 takes the requests", at_least(0))
     master_addr: str = option("127.0.0.1", "host 0's address")
     master_port: int = option(29501, "a free port on host 0", between(1, 65535))
-    distributed_executor_backend: Literal["mp", "uni", "external_launcher"] | None = option(
-        None, "external_launcher: JAX finds the hosts of a Slurm job, Kubernetes job or TPU pod"
+    distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] | None = option(
+        None, "ray, or external_launcher to have JAX find a Slurm or Kubernetes job or TPU pod"
     )
     kernels: Literal["auto", "pallas", "reference", "interpret"] = option(
         "auto", "GPU kernels, plain jnp, or the GPU kernels interpreted (slow, for debugging)"

@@ -31,8 +31,8 @@ _SHIPPED = {
 
 
 class Cluster:
-    def __init__(self) -> None:
-        self._channel = Channel()
+    def __init__(self, joined_here: bool) -> None:
+        self._channel, self._joined_here = Channel(), joined_here
         self.leads = self._channel.rank == 0
 
     def plan(self, config: EngineConfig) -> Plan:
@@ -68,6 +68,12 @@ class Cluster:
         if self.leads:
             self._channel.send(pickle.dumps(call, protocol=4))
 
+    def leave(self) -> None:
+        """All part at once. Otherwise JAX would take a host that had finished for a dead one."""
+        self.announce()
+        if self._joined_here:
+            jax.distributed.shutdown()
+
     def calls(self) -> Iterator[tuple[Any, ...]]:
         """What the first host announces, until that is nothing."""
         while call := _Unpickler(io.BytesIO(self._channel.receive(0))).load():
@@ -85,7 +91,7 @@ def join_cluster(config: EngineConfig) -> Cluster | None:
     """None if the engine runs in this process alone."""
     if config.num_devices == 1 and config.nnodes == 1:
         return None
-    if not jax.distributed.is_initialized():
+    if joining := not jax.distributed.is_initialized():
         if (where := _coordinator(config)) is None:
             return None
         if backends_are_initialized():
@@ -98,7 +104,7 @@ def join_cluster(config: EngineConfig) -> Cluster | None:
         )
         join(*where)
     asked = config.nnodes > 1 or config.num_devices > jax.local_device_count()
-    return Cluster() if asked and jax.process_count() > 1 else None
+    return Cluster(joining) if asked and jax.process_count() > 1 else None
 
 
 def _coordinator(config: EngineConfig) -> tuple[str | None, int | None, int | None] | None:

@@ -5,8 +5,9 @@ import contextlib
 import threading
 from collections.abc import Iterable
 
+from jspec.config import EngineConfig
 from jspec.decode.burst import MAX_ROUNDS
-from jspec.engine.cluster import Cluster
+from jspec.engine.cluster import Cluster, join_cluster
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.programs import use_disk_cache
 from jspec.engine.recorder import Recorder
@@ -14,7 +15,7 @@ from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.sequence import Sequence
 from jspec.errors import JspecError
-from jspec.plan import Plan
+from jspec.plan import Plan, make_plan
 from jspec.plan.load import free_weights, load_weights
 
 # How long a burst should take, in seconds. Nothing reaches the host while one runs.
@@ -93,7 +94,7 @@ class Engine:
                         scheduler.waiting.pop().abort()
                 free_weights(self.plan)
                 if self._cluster is not None:
-                    self._cluster.announce()
+                    self._cluster.leave()
 
     def _step(self) -> None:
         schedulers, runner = self.schedulers, self.runner
@@ -152,3 +153,14 @@ class Engine:
             for scheduler in self.schedulers:
                 while scheduler.running:
                     scheduler.preempt()
+
+
+def start_engine(config: EngineConfig) -> Engine | None:
+    """On any host but the first, this returns None once that one has closed its engine."""
+    cluster = join_cluster(config)
+    engine = Engine(cluster.plan(config) if cluster else make_plan(config), cluster)
+    if cluster is None or cluster.leads:
+        return engine
+    engine.runner.follow()
+    cluster.leave()
+    return None

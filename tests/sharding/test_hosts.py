@@ -2,17 +2,21 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import tiny
 
 pytestmark = pytest.mark.slow
 
+ROOT = str(Path(__file__).parents[2])
 PROMPT = tiny.prompt(40)
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
 SCRIPT = f"""
@@ -34,12 +38,28 @@ while True:
 """
 
 
+RAY_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @pytest.fixture
 def launch(checkpoint, tmp_path):
     """`launch(rank)` starts one host. Its stderr goes to the file `log`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     processes = []
 
     def start(rank, *extra, model=None):
@@ -49,7 +69,7 @@ def launch(checkpoint, tmp_path):
             "JAX_COORDINATOR_ADDRESS": address,
             "JAX_NUM_PROCESSES": "2",
             "JAX_PROCESS_ID": str(rank),
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": ROOT,
         }
         log = tmp_path / f"{rank}.log"
         with log.open("w") as errors:
@@ -98,3 +118,52 @@ def test_a_refusal_on_one_host_reaches_both(launch, tmp_path):
     first, second = launch(0), launch(1, model=tmp_path)
     assert (first.wait(120), second.wait(60)) == (1, 1)
     assert f"On host 1: {tmp_path} has no config.json" in first.log.read_text()
+
+
+@pytest.fixture
+def ray_cluster(tmp_path):
+    """Two nodes on loopback. Yields the environment in which to use them."""
+    pytest.importorskip("ray", reason="needs the ray extra")
+    # Without this file Ray asks cloud metadata addresses where it is, even with reporting off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    variables = os.environ | {
+        "HOME": str(tmp_path),
+        "RAY_TMPDIR": scratch.name,  # Short, since it holds sockets.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it finds its address by a public one.
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "8",
+        "PYTHONPATH": ROOT,
+    }
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        scratch,
+        subprocess.Popen([sys.executable, "-c", RAY_NODES], env=variables, **options) as nodes,
+    ):
+        address = next(line for line in nodes.stdout if line.startswith("127.0.0.1:")).strip()
+        yield variables | {"RAY_ADDRESS": address}, psutil.Process(nodes.pid)
+
+
+def test_one_script_on_a_ray_cluster(ray_cluster, checkpoint, tmp_path):
+    """It finishes cleanly. Run again, it ends with a message when its worker is killed."""
+    variables, nodes = ray_cluster
+    command = [sys.executable, "-c", SCRIPT, checkpoint(**SIZES), checkpoint(**SIZES, noise=0.05)]
+    expected, log = tiny.Oracle(checkpoint(**SIZES)).greedy(PROMPT, 12), tmp_path / "log"
+    for extra in ([], ["forever"]):
+        with log.open("w") as errors:
+            options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
+            script = subprocess.Popen([*command, *extra], env=variables, **options)
+        try:
+            assert next_result(script)[0] == expected
+            if extra:
+                ours = nodes.children(recursive=True)
+                [worker] = [p for p in ours if "_Worker.follow" in "".join(p.cmdline())]
+                worker.kill()
+            script.communicate(timeout=120)
+        finally:
+            script.kill()
+        assert bool(script.returncode) == bool(extra), log.read_text()
+    assert "one of them ended" in log.read_text() or "another task died" in log.read_text()

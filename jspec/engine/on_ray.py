@@ -1,0 +1,109 @@
+"""Starts the other hosts on an existing Ray cluster. The calling process is host 0."""
+
+import importlib.util
+import math
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jspec.config import EngineConfig
+from jspec.engine.engine import start_engine
+from jspec.errors import SetupError
+
+_START_SECONDS = 120
+_workers: list[Any] = []  # Ray ends an actor that nothing refers to.
+
+
+class _Worker:
+    def ready(self) -> None:
+        """Reaching this shows that the node can import jspec."""
+
+    def follow(self, config: EngineConfig) -> None:
+        start_engine(config)
+
+
+def spread_on_ray(config: EngineConfig) -> EngineConfig:
+    """Start the other hosts if Ray is wanted or needed. Returns the config for this one."""
+    asked = config.distributed_executor_backend == "ray"
+    if config.num_devices == 1 or config.nnodes > 1 or jax.distributed.is_initialized():
+        return config
+    if not asked and (config.distributed_executor_backend or not _cluster_is_configured()):
+        return config
+    ray = _connect()
+    here = ray.get_runtime_context().get_node_id()
+    [own] = [node for node in ray.nodes() if node["NodeID"] == here]
+    kind = next((kind for kind in ("GPU", "TPU") if own["Resources"].get(kind)), None)
+    simulated = jax.config.values["jax_num_cpu_devices"]
+    each = (
+        int(own["Resources"][kind]) if kind else simulated if simulated > 0 else config.num_devices
+    )
+    hosts = math.ceil(config.num_devices / each)
+    others = [
+        node["NodeID"]
+        for node in ray.nodes()
+        if node["Alive"]
+        and node["NodeID"] != here
+        and (not kind or node["Resources"].get(kind) == each)
+    ][: hosts - 1]
+    if hosts == 1:
+        return config
+    if len(others) + 1 < hosts or config.num_devices % each:
+        raise SetupError(
+            f"The mesh needs {config.num_devices} devices, in whole nodes of {each} like this one, "
+            f"and Ray has {len(others) + 1} of those. Add nodes, or change the parallel sizes."
+        )
+
+    address = own["NodeManagerAddress"]
+    with socket.create_server((address, 0)) as probe:
+        port = probe.getsockname()[1]
+    config = replace(config, nnodes=hosts, master_addr=address, master_port=port)
+    needs = {"num_gpus": each} if kind == "GPU" else {"resources": {kind: each} if kind else {}}
+    pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    actor = ray.remote(_Worker)
+    workers = [
+        actor.options(scheduling_strategy=pin(node, False), **needs).remote() for node in others
+    ]
+    try:
+        ray.get([worker.ready.remote() for worker in workers], timeout=_START_SECONDS)
+    except ray.exceptions.RayError as error:
+        raise SetupError(
+            f"Ray could not start jspec on the other nodes ({str(error)[-300:]}). Install it "
+            "there, and see that their devices are free."
+        ) from error
+    for rank, worker in enumerate(workers, 1):
+        worker.follow.remote(replace(config, node_rank=rank))
+    _workers.extend(workers)
+    return config
+
+
+def _cluster_is_configured() -> bool:
+    if "JAX_NUM_PROCESSES" in os.environ or importlib.util.find_spec("ray") is None:
+        return False
+    started = Path(
+        os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster"
+    )
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return connected or "RAY_ADDRESS" in os.environ or started.exists()
+
+
+def _connect() -> Any:
+    try:
+        import ray
+        import ray.util.scheduling_strategies
+
+        if not ray.is_initialized():
+            ray.init(address=os.environ.get("RAY_ADDRESS", "auto"))
+    except ImportError as error:
+        raise SetupError('Ray is not installed. Run `pip install ".[ray]"` in jspec.') from error
+    except ConnectionError as error:
+        raise SetupError(
+            f"Cannot reach a Ray cluster ({error}). Start one, or set "
+            'distributed_executor_backend="mp" to stay on this host.'
+        ) from error
+    return ray
