@@ -142,29 +142,39 @@ def test_four_real_layers_compile_with_their_kernels(
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
-def assert_as_planned(plan, compiled):
+def assert_as_planned(plan):
+    """For the burst with the most rows and features. It gathers logits, and nothing else."""
+    rows, features = (
+        plan.memory.layout.num_slots,
+        {"sampled": True, "adjusted": True, "logprobs": True},
+    )
+    compiled = compile_program(plan, burst, rows, **features)
     used = compiled.memory_analysis()
     reported = used.argument_size_in_bytes + used.temp_size_in_bytes
-    assert reported <= plan.memory.total * 1.001 <= reported * 1.1
-    gathered = re.findall(r"\[([\d,]+)\]\S*\)? all-gather(?:-start)?\(", compiled.as_text())
-    return [[int(size) for size in shape.split(",")] for shape in gathered]
+    assert reported <= plan.memory.total <= reported * 1.1
+    logits = rows * plan.target.vocab_size
+    assert set(gathered(compiled)) <= {logits, logits * (plan.settings.num_drafts + 1)}
+
+
+def gathered(compiled):
+    shapes = re.findall(r"\[([\d,]+)\]\S* all-gather(?:-start)?\(", compiled.as_text())
+    return [math.prod(map(int, shape.split(","))) for shape in shapes]
 
 
 def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each():
     models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
     options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}
     plan = plan_for("NVIDIA H100", *models, **options)
-    compiled = compile_program(plan, burst, 256)
-    [gathered] = assert_as_planned(plan, compiled)
-    assert math.prod(gathered) == 3 * 256 * 6 * 16  # Each device's best token.
+    assert_as_planned(plan)
+    compiled = compile_program(plan, burst, 1)
+    assert gathered(compiled) == [3 * 6 * 16]  # Each device's best token.
     assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 80 + 1
 
 
 def test_deepseek_r1_compiles_for_sixteen_h100s_with_its_head():
     model, sizes = "deepseek-ai--DeepSeek-R1", {"max_model_len": 65536, "max_num_seqs": 200}
     plan = plan_for("NVIDIA H100", model, model, spec_tokens=1, tensor_parallel_size=16, **sizes)
-    gathered = assert_as_planned(plan, compile_program(plan, burst, 200))
-    assert sorted(map(math.prod, gathered)) == [3 * 200 * 2 * 16, 200 * plan.target.vocab_size]
+    assert_as_planned(plan)
 
 
 def test_qwen3_next_compiles_for_five_small_gpus_with_its_head(tmp_path):
@@ -176,7 +186,7 @@ def test_qwen3_next_compiles_for_five_small_gpus_with_its_head(tmp_path):
     )
     options = {"pipeline_parallel_size": 5, "kv_cache_dtype": "fp8", "dtype": "float16"}
     plan = plan_for("NVIDIA L4", folder, folder, spec_tokens=7, **options)
-    assert not assert_as_planned(plan, compile_program(plan, burst, plan.memory.layout.num_slots))
+    assert_as_planned(plan)
 
 
 def test_opt_compiles_for_an_a100():

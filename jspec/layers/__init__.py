@@ -2,7 +2,8 @@
 
 They are constructed without values: each parameter starts as a shape, a dtype and axis names. A
 model can therefore be checked, measured and compiled before any weight is read. For that, a module
-whose activations per token are wider than any of its weights gives their size as `widest`.
+whose activations per token are wider than any of its weights gives their size as `widest`,
+scaled so that four copies cover all that is live at once.
 """
 
 from jspec.layers.attention import Attention

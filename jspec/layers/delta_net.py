@@ -74,7 +74,7 @@ class GatedDeltaNet(nnx.Module):
         )
         self.channels, self.taps = channels, taps
         self.activation, self.place = Activation(activation), place
-        self.widest = 3 * channels // place.split.ways()
+        self.widest = 2 * channels // place.split.ways()
 
     def init_cache(self, layout: CacheLayout) -> Recurrence:
         slots, ring = layout.num_slots, layout.rewind + self.taps - 1

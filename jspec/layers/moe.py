@@ -88,7 +88,7 @@ class MoE(nnx.Module):
         self.shared_expert, self.shared_expert_gate = shared, shared_gate
         split = experts.place.split
         replicas = split.ways("experts") // split.ways() if split.pooled else 1
-        self.widest = replicas * router.choices * experts.widest
+        self.widest = replicas * router.choices * experts.widest // 2
 
     @jax.named_scope("experts")
     def __call__(

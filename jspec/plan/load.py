@@ -3,6 +3,7 @@
 import functools
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from jspec.plan.weights import Weights
 from pallas_kernels import Packed, to_storage, unpack
 
 _ALIGNMENT = 64
+_READERS = 8
 _SPREAD = 0.02  # Of random weights.
 _CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
@@ -86,7 +88,10 @@ _unpack = jax.jit(unpack)
 
 
 def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Array:
-    """An array from one tensor, or from one for each expert, for each stage that has its own."""
+    """An array from one tensor, or from one for each expert, for each stage that has its own.
+
+    Only the slices that this host's devices hold are read.
+    """
     shape, length = like.sharding.shard_shape(like.shape), like.shape[0] // len(stages)
     # A view may have to be repacked, so devices that need the same one share it.
     view = functools.lru_cache(None if shape != like.shape else 0)(lambda tensor: tensor.view())
@@ -105,7 +110,18 @@ def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Ar
             shard[len(tensors[rows]) :] = 0  # A slot that this stage skips.
         return shard.view(like.dtype)
 
-    return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+    indices = like.sharding.addressable_devices_indices_map(like.shape)
+    distinct = {_corner(index): index for index in indices.values()}
+    with ThreadPoolExecutor(min(len(distinct), _READERS)) as pool:
+        shards = dict(zip(distinct, pool.map(read, distinct.values()), strict=True))
+    array = jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: shards[_corner(index)]
+    )
+    return array.block_until_ready()
+
+
+def _corner(index: Any) -> tuple[int, ...]:
+    return tuple(part.start or 0 for part in index)
 
 
 def _number_type(like: jax.ShapeDtypeStruct) -> np.dtype:

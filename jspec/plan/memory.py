@@ -128,10 +128,11 @@ class _Sizer:
     def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""
         round_tokens = slots * (self.num_drafts + 1)
-        activations = max(round_tokens, self.prefill_tokens) * self.widest * _ACTIVATION_COPIES
-        logits = round_tokens * self.target.vocab_size * _LOGIT_COPIES
+        per_token = self.widest * _ACTIVATION_COPIES + 2 * self.target.hidden_size
+        burst = round_tokens * (per_token + self.target.vocab_size * _LOGIT_COPIES)
         head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
-        return 4 * (activations + logits + max(head, self.largest))  # A batch widens one matrix.
+        widened = max(head, self.largest)  # A large batch widens one matrix at a time.
+        return 4 * (max(burst, self.prefill_tokens * per_token) + widened)
 
 
 def plan_memory(
