@@ -2,7 +2,8 @@
 
 They are constructed without values: each parameter starts as a shape, a dtype and axis names. A
 model can therefore be checked, measured and compiled before any weight is read. For that, a module
-whose activations per token are wider than any of its weights gives their size as `widest`.
+whose activations per token are wider than any of its weights gives their size as `widest`,
+scaled so that four copies cover all that is live at once.
 """
 
 from jspec.layers.attention import Attention
@@ -17,7 +18,7 @@ from jspec.layers.norm import LayerNorm, RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.router import GroupedRouter, Router
 from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
-from jspec.layers.weight import Placement, Weight
+from jspec.layers.weight import Indivisible, Placement, Weight
 
 __all__ = [
     "MLP",
@@ -32,6 +33,7 @@ __all__ = [
     "GatedMLP",
     "GroupedRouter",
     "Indexer",
+    "Indivisible",
     "LatentAttention",
     "LayerNorm",
     "Linear",

@@ -3,6 +3,7 @@
 import functools
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from jspec.plan.weights import Weights
 from pallas_kernels import Packed, to_storage, unpack
 
 _ALIGNMENT = 64
+_READERS = 8
 _SPREAD = 0.02  # Of random weights.
 _CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
@@ -58,12 +60,14 @@ def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
     return [(plan.target, plan.weights), *drafting]
 
 
-def _read(pieces: Pieces, like: Any) -> Array | Packed:
+def _read(stages: tuple[Pieces, ...], like: Any) -> Array | Packed:
     if not isinstance(like, Packed):
-        return _place([_as_floats(piece) for piece in pieces], like)
-    packed = [piece.parts for piece in pieces if isinstance(piece, Quantized)]
+        return _place([[_as_floats(piece) for piece in pieces] for pieces in stages], like)
+    packed = [[p.parts for p in pieces if isinstance(p, Quantized)] for pieces in stages]
     arrays: dict[str, Any] = {
-        name: _place([parts[name] for parts in packed], getattr(like, name)) for name in packed[0]
+        name: _place([[parts[name] for parts in stage] for stage in packed], part)
+        for name, part in vars(like).items()
+        if isinstance(part, jax.ShapeDtypeStruct)
     }
     return replace(like, **arrays)
 
@@ -83,19 +87,41 @@ def _as_floats(stored: Stored) -> Tensor:
 _unpack = jax.jit(unpack)
 
 
-def _place(tensors: Sequence[Tensor], like: jax.ShapeDtypeStruct) -> Array:
-    """An array from one tensor, or from one for each expert."""
+def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Array:
+    """An array from one tensor, or from one for each expert, for each stage that has its own.
+
+    Only the slices that this host's devices hold are read.
+    """
+    shape, length = like.sharding.shard_shape(like.shape), like.shape[0] // len(stages)
+    # A view may have to be repacked, so devices that need the same one share it.
+    view = functools.lru_cache(None if shape != like.shape else 0)(lambda tensor: tensor.view())
 
     def read(index: Any) -> np.ndarray:
-        shard = _aligned(like.sharding.shard_shape(like.shape), _number_type(like))
-        if len(tensors[0].shape) == like.ndim:
-            np.copyto(shard, tensors[0].view()[index], casting="unsafe")
+        stage, start = divmod(index[0].start or 0, length)
+        tensors, rows = stages[stage], slice(start, start + shape[0])
+        shard = _aligned(shape, _number_type(like))
+        if tensors and len(tensors[0].shape) == like.ndim:
+            values = view(tensors[0])[rows, *index[1:]]
+            np.copyto(shard[: len(values)], values, "unsafe")
+            shard[len(values) :] = 0  # The padding of a vocabulary.
         else:
-            for part, tensor in zip(shard, tensors[index[0]], strict=True):
-                np.copyto(part, tensor.view()[index[1:]], casting="unsafe")
+            for part, tensor in zip(shard, tensors[rows], strict=False):
+                np.copyto(part, view(tensor)[index[1:]], "unsafe")
+            shard[len(tensors[rows]) :] = 0  # A slot that this stage skips.
         return shard.view(like.dtype)
 
-    return jax.make_array_from_callback(like.shape, like.sharding, read).block_until_ready()
+    indices = like.sharding.addressable_devices_indices_map(like.shape)
+    distinct = {_corner(index): index for index in indices.values()}
+    with ThreadPoolExecutor(min(len(distinct), _READERS)) as pool:
+        shards = dict(zip(distinct, pool.map(read, distinct.values()), strict=True))
+    array = jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: shards[_corner(index)]
+    )
+    return array.block_until_ready()
+
+
+def _corner(index: Any) -> tuple[int, ...]:
+    return tuple(part.start or 0 for part in index)
 
 
 def _number_type(like: jax.ShapeDtypeStruct) -> np.dtype:
@@ -119,10 +145,10 @@ def _invent(name: str, like: Any) -> Array | Packed:
     """Random weights, which depend only on the parameter's name and shape."""
     seed = np.uint32(zlib.crc32(name.encode()))
 
-    def random(like: Any, mean: float = 0, spread: float = 0) -> Any:
+    def random(like: Any, mean: float = 0, spread: float = 0, draw: Any = _normal) -> Any:
         if like is None:
             return None
-        return jax.device_put(_normal(seed, mean, spread, like.shape, like.dtype), like.sharding)
+        return _sharded(draw, like.sharding)(seed, mean, spread, like.shape, like.dtype)
 
     if not isinstance(like, Packed):
         is_gain = like.ndim == 1 and name.endswith(".weight")
@@ -131,20 +157,19 @@ def _invent(name: str, like: Any) -> Array | Packed:
     scales = random(like.scales, scale)
     if like.kind == "mxfp4":
         scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
-    codes = jax.device_put(_bytes(seed, like.codes.shape, like.codes.dtype), like.codes.sharding)
-    return replace(
-        like, codes=codes, scales=scales, zeros=random(like.zeros), gains=random(like.gains, 1)
-    )
+    codes, zeros, gains = random(like.codes, draw=_bytes), random(like.zeros), random(like.gains, 1)
+    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(
-    seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: np.dtype
-) -> Array:
+@functools.cache
+def _sharded(draw: Any, sharding: Any) -> Any:
+    return jax.jit(draw, static_argnums=(3, 4), out_shardings=sharding)
+
+
+def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
     noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
     return to_storage(mean + spread * noise, dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _bytes(seed: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)

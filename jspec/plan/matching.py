@@ -52,7 +52,7 @@ def match_tensors(
 
     found, used, missing, misfits = {}, set(), [], []
     for parameter, weight in weights.items():
-        shape, axis = weight.get_value().shape, output_axis(weight)
+        shape, axis = weight.stored_shape, output_axis(weight)
         sources = module.sources(parameter, shape[axis])
         source = next((s for s in sources if bare(_names(s, 1)[0]) in names), sources[0])
         wanted = _names(source, shape[0])
@@ -121,7 +121,7 @@ def _misfit(stored: Stored, source: Source, shape: tuple[int, ...], axis: int) -
         odd = stored.kind.endswith("4") and (shape[-1] % 2 or stored.group_size % 2)
         return "has an odd number of four-bit inputs in a row or a group" if odd else None
     if stored.dtype.itemsize < 2 or not jnp.issubdtype(stored.dtype, jnp.floating):
-        return f"is {stored.dtype}, not a 16- or 32-bit float, and has no scales"
+        return f"is {stored.dtype}, yet config.json has no quantization_config for it"
     return None
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from flax import nnx
@@ -15,7 +16,7 @@ from jspec.layers import CacheLayout, Weight
 from jspec.models import Model
 from jspec.plan.drafter import DrafterPlan
 from jspec.plan.hardware import Hardware
-from pallas_kernels import is_addressable
+from pallas_kernels import Packed, is_addressable
 
 # Host memory is shared with everything else, so on a CPU the pages stay under this unless
 # `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
@@ -47,7 +48,16 @@ class Memory:
 
 
 def size_of(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """Bytes on each device."""
+    return sum(math.prod(_own_shape(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _own_shape(array: Any) -> tuple[int, ...]:
+    if isinstance(array, Packed):
+        *leading, size = _own_shape(array.codes)
+        return (*leading, size * array.codes_per_byte)
+    sharding = getattr(array, "sharding", None)
+    return sharding.shard_shape(array.shape) if sharding else array.shape
 
 
 def window_pages(window: int, num_drafts: int, page_size: int) -> int:
@@ -87,7 +97,7 @@ class _Sizer:
         return math.ceil(tokens / self.page_size)
 
     def layout(self, pages: int, slots: int) -> CacheLayout:
-        passing = self.pages_for(min(self.prefill_tokens, slots * self.length))
+        passing = self.pages_for(self.prefill_tokens)
         windows = slots * self.window_pages + passing if self.window else 0
         return CacheLayout(pages, self.page_size, slots, windows, self.num_drafts)
 
@@ -106,17 +116,23 @@ class _Sizer:
             "target cache": size_of(target_cache),
             "drafter cache": size_of(drafter_state),
             "token history": slots * length * 4,
-            "temporaries": self._temporaries(slots * (self.num_drafts + 1)),
+            "temporaries": self._temporaries(slots),
         }
         sizes = length, self.prefill_tokens, self.page_bytes, self.slot_bytes
         return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget)
 
-    def _temporaries(self, round_tokens: int) -> int:
+    def cost_of(self, slots: int) -> int:
+        """All the memory that depends on the number of slots."""
+        return slots * (self.slot_bytes + 4 * self.length) + self._temporaries(slots)
+
+    def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""
-        activations = max(round_tokens, self.prefill_tokens) * self.widest * _ACTIVATION_COPIES
-        logits = round_tokens * self.target.vocab_size * _LOGIT_COPIES
+        round_tokens = slots * (self.num_drafts + 1)
+        per_token = self.widest * _ACTIVATION_COPIES + 2 * self.target.hidden_size
+        burst = round_tokens * (per_token + self.target.vocab_size * _LOGIT_COPIES)
         head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
-        return 4 * (activations + logits + max(head, self.largest))  # A batch widens one matrix.
+        widened = max(head, self.largest)  # A large batch widens one matrix at a time.
+        return 4 * (max(burst, self.prefill_tokens * per_token) + widened)
 
 
 def plan_memory(
@@ -140,7 +156,7 @@ def plan_memory(
 
     planned = sizer.memory(pages, slots)
     if planned.total > planned.budget:
-        raise SetupError(_out_of_memory(planned, config, hardware, fitting * page_size))
+        raise SetupError(_out_of_memory(sizer, planned, config, hardware, fitting * page_size))
     capacity = pages * page_size
     if capacity >= length:
         return planned
@@ -159,14 +175,20 @@ def plan_memory(
 
 def _default_slots(sizer: _Sizer, reserved_pages: int) -> int:
     """Per-sequence state takes no more than half of the room, if pages need the rest."""
-    slots = 32 if sizer.on_cpu else 256
+    most = 32 if sizer.on_cpu else 256
     if not sizer.slot_bytes:
-        return slots
-    full = sizer.memory(1, slots)
-    room = full.budget - full.total + slots * sizer.slot_bytes
-    share = min(room - reserved_pages * sizer.page_bytes, room // 2 if sizer.page_bytes else room)
-    share = min(share, _CPU_CACHE) if sizer.on_cpu else share
-    return min(max(share // sizer.slot_bytes, 1), slots)
+        return most
+    one = sizer.memory(1, 1)
+    free = one.budget - one.total + sizer.cost_of(1)
+
+    def fits(slots: int) -> bool:
+        room = free - sizer.cost_of(slots) + slots * sizer.slot_bytes
+        share = min(
+            room - reserved_pages * sizer.page_bytes, room // 2 if sizer.page_bytes else room
+        )
+        return slots * sizer.slot_bytes <= (min(share, _CPU_CACHE) if sizer.on_cpu else share)
+
+    return max(filter(fits, range(1, most + 1)), default=1)
 
 
 def _context(config: EngineConfig, target: Model) -> int:
@@ -182,12 +204,16 @@ def _context(config: EngineConfig, target: Model) -> int:
 def _extremes(modules: PyTree) -> tuple[int, int]:
     """The size of the widest activation of one token, and of the largest matrix in a layer."""
     nodes = [node for _, node in nnx.iter_graph(modules)]
-    shapes = [n.get_value().shape for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes]
+    shapes = [
+        _own_shape(n.get_value()) for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes
+    ]
     widths = [getattr(node, "widest", 0) for node in nodes if isinstance(node, nnx.Module)]
     return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
 
 
-def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tokens: int) -> str:
+def _out_of_memory(
+    sizer: _Sizer, memory: Memory, config: EngineConfig, hardware: Hardware, tokens: int
+) -> str:
     remedies, excess, slots = [], memory.total - memory.budget, memory.layout.num_slots
     if hardware.held > hardware.budget // 100:
         remedies.append(
@@ -197,18 +223,21 @@ def _out_of_memory(memory: Memory, config: EngineConfig, hardware: Hardware, tok
         remedies.append(f"lower num_gpu_blocks_override to {tokens // config.block_size}")
     elif tokens >= 2:
         remedies.append(f"lower max_model_len to {tokens}")
-    if memory.slot_bytes * (slots - 1) > excess:
-        remedies.append(f"lower max_num_seqs to {slots - math.ceil(excess / memory.slot_bytes)}")
+    if fewer := [n for n in range(1, slots) if sizer.cost_of(slots) - sizer.cost_of(n) >= excess]:
+        remedies.append(f"lower max_num_seqs to {fewer[-1]}")
     elif memory.parts["temporaries"] > excess:
         remedies.append("lower max_num_seqs and max_num_batched_tokens")
     if config.kv_cache_dtype == "auto" and memory.page_bytes * memory.layout.num_pages > 2 * excess:
         remedies.append('set kv_cache_dtype="fp8"')
     if memory.parts["drafter weights"]:
         remedies.append("use a smaller drafter or method 'ngram'")
+    if hardware.platform != "cpu":
+        remedies.append("use more devices (tensor_parallel_size or pipeline_parallel_size)")
     if config.gpu_memory_utilization < 0.95:
         remedies.append("raise gpu_memory_utilization")
+    device = f"{'each' if config.num_devices > 1 else 'the'} {hardware.device.device_kind}"
     remedies.append(f"{'or ' * bool(remedies)}use a smaller or quantised model")
     return (
-        f"This does not fit in the memory of the {hardware.device.device_kind}:\n{memory.table()}\n"
+        f"This does not fit in the memory of {device}:\n{memory.table()}\n"
         f"To make it fit, {'; '.join(remedies)}."
     )

@@ -1,6 +1,5 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -14,13 +13,13 @@ from jspec.layers import Placement
 from jspec.models import Model
 from jspec.plan.drafter import DrafterPlan, Target, check_taps, plan_drafter
 from jspec.plan.hardware import Hardware
-from jspec.plan.matching import parameters
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
+from jspec.plan.stages import spread_over_stages
 from jspec.plan.text import Text, plan_text
 from jspec.plan.weights import Weights, plan_weights
-from sharding import make_mesh
+from sharding import Split, make_mesh
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,16 @@ class Plan:
 
     def __str__(self) -> str:
         memory, layout, settings = self.memory, self.memory.layout, self.settings
-        count = sum(math.prod(w.get_value().shape) for w in parameters(self.target).values())
+        count, config, pipeline = self.weights.count, self.config, self.target.pipeline
+        mesh = [
+            self.hardware.device.device_kind,
+            self.place.dtype.name,
+            config.tensor_parallel_size > 1 and f"layers split {config.tensor_parallel_size} ways",
+            config.data_parallel_size > 1 and f"{config.data_parallel_size} replicas",
+            config.enable_expert_parallel and "whole experts",
+            pipeline
+            and f"{config.pipeline_parallel_size} stages of {len(pipeline.schedule)} slots",
+        ]
         target = [type(self.target).__name__, f"{count:,} parameters", self.weights.quantization]
         drafter = [
             self.drafting.description,
@@ -48,17 +56,17 @@ class Plan:
             f"{layout.num_pages:,} pages of {layout.page_size} tokens",
             self.place.cache_dtype is not None and "in fp8",
             f"{memory.page_bytes // layout.page_size:,} bytes per token",
-            memory.slot_bytes and f"{format_bytes(memory.slot_bytes)} per sequence",
+            memory.slot_bytes >= 2**17 and f"{format_bytes(memory.slot_bytes)} per sequence",
         ]
         dummy = self.weights.checkpoint is None and "random weights"
         lines = {
             "target": f"{self.config.model} ({_listing([*target, dummy])})",
             "drafter": _listing(drafter),
-            "device": f"{self.hardware.device.device_kind}, {self.place.dtype}",
+            "device": _listing(mesh),
             "kernels": settings.kernels,
             "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
             "cache": _listing(cache),
-            "memory": "",
+            "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
         }
         head = "\n".join(f"{name:<9}{line}".rstrip() for name, line in lines.items())
         return f"{head}\n{memory.table()}"
@@ -70,14 +78,24 @@ def _listing(items: Iterable[object]) -> str:
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     """Check a set-up. Raises one `SetupError` with every problem that could be found."""
-    hardware = hardware or Hardware.find(config.gpu_memory_utilization)
+    hardware = hardware or Hardware.find(config.gpu_memory_utilization, config.num_devices)
     speculative = config.speculative_config
     num_drafts = speculative.num_speculative_tokens if speculative else 0
     problems = Problems()
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
     cache_dtype = None if config.kv_cache_dtype == "auto" else jnp.dtype(jnp.float8_e4m3fn)
-    place = Placement(make_mesh([hardware.device]), jnp.dtype("float32"), cache_dtype=cache_dtype)
+    split = Split.over(
+        make_mesh(
+            None,
+            config.pipeline_parallel_size,
+            config.tensor_parallel_size,
+            config.data_parallel_size,
+        )
+    )
+    with problems.collect():
+        split = hardware.choose_split(config)
+    place = Placement(split, hardware.platform, jnp.dtype("float32"), cache_dtype=cache_dtype)
     target = text = drafting = None
     with problems.collect():
         place = replace(place, kernels=hardware.choose_kernels(config))
@@ -95,6 +113,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         weights = plan_weights(
             target.model, repository, config.load_format, config.quantization, place
         )
+        if config.pipeline_parallel_size > 1:
+            weights = spread_over_stages(target.model, weights, config.pipeline_parallel_size)
     with problems.collect():
         drafting = plan_drafter(config, place, target)
     if target is not None and drafting is not None:
