@@ -95,7 +95,7 @@ class Jspec(Contender):
         parts, stats = self._plan.memory.parts, self._plan.hardware.device.memory_stats()
         return {
             "weights": parts["target weights"] + parts["drafter weights"],
-            "cache": parts["target cache"] + parts["drafter cache"],
+            "cache": parts["target cache"] + parts.get("target state", 0) + parts["drafter cache"],
             "peak": stats["peak_bytes_in_use"] if stats else _peak_resident(),
         }
 

@@ -110,10 +110,13 @@ class _Sizer:
     def memory(self, pages: int, slots: int, length: int | None = None) -> Memory:
         target_cache, drafter_state = self.caches(pages, slots)
         length = length or self.length
+        paged = pages * (size_of(self.caches(2, 1)[0]) - size_of(self.caches(1, 1)[0]))
+        fixed = size_of(target_cache) - paged  # Recurrent state and windows.
         parts = {
             "target weights": self.weights[0],
             "drafter weights": self.weights[1],
-            "target cache": size_of(target_cache),
+            "target cache": paged,
+            **({"target state": fixed} if fixed else {}),
             "drafter cache": size_of(drafter_state),
             "token history": slots * length * 4,
             "temporaries": self._temporaries(slots),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from jspec import Drafter, Proposal
+from jspec.__main__ import main
 from jspec.config import EngineConfig
 from jspec.models import _pipeline
 from jspec.plan import make_plan
@@ -133,9 +134,10 @@ def test_forty_eight_hybrid_layers_over_five_stages_with_their_head(make_llm, wi
 @pytest.mark.slow
 @pytest.mark.parametrize(("format_", "options"), [("awq", mesh(4)), ("modelopt-nvfp4", mesh(2, 2))])
 def test_groups_that_the_mesh_would_cut(make_llm, checkpoint, tmp_path, format_, options):
-    """An expert's 16 inputs are one group."""
-    twin = quantize_checkpoint(checkpoint("qwen3_moe"), tmp_path, format_)
-    llm = make_llm(model=tmp_path, dtype="float32", kernels="interpret", **options)
+    """An expert's 16 inputs are one group. The checkpoint goes through Orbax on the way."""
+    twin = quantize_checkpoint(checkpoint("qwen3_moe"), tmp_path / "source", format_)
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "orbax")]) == 0
+    llm = make_llm(model=tmp_path / "orbax", dtype="float32", kernels="interpret", **options)
     expected = tiny.Oracle(twin).greedy(PROMPTS[2], 12)
     assert tiny.run_one(llm, PROMPTS[2], tiny.params(12)).token_ids == expected
     assert llm._plan.target.layers[-1].mlp.experts.down_proj.weight.get_value().group_size < 16
