@@ -113,7 +113,8 @@ class _Reader:
 
     def _tensor(self, key: str, entry: dict[str, Any]) -> Tensor:
         shape, dtype = _shape(entry), np.dtype(str(entry["dtype"]))
-        return Tensor(shape, dtype, functools.partial(self._read, key, shape, dtype))
+        read = functools.partial(self._read, key, shape, dtype)
+        return Tensor(shape, dtype, read, read)
 
     @functools.cached_property
     def _store(self) -> Any:
@@ -127,13 +128,15 @@ class _Reader:
         }
         return ts.KvStore.open(spec).result()
 
-    def _read(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def _read(
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype, index: Any = ...
+    ) -> np.ndarray:
         import tensorstore as ts
 
         spec = {"driver": "zarr3", "fill_missing_data_reads": False}
         try:
             array = ts.open(spec, kvstore=self._store / f"{key}/", shape=shape, dtype=dtype)
-            return np.asarray(array.result().read().result())
+            return np.asarray(array.result()[index].read().result())
         except ValueError as error:
             raise CheckpointError(
                 f"Cannot read {key} from {self._folder}: its data is missing or damaged "

@@ -13,6 +13,8 @@ class Tensor:
     dtype: np.dtype
     view: Callable[[], np.ndarray]
     """Maps the array into memory. Only the slices that are then touched are read from disk."""
+    read_slice: Callable[[tuple[slice, ...]], np.ndarray] | None = None
+    """For an array that cannot be mapped, and whose `view` therefore reads it all."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Answer prompts. A single answer streams. Text goes to stdout; progress and speed go to stderr."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.outputs import RequestOutput
 from jspec.plan import Plan, make_plan
+from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from jspec.plan.hf import keep_torch_out
 from jspec.sampling_params import SamplingParams
@@ -68,12 +70,13 @@ def _generate(flags: dict[str, Any]) -> int:
 
 def _plan_for(description: str, keywords: dict[str, Any]) -> Plan:
     """Unless told otherwise, with every device in use and no weight file looked at."""
-    config = EngineConfig.from_keywords({"load_format": "dummy"} | keywords)
-    hardware = Hardware.named(description, config.gpu_memory_utilization)
-    if "tensor_parallel_size" not in keywords:
-        ways = max(hardware.count // config.num_devices, 1)
-        config = dataclasses.replace(config, tensor_parallel_size=ways)
-    return make_plan(config, hardware)
+    others = [keywords.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data")]
+    shared = math.prod(size for size in others if isinstance(size, int) and size > 0)
+    ways = max(read_hardware(description)[0] // shared, 1)
+    config = EngineConfig.from_keywords(
+        {"load_format": "dummy", "tensor_parallel_size": ways} | keywords
+    )
+    return make_plan(config, Hardware.named(description, config.gpu_memory_utilization))
 
 
 def _read_stdin() -> str:

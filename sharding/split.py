@@ -84,8 +84,9 @@ class Split:
         return lax.psum_scatter(x, self.pooled, tiled=True) if self.pooled else x
 
     def anywhere(self, flag: Array) -> Array:
-        """For a branch that holds a `pool`: all replicas take it, or none."""
-        return lax.psum(flag.astype(int), self.pooled) > 0 if self.pooled else flag
+        """For a branch that all devices must take, or none: one that pools, or passes a stage."""
+        coupled = self.pooled or min(self.mesh.shape[STAGE], self.mesh.shape[DATA]) > 1
+        return lax.psum(flag.astype(int), DATA) > 0 if coupled else flag
 
     def _take(self, ways: int) -> tuple[str, ...]:
         taken = []

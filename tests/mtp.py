@@ -18,7 +18,7 @@ def add_head(folder, model_type, **options):
     """Its layer is taken from a deeper model."""
     config = json.loads((folder / "config.json").read_text())
     depth, hidden, qwen = config["num_hidden_layers"], config["hidden_size"], "qwen" in model_type
-    options = tiny.DEFAULTS[model_type] | options | {"num_hidden_layers": depth + 1, "noise": 1.0}
+    options = tiny.DEFAULTS[model_type] | options | {"num_hidden_layers": depth + 1}
     options |= {key: [*options[key], kind] for key, kind in _LAST.items() if key in options}
     tiny.build(model_type, **options).save_pretrained(folder / "deeper")
     layer = {

@@ -69,7 +69,7 @@ def test_dry_run_prints_the_plan_and_loads_nothing(flags, capsys, monkeypatch):
         (["--top-p", "high"], "top_p is 'high'"),
         (["--logit-bias", "{"], "--logit-bias"),
         (["-sc", '{"num_speculative_tokeens": 1}'], "Did you mean 'num_speculative_tokens'"),
-        (["-tp", "8"], "tensor_parallel_size=8"),
+        (["-tp", "8"], "Use a tensor parallel size of: 1, 2, 4"),
         (["--model", "./nowhere"], "no folder ./nowhere"),
     ],
 )

@@ -56,7 +56,7 @@ class Cluster:
         """What fails on one host is raised on all of them, so that none is left waiting."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             self._channel.exchange(str(error) or repr(error))
             raise
         if failures := [
@@ -94,17 +94,21 @@ def join_cluster(config: EngineConfig) -> Cluster | None:
     if joining := not jax.distributed.is_initialized():
         if (where := _coordinator(config)) is None:
             return None
-        if backends_are_initialized():
-            raise SetupError(
-                "JAX has started on this host alone, so it cannot join the others. Create the LLM "
-                "before any other use of JAX."
-            )
+        check_jax_has_not_started()
         claim_memory(
             config.gpu_memory_utilization, config.num_devices // (where[1] or config.num_devices)
         )
         join(*where)
     asked = config.nnodes > 1 or config.num_devices > jax.local_device_count()
     return Cluster(joining) if asked and jax.process_count() > 1 else None
+
+
+def check_jax_has_not_started() -> None:
+    if backends_are_initialized():
+        raise SetupError(
+            "JAX has started on this host alone, so it cannot join the others. Create the LLM "
+            "before any other use of JAX."
+        )
 
 
 def _coordinator(config: EngineConfig) -> tuple[str | None, int | None, int | None] | None:

@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import os
 import threading
+import traceback
 from collections.abc import Iterable
 
 from jspec.config import EngineConfig
@@ -39,7 +41,8 @@ class Engine:
         self._closed = False
         self.results_lock = threading.Lock()
         """Held while tokens are added to sequences, so that other threads can read them whole."""
-        use_disk_cache()
+        if cluster is None:  # Only host 0 would write it, and then compile out of step.
+            use_disk_cache()
         try:
             with cluster.together() if cluster else contextlib.nullcontext():
                 load_weights(plan)
@@ -158,9 +161,20 @@ class Engine:
 def start_engine(config: EngineConfig) -> Engine | None:
     """On any host but the first, this returns None once that one has closed its engine."""
     cluster = join_cluster(config)
-    engine = Engine(cluster.plan(config) if cluster else make_plan(config), cluster)
-    if cluster is None or cluster.leads:
+    if cluster is None:
+        return Engine(make_plan(config))
+    try:
+        engine = Engine(cluster.plan(config), cluster)
+    except BaseException:
+        cluster.leave()
+        raise
+    if cluster.leads:
         return engine
-    engine.runner.follow()
+    try:
+        engine.runner.follow()
+    except BaseException:
+        # An orderly exit would wait for the other hosts, which are waiting for this one.
+        traceback.print_exc()
+        os._exit(1)
     cluster.leave()
     return None

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jspec.config import EngineConfig
+from jspec.engine.cluster import check_jax_has_not_started
 from jspec.engine.engine import start_engine
 from jspec.errors import SetupError
 
@@ -25,7 +26,10 @@ class _Worker:
         """Reaching this shows that the node can import jspec."""
 
     def follow(self, config: EngineConfig) -> None:
-        start_engine(config)
+        try:
+            start_engine(config)
+        finally:
+            sys.modules["ray"].actor.exit_actor()  # Which gives the node's devices back.
 
 
 def spread_on_ray(config: EngineConfig) -> EngineConfig:
@@ -33,13 +37,13 @@ def spread_on_ray(config: EngineConfig) -> EngineConfig:
     asked = config.distributed_executor_backend == "ray"
     if config.num_devices == 1 or config.nnodes > 1 or jax.distributed.is_initialized():
         return config
-    if not asked and (config.distributed_executor_backend or not _cluster_is_configured()):
+    simulated = jax.config.values["jax_num_cpu_devices"]
+    if not asked and (config.distributed_executor_backend or not _needs_ray(config, simulated)):
         return config
     ray = _connect()
     here = ray.get_runtime_context().get_node_id()
     [own] = [node for node in ray.nodes() if node["NodeID"] == here]
     kind = next((kind for kind in ("GPU", "TPU") if own["Resources"].get(kind)), None)
-    simulated = jax.config.values["jax_num_cpu_devices"]
     each = (
         int(own["Resources"][kind]) if kind else simulated if simulated > 0 else config.num_devices
     )
@@ -59,6 +63,7 @@ def spread_on_ray(config: EngineConfig) -> EngineConfig:
             f"and Ray has {len(others) + 1} of those. Add nodes, or change the parallel sizes."
         )
 
+    check_jax_has_not_started()
     address = own["NodeManagerAddress"]
     with socket.create_server((address, 0)) as probe:
         port = probe.getsockname()[1]
@@ -82,7 +87,11 @@ def spread_on_ray(config: EngineConfig) -> EngineConfig:
     return config
 
 
-def _cluster_is_configured() -> bool:
+def _needs_ray(config: EngineConfig, simulated: int) -> bool:
+    """Whether this host is too small, and a cluster is configured. JAX must not be started."""
+    local = len([*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("accel[0-9]*")])
+    if not 0 < (local or simulated) < config.num_devices:
+        return False
     if "JAX_NUM_PROCESSES" in os.environ or importlib.util.find_spec("ray") is None:
         return False
     started = Path(

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
@@ -48,6 +49,8 @@ class Programs:
         # Flattened once: walking hundreds of modules would cost more than launching a burst.
         self.weights, self._structure = jax.tree.flatten((target, drafter))
         self._place = place
+        if place.split.mesh.size > 1:
+            self.weights = [_on_mesh(weight, place.split.sharding()) for weight in self.weights]
 
     def lower(
         self, function: Callable[..., Any], state: State | None, *inputs: PyTree, **static: Any
@@ -57,16 +60,18 @@ class Programs:
         assert isinstance(mesh, Mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
             options = tuple(compiler_options(self._place.platform).items())
-            specs = tuple(_spec(weight, mesh) for weight in self.weights)
+            specs = tuple(w.sharding.spec for w in self.weights) if mesh.size > 1 else ()
             return _jit(function, mesh, options).lower(
                 (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
             )
 
 
-def _spec(weight: Any, mesh: Mesh) -> P:
+def _on_mesh(weight: Any, everywhere: NamedSharding) -> Any:
     """The arrays of a user's drafter know nothing of the mesh. Every device gets a copy."""
-    sharding = getattr(weight, "sharding", None)
-    return sharding.spec if isinstance(sharding, NamedSharding) and sharding.mesh == mesh else P()
+    if getattr(getattr(weight, "sharding", None), "mesh", None) == everywhere.mesh:
+        return weight
+    values = np.asarray(weight)
+    return jax.make_array_from_callback(values.shape, everywhere, lambda _: values)
 
 
 @functools.cache

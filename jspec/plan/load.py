@@ -93,29 +93,33 @@ def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Ar
     Only the slices that this host's devices hold are read.
     """
     shape, length = like.sharding.shard_shape(like.shape), like.shape[0] // len(stages)
-    # A view may have to be repacked, so devices that need the same one share it.
-    view = functools.lru_cache(None if shape != like.shape else 0)(lambda tensor: tensor.view())
-
-    def read(index: Any) -> np.ndarray:
-        stage, start = divmod(index[0].start or 0, length)
-        tensors, rows = stages[stage], slice(start, start + shape[0])
-        shard = _aligned(shape, _number_type(like))
+    indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+    shards: dict[tuple[int, ...], np.ndarray] = {}
+    copies: dict[int, tuple[Tensor, list[Any]]] = {}  # For each tensor: into where, from where.
+    for corner, index in {_corner(index): index for index in indices}.items():
+        shard = shards[corner] = _aligned(shape, _number_type(like))
+        stage, start = divmod(corner[0], length)
+        tensors = stages[stage]
         if tensors and len(tensors[0].shape) == like.ndim:
-            values = view(tensors[0])[rows, *index[1:]]
-            np.copyto(shard[: len(values)], values, "unsafe")
-            shard[len(values) :] = 0  # The padding of a vocabulary.
+            first, end = (min(row, tensors[0].shape[0]) for row in (start, start + shape[0]))
+            filled = end - first
+            parts = [(tensors[0], shard[:filled], (slice(first, end), *index[1:]))]
         else:
-            for part, tensor in zip(shard, tensors[rows], strict=False):
-                np.copyto(part, view(tensor)[index[1:]], "unsafe")
-            shard[len(tensors[rows]) :] = 0  # A slot that this stage skips.
-        return shard.view(like.dtype)
+            parts = [(t, shard[i], index[1:]) for i, t in enumerate(tensors[start:][: shape[0]])]
+            filled = len(parts)
+        shard[filled:] = 0  # The padding of a vocabulary, or a slot that this stage skips.
+        for tensor, *copy in parts:
+            copies.setdefault(id(tensor), (tensor, []))[1].append(copy)
 
-    indices = like.sharding.addressable_devices_indices_map(like.shape)
-    distinct = {_corner(index): index for index in indices.values()}
-    with ThreadPoolExecutor(min(len(distinct), _READERS)) as pool:
-        shards = dict(zip(distinct, pool.map(read, distinct.values()), strict=True))
+    def fill(tensor: Tensor, targets: list[Any]) -> None:
+        read = tensor.read_slice or tensor.view().__getitem__  # Viewed once: it may be repacked.
+        for target, index in targets:
+            np.copyto(target, read(index), "unsafe")
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(lambda job: fill(*job), copies.values()))
     array = jax.make_array_from_callback(
-        like.shape, like.sharding, lambda index: shards[_corner(index)]
+        like.shape, like.sharding, lambda index: shards[_corner(index)].view(like.dtype)
     )
     return array.block_until_ready()
 

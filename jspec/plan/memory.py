@@ -79,7 +79,9 @@ class _Sizer:
         self.on_cpu, self.budget = hardware.platform == "cpu", hardware.budget
         self.target, self.drafter, self.num_drafts = target, drafting.drafter, num_drafts
         self.page_size, self.length = config.block_size, _context(config, target)
-        self.prefill_tokens = config.max_num_batched_tokens or (512 if self.on_cpu else 8192)
+        pooled = config.data_parallel_size if target.split.pooled else 1
+        usual = max((512 if self.on_cpu else 8192) // pooled, 32)
+        self.prefill_tokens = config.max_num_batched_tokens or usual
         self.weights = size_of(target), size_of(self.drafter)
         self.widest, self.largest = _extremes([target.layers, self.drafter])
 

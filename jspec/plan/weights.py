@@ -134,7 +134,13 @@ def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> P
     own = like.sharding.shard_shape(like.shape)[-1]
     if own < like.shape[-1] and own % first.group_size:
         if own % 2 and first.kind.endswith("4"):
-            raise Indivisible(f"{own} four-bit inputs on each device do not fill whole bytes.")
+            sizes = (
+                str(n) for n in range(1, like.shape[-1] // own) if like.shape[-1] % (2 * n) == 0
+            )
+            raise Indivisible(
+                f"{own} four-bit inputs on each device do not fill whole bytes. They would at a "
+                f"tensor parallel size of: {', '.join(sizes)}."
+            )
         pieces = [regroup(piece, math.gcd(own, first.group_size)) for piece in pieces]
 
     by_row = like.sharding.update(spec=PartitionSpec(*like.sharding.spec[:-1], None))

@@ -98,7 +98,7 @@ def test_cancelling_while_the_burst_is_in_flight(speculative, solo, short_bursts
 
     def cancel_during(self, sequences, rounds):
         dropped.close()
-        held.extend(sequence.pages != [] for sequence in sequences if sequence.finished)
+        held.extend(sequence.pages != [] for sequence in sequences[0] if sequence.finished)
         return burst(self, sequences, rounds)
 
     monkeypatch.setattr(runner.Runner, "burst", cancel_during)

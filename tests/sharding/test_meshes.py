@@ -90,8 +90,10 @@ def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, d
         assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
 
 
-def test_replicas_share_out_the_requests(make_llm, sibling, oracle):
-    llm = make_llm(sibling, max_num_seqs=1, **mesh(replicas=2))
+@pytest.mark.parametrize("stages", [2, tiny.slow(1)])
+def test_replicas_share_out_the_requests(make_llm, sibling, oracle, stages):
+    """One of them ends long before the other, and must not leave it waiting."""
+    llm = make_llm(sibling, max_num_seqs=1, **mesh(stages=stages, replicas=2))
     requests = [tiny.params(count, prompt_logprobs=0) for count in (5, 20, 9)]
     stream = llm.stream([{"prompt_token_ids": prompt} for prompt in PROMPTS], requests)
     results = [next(stream)]
@@ -104,7 +106,8 @@ def test_replicas_share_out_the_requests(make_llm, sibling, oracle):
 
 
 def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm, oracle):
-    llm = make_llm(Scripted(PROMPTS[2] + oracle.greedy(PROMPTS[2], 9), (3, 0)), **mesh(2))
+    drafter = Scripted(PROMPTS[2] + oracle.greedy(PROMPTS[2], 9), (3, 0))
+    llm = make_llm(jax.device_put(drafter, jax.devices()[0]), **mesh(2))
     output = tiny.run_one(llm, PROMPTS[2], tiny.params(9))
     assert output.token_ids == oracle.greedy(PROMPTS[2], 9)
     assert 0 < output.speculation.accepted < output.speculation.drafted

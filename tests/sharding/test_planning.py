@@ -1,5 +1,7 @@
 """Plans for meshes that are not there."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -51,6 +53,17 @@ def test_sixteen_gpus_share_eight_key_heads(capsys):
 def test_refusals(capsys, hardware, flags, message):
     assert dry_run("meta-llama--Llama-3.1-70B-Instruct", hardware, *flags) == 2
     assert message in capsys.readouterr().err
+
+
+def test_replicas_divide_a_latent_cache_that_tensor_parallelism_cannot(capsys):
+    def tokens(replicas, *flags):
+        flags = "-dp", str(replicas), "--max-model-len", "8192", *flags
+        assert dry_run("deepseek-ai--DeepSeek-R1", "16xH200", *flags) == 0
+        return replicas * int(
+            re.search(r"([\d,]+) pages", capsys.readouterr().out)[1].replace(",", "")
+        )
+
+    assert tokens(16, "--enable-expert-parallel") > 8 * tokens(1)
 
 
 def test_a_drafter_is_divided_as_far_as_it_allows(checkpoint):
