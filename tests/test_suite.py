@@ -8,10 +8,11 @@ import functools
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 from scipy.special import log_softmax
 
 from tests import mtp, tiny
-from tests.scripted import Scripted
+from tests.scripted import Constant, Scripted
 
 OPTIONS = {"max_num_batched_tokens": 64, "block_size": 4, "num_gpu_blocks_override": 31}
 PROMPTS = [tiny.prompt(13) * 5 + [7] * 5, [5], tiny.prompt(9) * 3]
@@ -69,3 +70,18 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, 
     assert scheduler.preemptions > 0
     assert bool(scheduler.window) == (model_type in ("mistral", "gemma3_text", "gpt_oss"))
     tiny.assert_idle(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_next", "glm_moe_dsa", "gpt_oss"])
+def test_nan_at_a_rejected_position_reaches_no_other(make_llm, checkpoint, tmp_path, model_type):
+    source = checkpoint(model_type)
+    texts, _ = expected(source)
+    poisoned = min(set(range(tiny.VOCAB)).difference(*texts))
+    tensors = load_file(source / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    table[poisoned] = np.nan
+    save_file(tensors, tiny.copy(source, tmp_path) / "model.safetensors")
+    outputs = tiny.run(make_llm(Constant(poisoned), model=tmp_path), PROMPTS, tiny.params(24))
+    assert [output.token_ids for output in outputs] == [text[-24:] for text in texts]
+    assert all(output.speculation.drafted > 0 for output in outputs)

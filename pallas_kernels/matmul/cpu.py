@@ -38,19 +38,16 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
     starts = [min(band * size, outputs - size) for band in range(count)]  # The last may overlap.
     slices = [operator.itemgetter(slice(start, start + size)) for start in starts]
     bands = [_planes(jax.tree.map(part, weight)) for part in slices]
-    planes = len(bands[0])
-    x = (
-        x.reshape(len(x), -1, planes)
-        .swapaxes(1, 2)
-        .reshape(len(x), planes, 1, *bands[0][0].shape[1:])
-    )
+    planes, plane_shape = len(bands[0]), bands[0][0].shape
+    x = x.reshape(len(x), -1, planes).swapaxes(1, 2)  # The inputs that each plane multiplies.
+    x = x.reshape(len(x), planes, 1, *plane_shape[1:])
     x = lax.optimization_barrier(x) if planes > 1 else x
     terms = tuple(sum(map(jnp.multiply, band, row)) for row in x for band in bands)
     sums = lax.reduce(
         terms,
         (jnp.float32(0),) * len(terms),
         lambda a, b: tuple(map(jnp.add, a, b)),
-        range(1, bands[0][0].ndim),
+        range(1, len(plane_shape)),
     )
     fresh = [sum_[i % count * size - starts[i % count] :] for i, sum_ in enumerate(sums)]
     return jnp.concatenate(fresh).reshape(len(x), outputs)

@@ -65,9 +65,27 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 @pytest.mark.parametrize("drafts", [1, 7])
 def test_a_seed_gives_one_text_with_any_number_of_drafts(make_llm, with_head, drafts):
     folder, seeded = with_head("qwen3_5_text"), tiny.params(40, temperature=3, seed=1)
-    output = tiny.run_one(make_llm(folder, drafts, model=folder), PROMPTS[2], seeded)
+    llm = make_llm(folder, drafts, model=folder)
+    output = tiny.run_one(llm, PROMPTS[2], seeded)
     assert output.token_ids == tiny.run_one(make_llm(model=folder), PROMPTS[2], seeded).token_ids
     assert 0 < output.speculation.accepted < output.speculation.drafted
+
+    # Nothing of hundreds of other requests stays behind to change a single draft.
+    others = [tiny.prompt(1 + index % 50, index) for index in range(300)]
+    tiny.run(llm, others, tiny.params(3, temperature=3))
+    assert tiny.run_one(llm, PROMPTS[2], seeded).speculation == output.speculation
+
+
+@pytest.mark.slow
+def test_a_head_that_gives_nan_changes_nothing(make_llm, with_head, tmp_path):
+    folder = tiny.copy(with_head("qwen3_5_text"), tmp_path)
+    tensors = load_file(folder / "head.safetensors")
+    tensors["mtp.fc.weight"] = tensors["mtp.fc.weight"] * np.nan
+    save_file(tensors, folder / "head.safetensors")
+    seeded = tiny.params(40, temperature=3, seed=1)
+    broken, plain = make_llm(folder, 1, model=folder), make_llm(model=folder)
+    outputs = [tiny.run_one(llm, PROMPTS[2], seeded) for llm in (broken, plain)]
+    assert outputs[0].token_ids == outputs[1].token_ids
 
 
 def plan(target, **speculative):
