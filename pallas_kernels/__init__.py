@@ -20,7 +20,7 @@ from pallas_kernels.backend import (
 )
 from pallas_kernels.delta_rule import DeltaInputs, delta_rule
 from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
-from pallas_kernels.precision import einsum
+from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import from_storage, storage_dtype, take, to_storage
 
 __all__ = [
@@ -34,9 +34,9 @@ __all__ = [
     "accept_greedy",
     "accept_matching",
     "accept_sampled",
+    "batched_einsum",
     "compiler_options",
     "delta_rule",
-    "einsum",
     "from_storage",
     "group_by_expert",
     "grouped_matmul",

@@ -1,5 +1,7 @@
 """Products that are summed and returned in float32, whatever their operands."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -12,6 +14,16 @@ def _precision(operand: Array) -> lax.Precision | None:
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=_precision(a), preferred_element_type=jnp.float32)
+
+
+def batched_einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """XLA's CPU backend has no batched product of bfloat16 operands, so they are widened."""
+
+    def widened(a: Array, b: Array) -> Array:
+        a, b = lax.optimization_barrier((a, b))  # Or a weight's widened copy is hoisted and kept.
+        return einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32))
+
+    return lax.platform_dependent(a, b, cpu=widened, default=functools.partial(einsum, subscripts))
 
 
 def dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Shaped
 
 from jspec.layers.block import Block, CacheLayout, Mixed
@@ -18,7 +17,13 @@ from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from pallas_kernels import KVPages, einsum, latent_attention, sparse_latent_attention, write_pages
+from pallas_kernels import (
+    KVPages,
+    batched_einsum,
+    latent_attention,
+    sparse_latent_attention,
+    write_pages,
+)
 
 _EPS = 1e-6  # As in transformers, whatever the config gives the other norms.
 
@@ -113,5 +118,4 @@ class LatentAttention(nnx.Module):
         return Mixed(y, LatentCache(pages, index_keys), selection if self.shares else None)
 
     def _by_head(self, subscripts: str, x: Array, weight: Array) -> Array:
-        x, weight = lax.optimization_barrier((x, weight))  # Or XLA keeps a float32 copy on a CPU.
-        return einsum(subscripts, x, weight.reshape(self.heads, -1, self.latent))
+        return batched_einsum(subscripts, x, weight.reshape(self.heads, -1, self.latent))

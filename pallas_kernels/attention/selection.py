@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.precision import einsum
+from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import take
 
 _QUERIES_AT_ONCE = 512  # Each has a score for every index head and position of a step.
@@ -46,7 +46,7 @@ def select_positions(
         def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             ids = jnp.take(table, index * step_pages + jnp.arange(step_pages), mode="clip")
             held = take(keys, ids).reshape(step_tokens, -1).astype(queries.dtype)
-            scores = jax.nn.relu(einsum("whd,td->wht", queries, held))
+            scores = jax.nn.relu(batched_einsum("whd,td->wht", queries, held))
             scores = (scores * head_weights[..., None]).sum(1)
             seen = index * step_tokens + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
             scores = jnp.where(seen <= positions[:, None], scores, -jnp.inf)
