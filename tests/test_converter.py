@@ -15,14 +15,15 @@ from tests import tiny
 
 # Stops once the first arrays are on disk, until it is signalled.
 PAUSED = """
-import signal, sys
+import signal, sys, time
 from convert import orbax
 from jspec.__main__ import main
 
 def pause(transaction, commit=orbax._commit):
     commit(transaction)
     print("paused", flush=True)
-    sys.stdin.read()
+    for _ in range(600):  # In steps, since a signal can arrive just before a blocking call.
+        time.sleep(0.1)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 orbax._commit = pause

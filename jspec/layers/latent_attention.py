@@ -99,7 +99,11 @@ class LatentAttention(nnx.Module):
 
         latents, keys = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.latent], -1)
         latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)
-        pages = write_pages(pages, keys.astype(dtype), latents.astype(dtype), *where)
+        new = keys.astype(dtype), latents.astype(dtype)
+        if selection is not None and block.tokens.size == 1:
+            # XLA would write a lone token into two copies of the pages, one for the sparse read.
+            new = jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))), new)
+        pages = write_pages(pages, *new, *where)
 
         queries = self.q_b_proj(compressed).reshape(*x.shape[:2], self.heads, -1)
         plain, rotary = jnp.split(queries, [self.plain_dim], -1)
