@@ -49,7 +49,6 @@ def _convert(flags: dict[str, Any]) -> int:
             repository = open_repository(
                 flags["model"], flags.get("revision"), flags.get("download_dir")
             )
-            keep_torch_out()
             checkpoint = check_checkpoint(repository, flags["load_format"])
             total = stored_bytes(checkpoint.tensors)
             with _staged(output, repository.folder) as folder:
@@ -142,4 +141,5 @@ def _empty(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    keep_torch_out()
     sys.exit(main())

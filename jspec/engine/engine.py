@@ -111,7 +111,9 @@ class Engine:
             for sequence in sequences:
                 runner.start(sequence, replica)
 
-        if any(pieces := [scheduler.next_pieces() for scheduler in schedulers]):
+        with uninterrupted():
+            pieces = [scheduler.next_pieces() for scheduler in schedulers]
+        if any(pieces):
             logprobs = runner.prefill(pieces, schedulers[0].piece_width, schedulers[0].max_pieces)
             with uninterrupted():
                 for done in zip(pieces, logprobs, strict=True):

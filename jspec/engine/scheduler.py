@@ -3,7 +3,6 @@
 from collections import deque
 from typing import NamedTuple
 
-from jspec.engine.interrupts import uninterrupted
 from jspec.engine.pages import GONE, PagePool
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
@@ -63,9 +62,8 @@ class Scheduler:
             end = len(sequence.tokens) - 1
             starts = range(sequence.cached, end, self.piece_width)[: self.max_pieces - len(pieces)]
             pieces += [Piece(sequence, at, min(self.piece_width, end - at)) for at in starts]
-        with uninterrupted():
-            for sequence, start, size in pieces:
-                self._slide(sequence, start + size)
+        for sequence, start, size in pieces:
+            self._slide(sequence, start + size)
         return pieces
 
     def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
