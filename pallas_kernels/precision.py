@@ -20,9 +20,11 @@ def batched_einsum(subscripts: str, a: Array, b: Array) -> Array:
     """XLA's CPU backend has no batched product of bfloat16 operands, so they are widened."""
 
     def widened(a: Array, b: Array) -> Array:
-        a, b = lax.optimization_barrier((a, b))  # Or a weight's widened copy is hoisted and kept.
         return einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32))
 
+    # Without this a CPU hoists and keeps a weight's widened copy, and an A100 fuses a slice into
+    # the product, which it then fails to tile.
+    a, b = lax.optimization_barrier((a, b))
     return lax.platform_dependent(a, b, cpu=widened, default=functools.partial(einsum, subscripts))
 
 
