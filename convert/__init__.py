@@ -1,6 +1,7 @@
 """Checkpoint files, local or on the Hugging Face Hub, as named arrays that are read on demand."""
 
 from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
+from convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter
 from convert.errors import CheckpointError
 from convert.quantization import Scheme, quantize, read_scheme
 from convert.repository import Repository, open_repository
@@ -9,14 +10,18 @@ from convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transp
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "DrafterFormat",
     "Quantized",
     "Repository",
     "Scheme",
     "Stored",
     "Tensor",
+    "is_drafter",
+    "named_target",
     "open_checkpoint",
     "open_repository",
     "quantize",
+    "read_drafter",
     "read_scheme",
     "regroup",
     "take_rows",

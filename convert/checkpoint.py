@@ -22,6 +22,7 @@ _FORMATS = {
     "safetensors": _Format("model.safetensors", safetensors.read_tensors),
     "pt": _Format("pytorch_model.bin", torch_bin.read_tensors),
 }
+_MEDUSA_HEADS = "medusa_lm_head.pt"
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def _find_files(
     lone = tuple(file for file in repository.sizes if file.endswith(".safetensors"))
     if len(lone) == 1 and load_format != "pt":  # As a head that was cut from its model often is.
         return _FORMATS["safetensors"], lone
+    if _MEDUSA_HEADS in repository.sizes and load_format != "safetensors":
+        return _FORMATS["pt"], (_MEDUSA_HEADS,)
     expected = " or ".join(format_.single_file for format_, _ in options)
     raise CheckpointError(
         f"{repository.name} has no weights: there is no {expected}, and no index of shards. "

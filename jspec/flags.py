@@ -11,7 +11,7 @@ from typing import Any
 from jspec.config import EngineConfig
 from jspec.config.engine import ENGINE_KEYS
 from jspec.config.options import alternatives, suggest
-from jspec.config.speculative import SPECULATIVE_KEYWORDS, gather_keys
+from jspec.config.speculative import SPECULATIVE_KEYWORDS, DefaultDrafts, gather_keys
 from jspec.errors import JspecError, SetupError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -25,9 +25,9 @@ _SHORT = {
     "data_parallel_size": "-dp",
 }
 _SPECULATIVE_HELP = {
-    "spec_model": "a draft model's name or folder",
-    "spec_method": "draft_model, mtp or ngram",
-    "spec_tokens": f"drafts per round (default: {DEFAULT_DRAFTS})",
+    "spec_model": "a drafter's name or folder",
+    "spec_method": "ngram, suffix or mtp; other methods are inferred from --spec-model",
+    "spec_tokens": f"drafts per round (default: a learned drafter's own, or {DEFAULT_DRAFTS})",
 }
 
 
@@ -118,7 +118,10 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     elif "model" not in keywords and not {"model", "method"} & speculative.keys():
         speculative["model"] = DEFAULT_DRAFTER
     if speculative:
-        keywords["speculative_config"] = {"num_speculative_tokens": DEFAULT_DRAFTS, **speculative}
+        keywords["speculative_config"] = {
+            "num_speculative_tokens": DefaultDrafts(DEFAULT_DRAFTS),
+            **speculative,
+        }
     return {"model": DEFAULT_TARGET, **keywords}
 
 

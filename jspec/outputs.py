@@ -1,6 +1,7 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -22,6 +23,15 @@ class Speculation:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
+    drafted_by_position: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """How many rounds had a first draft, a second, and so on."""
+    accepted_by_position: tuple[int, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def acceptance_by_position(self) -> tuple[float, ...]:
+        """The share of first drafts that were accepted, of second ones, and so on."""
+        pairs = zip_longest(self.accepted_by_position, self.drafted_by_position, fillvalue=0)
+        return tuple(accepted / drafted for accepted, drafted in pairs)
 
     @property
     def tokens_per_round(self) -> float:
@@ -29,8 +39,16 @@ class Speculation:
 
     def __add__(self, other: "Speculation") -> "Speculation":
         return Speculation(
-            self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted
+            self.rounds + other.rounds,
+            self.drafted + other.drafted,
+            self.accepted + other.accepted,
+            _add(self.drafted_by_position, other.drafted_by_position),
+            _add(self.accepted_by_position, other.accepted_by_position),
         )
+
+
+def _add(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(sum, zip_longest(a, b, fillvalue=0)))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, a
 from pallas_kernels.attention import (
     KVPages,
     Selection,
+    block_attention,
     latent_attention,
     paged_attention,
     select_positions,
@@ -20,7 +21,7 @@ from pallas_kernels.backend import (
 )
 from pallas_kernels.delta_rule import DeltaInputs, delta_rule
 from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
-from pallas_kernels.precision import batched_einsum
+from pallas_kernels.precision import batched_einsum, einsum
 from pallas_kernels.storage import from_storage, storage_dtype, take, to_storage
 
 __all__ = [
@@ -35,8 +36,10 @@ __all__ = [
     "accept_matching",
     "accept_sampled",
     "batched_einsum",
+    "block_attention",
     "compiler_options",
     "delta_rule",
+    "einsum",
     "from_storage",
     "group_by_expert",
     "grouped_matmul",

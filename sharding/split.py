@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from sharding.mesh import DATA, STAGE
 
 Axes = tuple[str | None, ...]
-_WHOLE = (None, "embed", "head_dim", "positions", "pages", "slots")
+_WHOLE = (None, "embed", "head_dim", "positions", "pages", "slots", "whole_vocab")
 
 
 @dataclass(frozen=True)

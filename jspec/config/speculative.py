@@ -26,16 +26,26 @@ SPECULATIVE_KEYWORDS = {
 }
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _DEFAULT_NGRAM = 5
+MAX_DRAFTS = 32
+NEEDS_DRAFTS = "Speculation needs num_speculative_tokens. Add it; 4 is typical."
+LEARNED = ("eagle", "eagle3", "dflash", "dspark", "medusa")
+Method = Literal["draft_model", "ngram", "mtp", "eagle", "eagle3", "dflash", "dspark", "medusa"]
+
+
+class DefaultDrafts(int):
+    """A `num_speculative_tokens` that the user did not choose, so a checkpoint's own wins."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    model: str | Drafter | None = option(None, "a draft model's name or folder, or a Drafter")
-    method: Literal["draft_model", "ngram", "mtp"] | None = option(
-        None, "inferred from model if unset"
+    model: str | Drafter | None = option(None, "a drafter's name or folder, or a Drafter")
+    method: Method | None = option(None, "inferred from model if unset")
+    num_speculative_tokens: int | None = option(
+        None,
+        "drafts per round (default: what a learned drafter was made for)",
+        between(1, MAX_DRAFTS),
     )
-    num_speculative_tokens: int = option(None, "drafts per round", between(1, 32))
-    revision: str | None = option(None, "the draft model's branch, tag or commit")
+    revision: str | None = option(None, "the drafter's branch, tag or commit")
     quantization: str | None = option(None, "fp8 or int8, to quantise the drafter while loading")
     index_share_for_mtp_iteration: bool | None = option(
         None, "a sparse MTP head selects positions once per round (default: as its config says)"
@@ -48,6 +58,15 @@ class SpeculativeConfig:
     )
     prompt_lookup_min: int | None = option(None, "shortest n-gram to match", between(1, 64))
     prompt_lookup_max: int | None = option(None, "longest n-gram to match", between(1, 64))
+    use_heterogeneous_vocab: bool | None = option(
+        None, "let a draft model have another tokenizer (default: yes, with a notice)"
+    )
+    enable_adaptive_verification: bool | None = option(
+        None, "let DSpark's confidence head shorten drafts (default: if it has one)"
+    )
+    confidence_threshold: float | None = option(
+        None, "cut drafts whose chance, by that head, is below this (default: 0.02)", between(0, 1)
+    )
     draft_sample_method: Literal["probabilistic", "greedy"] = option(
         "probabilistic", "whether the drafter samples for requests that do"
     )
@@ -71,13 +90,12 @@ class SpeculativeConfig:
         elif keys.get("method") == "mtp" or str(keys.get("method")).endswith("_mtp"):
             keys["method"] = "mtp"
             keys.setdefault("num_speculative_tokens", 1)  # What a head is trained for.
+        elif keys.get("method") == "dflash2":
+            keys["method"] = "dflash"
 
-        if "num_speculative_tokens" not in keys:
-            if not problems:  # Otherwise it is probably there, misspelt.
-                problems.append("Speculation needs num_speculative_tokens. Add it; 4 is typical.")
-            keys["num_speculative_tokens"] = 1
         config = cls(**keys)
-        problems += list(check_fields(config)) or config._conflicts()
+        if not (problems := problems + list(check_fields(config))):
+            problems = config._conflicts()
         if problems:
             raise SetupError(*problems)
         return config
@@ -85,17 +103,28 @@ class SpeculativeConfig:
     def _conflicts(self) -> list[str]:
         if self.method == "ngram" and self.model is not None:
             return [f"Method 'ngram' uses no model, but {self.model!r:.80} is named. Drop one."]
-        if self.method in (None, "draft_model") and self.model is None:
-            return ["Speculation needs a drafter. Name a model, or set method to 'mtp' or 'ngram'."]
+        if self.num_speculative_tokens is None and not {*LEARNED} & {*self._possible_methods}:
+            return [NEEDS_DRAFTS]
         if self.method and isinstance(self.model, Drafter):
             return ["A Drafter is its own method. Leave method out."]
         if self.ngram_range[0] > self.ngram_range[1]:
             return ["prompt_lookup_min is above prompt_lookup_max. Lower it."]
-        possible = {self.method} if self.method or not isinstance(self.model, str) else _LOADED
+        if self.enable_adaptive_verification is False and self.confidence_threshold:
+            return [
+                "confidence_threshold contradicts enable_adaptive_verification=False. Drop one."
+            ]
+        return self.inapplicable(*self._possible_methods)
+
+    @property
+    def _possible_methods(self) -> tuple[str | None, ...]:
+        return (self.method,) if self.method or isinstance(self.model, Drafter) else _LOADED
+
+    def inapplicable(self, *methods: str | None) -> list[str]:
+        """A message for each key that is set, and means nothing to any of `methods`."""
         return [
-            f"{key} applies only to method {' or '.join(map(repr, methods))}. Leave it out."
-            for key, methods in _KEY_METHODS.items()
-            if getattr(self, key) is not None and not any(m in possible for m in methods)
+            f"{key} applies only to method {' or '.join(map(repr, own))}. Leave it out."
+            for key, own in _KEY_METHODS.items()
+            if getattr(self, key) not in _UNSET.get(key, (None,)) and not {*own} & {*methods}
         ]
 
 
@@ -125,11 +154,14 @@ def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-_LOADED = ("draft_model", "mtp")  # The methods that a model's name may turn out to mean.
+_LOADED = ("draft_model", "mtp", *LEARNED)  # What a model's name may turn out to mean.
+_UNSET = dict.fromkeys(["enable_adaptive_verification", "use_heterogeneous_vocab"], (None, False))
 _KEY_METHODS = {
     **dict.fromkeys(["prompt_lookup_min", "prompt_lookup_max"], ("ngram",)),
     **dict.fromkeys(["revision", "max_model_len", "quantization"], _LOADED),
+    **dict.fromkeys(["enable_adaptive_verification", "confidence_threshold"], ("dspark",)),
     "index_share_for_mtp_iteration": ("mtp",),
+    "use_heterogeneous_vocab": ("draft_model",),
 }
 _KEYS = Keys(
     "speculative_config",
@@ -143,7 +175,6 @@ _KEYS = Keys(
         "adaptive": (False,),
         "draft_decode_context_parallel_size": (1,),
         "kv_cache_dtype": ("auto",),
-        "enable_adaptive_verification": (False,),
         "prefill_context_kv_only": (False,),
         **dict.fromkeys(
             """disable_by_batch_size draft_lm_head_quantization draft_load_config

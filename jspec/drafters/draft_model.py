@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
-from jspec.layers import CacheLayout
-from jspec.models import Model
+from jspec.layers import Block, CacheLayout
+from jspec.models import Model, Output
 
 
 class DraftModel(Drafter):
@@ -25,7 +25,13 @@ class DraftModel(Drafter):
         if seen.proposed:
             return state  # Cached while drafting.
         counts = jnp.clip(self.max_length - seen.block.starts, 0, seen.block.counts)
-        return self.model(replace(seen.block, counts=counts), state).cache
+        return self.run(replace(seen.block, counts=counts), state).cache
+
+    def run(self, block: Block, cache: PyTree) -> Output:
+        return self.model(block, cache)
+
+    def logits(self, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows any_vocab"]:
+        return self.model.logits(hidden)
 
     def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
         """Every step runs the two newest tokens.
@@ -42,8 +48,8 @@ class DraftModel(Drafter):
             count = jnp.minimum(length, 2)  # One, for a prompt of a single token.
             tokens = jnp.where(pair < 0, pair[:, 1:], pair)
             block = context.block(tokens, length - count, jnp.where(step < limits, count, 0))
-            hidden, _, cache = self.model(block, cache)
-            token, probs = context.sample(self.model.logits(hidden[rows, count - 1]), drafts, step)
+            hidden, _, cache = self.run(block, cache)
+            token, probs = context.sample(self.logits(hidden[rows, count - 1]), drafts, step)
             return (jnp.stack([pair[:, 1], token], 1), drafts.at[:, step].set(token), cache), probs
 
         drafts = jnp.zeros((len(rows), context.num_drafts), jnp.int32)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from jspec.config import EngineConfig
 from jspec.decode.burst import MAX_ROUNDS
 from jspec.engine.cluster import Cluster, join_cluster
+from jspec.engine.diagnosis import Watch
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.programs import use_disk_cache
 from jspec.engine.recorder import Recorder
@@ -35,7 +36,7 @@ class Engine:
             Scheduler(memory.layout, memory.max_prefill_tokens, drafts, memory.window)
             for _ in range(plan.config.data_parallel_size)
         ]
-        self._recorder = Recorder(plan.text.tokenizer)
+        self._recorder = Recorder(plan.text.tokenizer, Watch(plan))
         self._round_seconds = _QUIET_BURST
         self._lock = threading.Lock()
         self._closed = False

@@ -78,10 +78,11 @@ class Job:
         """Speed since the job began, prefill included and compilation left out."""
         total = sum((sequence.speculation for sequence in self._owners), Speculation())
         seconds = self._clock() - self._began
-        accepted = f", {total.accepted} of {total.drafted} drafts accepted" if total.drafted else ""
+        shares = " ".join(f"{share:.0%}" for share in total.acceptance_by_position)
+        accepted = f", {total.accepted} of {total.drafted} drafts accepted (by position: {shares})"
         return (
             f"{self.generated} tokens in {seconds:.1f} s: {self.generated / seconds:.1f} tokens/s, "
-            f"{total.tokens_per_round:.2f} tokens per round{accepted}"
+            f"{total.tokens_per_round:.2f} tokens per round{accepted if total.drafted else ''}"
         )
 
     def _clock(self) -> float:

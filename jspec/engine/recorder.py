@@ -5,9 +5,10 @@ import numpy as np
 
 from jspec.decode.logprobs import Logprobs
 from jspec.decode.round import Round
+from jspec.engine.diagnosis import Watch, tally
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
-from jspec.outputs import Logprob, Speculation
+from jspec.outputs import Logprob
 from jspec.plan.text import Tokenizer
 
 _NOT_FINITE = (
@@ -17,8 +18,8 @@ _NOT_FINITE = (
 
 
 class Recorder:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer | None, watch: Watch) -> None:
+        self._tokenizer, self._watch = tokenizer, watch
 
     def prefill(self, pieces: list[Piece], logprobs: Logprobs | None) -> None:
         for row, (sequence, start, size) in enumerate(pieces):
@@ -35,6 +36,7 @@ class Recorder:
         """Tokens after a stop string or a cancellation, unknown to the device, are dropped."""
         tokens, counts, drafted, failed = (np.swapaxes(a, 0, 1).tolist() for a in outputs[:4])
         for row, sequence in enumerate(sequences):
+            rounds = []
             for step, count in enumerate(counts[row]):
                 before = len(sequence.tokens)
                 for index, token in enumerate(tokens[row][step][:count]):
@@ -42,9 +44,12 @@ class Recorder:
                         at, best = (step, row, index), sequence.params.logprobs
                         sequence.append(token, self._entry(token, outputs.logprobs, at, best))
                 if taken := len(sequence.tokens) - before:
-                    sequence.speculation += Speculation(1, drafted[row][step], taken - 1)
+                    rounds.append((drafted[row][step], taken - 1))
                 if failed[row][step] and not sequence.finished:
                     sequence.fail(_NOT_FINITE)
+            speculation = tally(rounds)
+            sequence.speculation += speculation
+            self._watch.add(speculation)
 
     def _entry(
         self, token: int, logprobs: Logprobs | None, at: tuple[int, ...], count: int | None

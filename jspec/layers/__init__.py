@@ -6,7 +6,7 @@ whose activations per token are wider than any of its weights gives their size a
 scaled so that four copies cover all that is live at once.
 """
 
-from jspec.layers.attention import Attention
+from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import Block, CacheLayout, Mixed
 from jspec.layers.delta_net import GatedDeltaNet
 from jspec.layers.indexer import Indexer
@@ -25,6 +25,7 @@ __all__ = [
     "Activation",
     "Attention",
     "Block",
+    "BlockAttention",
     "CacheLayout",
     "Embedding",
     "Experts",

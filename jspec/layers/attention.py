@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,24 @@ from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from pallas_kernels import KVPages, paged_attention, write_pages
+from pallas_kernels import KVPages, block_attention, paged_attention, write_pages
+
+
+class Unpaged(Protocol):
+    """Takes the place of pages where attention has to be differentiated."""
+
+    def write(self, keys: Array, values: Array) -> Self: ...
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, scale: float
+    ) -> tuple[Array, Self]: ...
 
 
 class Attention(nnx.Module):
-    """If `gated`, each head's query is followed in `q_proj` by a gate for that head's output."""
+    """If `gated`, each head's query is followed in `q_proj` by a gate for that head's output.
+
+    `inputs` is the width that it reads, where that is not the width that it writes.
+    """
 
     def __init__(
         self,
@@ -36,6 +50,7 @@ class Attention(nnx.Module):
         window: int | None = None,
         sinks: bool = False,
         gated: bool = False,
+        inputs: int | None = None,
     ) -> None:
         if heads % kv_heads:
             raise SetupError(
@@ -45,12 +60,12 @@ class Attention(nnx.Module):
         place.share(heads, "heads", "attention heads")
         if place.split.ways() % kv_heads:  # Devices can share one key head, but not several.
             place.share(kv_heads, "heads", "key heads")
-        queries, keys = heads * head_dim, kv_heads * head_dim
+        queries, keys, inputs = heads * head_dim, kv_heads * head_dim, inputs or embed
         self.q_proj = Linear(
-            (queries * (1 + gated), embed), ("heads", "embed"), place, bias=qkv_bias
+            (queries * (1 + gated), inputs), ("heads", "embed"), place, bias=qkv_bias
         )
-        self.k_proj = Linear((keys, embed), ("kv_heads", "embed"), place, bias=qkv_bias)
-        self.v_proj = Linear((keys, embed), ("kv_heads", "embed"), place, bias=qkv_bias)
+        self.k_proj = Linear((keys, inputs), ("kv_heads", "embed"), place, bias=qkv_bias)
+        self.v_proj = Linear((keys, inputs), ("kv_heads", "embed"), place, bias=qkv_bias)
         self.o_proj = Linear((embed, queries), ("embed", "heads"), place, bias=output_bias)
         self.q_norm, self.k_norm = (qk_norm(head_dim) if qk_norm else None for _ in "qk")
         self.sinks = place.exact.weight((heads,), ("heads",)) if sinks else None
@@ -65,30 +80,82 @@ class Attention(nnx.Module):
         return KVPages(*(self.place.pages(shape, ("kv_heads", "head_dim")) for _ in "kv"))
 
     @jax.named_scope("attention")
-    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: KVPages) -> Mixed:
-        queries, keys, values = (
-            projection(x).reshape(*x.shape[:2], -1, self.head_dim)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+    def __call__(
+        self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged
+    ) -> Mixed:
+        queries = self.q_proj(x).reshape(*x.shape[:2], -1, self.head_dim)
         if self.gated:
             queries, gates = queries[:, :, ::2], queries[:, :, 1::2]
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        if self.rope is not None:
-            queries, keys = self.rope(queries, block.positions), self.rope(keys, block.positions)
+        heads = self._placed(queries, self.q_norm, block), *self._keys_and_values(x, block)
+        if isinstance(cache, KVPages):
+            mixed, cache = self._attend(*heads, block, cache)
+        else:
+            mixed, cache = cache.attend(*heads, self.scale)
+        if self.gated:
+            mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
+        return Mixed(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
 
-        table = block.window_table if self.window else None
-        where = block.page_table if table is None else table, block.starts, block.counts
-        cache = write_pages(cache, keys.astype(values.dtype), values, *where)
+    def remember(
+        self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged
+    ) -> KVPages | Unpaged:
+        """Cache the keys and values of `x`, and attend to nothing."""
+        new = self._keys_and_values(x, block)
+        if isinstance(cache, KVPages):
+            return write_pages(cache, *new, *self._where(block))
+        return cache.write(*new)
+
+    def _attend(
+        self, queries: Array, keys: Array, values: Array, block: Block, pages: KVPages
+    ) -> tuple[Array, KVPages]:
+        pages = write_pages(pages, keys, values, *self._where(block))
         mixed = paged_attention(
-            queries.astype(values.dtype),
-            cache,
-            *where,
+            queries,
+            pages,
+            *self._where(block),
             scale=self.scale,
             kernels=block.kernels,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks.get_value(),
         )
-        if self.gated:
-            mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
-        return Mixed(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
+        return mixed, pages
+
+    def _keys_and_values(self, x: Array, block: Block) -> tuple[Array, Array]:
+        keys, values = (
+            projection(x).reshape(*x.shape[:2], -1, self.head_dim)
+            for projection in (self.k_proj, self.v_proj)
+        )
+        return self._placed(keys, self.k_norm, block), values
+
+    def _placed(self, heads: Array, norm: RMSNorm | None, block: Block) -> Array:
+        heads = heads if norm is None else norm(heads)
+        heads = heads if self.rope is None else self.rope(heads, block.positions)
+        return heads.astype(self.place.dtype)
+
+    def _where(self, block: Block) -> tuple[Array, Array, Array]:
+        table = block.window_table if self.window else None
+        return block.page_table if table is None else table, block.starts, block.counts
+
+
+class BlockAttention(Attention):
+    """A block attends to itself and to what was `remember`ed before its start. It is not cached."""
+
+    def __init__(self, place: Placement, *, causal: bool, anchored: bool, **options: Any) -> None:
+        super().__init__(place, **options)
+        self.causal, self.anchored = causal, anchored
+
+    def _attend(
+        self, queries: Array, keys: Array, values: Array, block: Block, pages: KVPages
+    ) -> tuple[Array, KVPages]:
+        mixed = block_attention(
+            queries,
+            keys,
+            values,
+            pages,
+            *self._where(block),
+            scale=self.scale,
+            kernels=block.kernels,
+            causal=self.causal,
+            window=self.window,
+            anchored=self.anchored,
+        )
+        return mixed, pages

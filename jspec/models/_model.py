@@ -41,11 +41,6 @@ class Model(StoredModule):
         self.split = place.split
         self.pipeline: Pipeline | None = None  # With one, `layers` are its slots.
 
-    @property
-    def window(self) -> int:
-        """The widest sliding window of any layer, or zero."""
-        return max(getattr(layer.self_attn, "window", None) or 0 for layer in self.layers)
-
     def make_mtp_head(self, config: Config, place: Placement) -> MTPHead | None:
         """The head that checkpoints of this architecture come with, if they do."""
         return None

@@ -7,7 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from flax import nnx
 
+from jspec.layers import Attention
+
 EXPERT = "{expert}"
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 _IN_EXPERTS = re.compile(r"(.*\.experts)\.(\w+)\.weight")
 
 
@@ -44,6 +47,12 @@ class StoredModule(nnx.Module):
     renamed: Mapping[str, str] = {}
     """Parts of parameter names that the checkpoint spells otherwise."""
 
+    @property
+    def window(self) -> int:
+        """The widest sliding window of any layer, or zero."""
+        layers = [part for _, part in nnx.iter_modules(self) if isinstance(part, Attention)]
+        return max((layer.window or 0 for layer in layers), default=0)
+
     def tensor_name(self, parameter: str) -> str:
         if parameter.startswith("lm_head."):
             return parameter
@@ -66,3 +75,7 @@ class StoredModule(nnx.Module):
     def owns(self, tensor: str) -> bool:
         """False for a tensor that belongs to another part of the checkpoint, and is not read."""
         return True
+
+    def needs(self, tensor: str) -> bool:
+        """Whether to refuse a checkpoint that has this tensor, if no parameter reads it."""
+        return bool(_IN_A_LAYER.search(tensor))

@@ -14,7 +14,6 @@ from jspec.models import EXPERT, Source, StoredModule
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
-_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 Pieces = tuple[Stored, ...]
 """A parameter's values: one tensor, or one for each expert."""
@@ -65,7 +64,8 @@ def match_tensors(
             shape, axis = shape[1:], 0
         tensors = [checkpoint.tensors[name] for name in present]
         faults = [
-            (n, _misfit(t, source, shape, axis)) for n, t in zip(present, tensors, strict=True)
+            (n, _misfit(t, source, shape, axis) or _miscast(t, weight))
+            for n, t in zip(present, tensors, strict=True)
         ]
         misfits += [f"{name} {fault}" for name, fault in faults if fault]
         if len(set(map(_form, tensors))) > 1:
@@ -75,7 +75,7 @@ def match_tensors(
     unused = [
         name
         for name in checkpoint.tensors
-        if name not in used and _IN_A_LAYER.search(name) and not _BUFFERS.search(name)
+        if name not in used and module.needs(name) and not _BUFFERS.search(name)
     ]
     # AutoGPTQ used to give every linear a bias, of zeros if the model has none.
     spare = [name for name in unused if _is_packed_bias(name, checkpoint)]
@@ -87,7 +87,7 @@ def match_tensors(
         for fault, examples in (
             ("lacks tensors", missing),
             ("has tensors that do not fit its config", misfits),
-            ("has layer tensors that its config has no place for", unused),
+            ("has tensors that its config has no place for", unused),
         )
         if examples
     ]:
@@ -120,6 +120,14 @@ def _misfit(stored: Stored, source: Source, shape: tuple[int, ...], axis: int) -
     if isinstance(stored, Quantized):
         odd = stored.kind.endswith("4") and (shape[-1] % 2 or stored.group_size % 2)
         return "has an odd number of four-bit inputs in a row or a group" if odd else None
+    return None
+
+
+def _miscast(stored: Stored, weight: Weight) -> str | None:
+    if isinstance(stored, Quantized):
+        return None
+    if weight.get_value().dtype == jnp.int32:
+        return None if jnp.issubdtype(stored.dtype, jnp.integer) else "does not hold token ids"
     if stored.dtype.itemsize < 2 or not jnp.issubdtype(stored.dtype, jnp.floating):
         return f"is {stored.dtype}, yet config.json has no quantization_config for it"
     return None

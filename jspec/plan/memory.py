@@ -209,9 +209,8 @@ def _context(config: EngineConfig, target: Model) -> int:
 def _extremes(modules: PyTree) -> tuple[int, int]:
     """The size of the widest activation of one token, and of the largest matrix in a layer."""
     nodes = [node for _, node in nnx.iter_graph(modules)]
-    shapes = [
-        _own_shape(n.get_value()) for n in nodes if isinstance(n, Weight) and "vocab" not in n.axes
-    ]
+    weights = [node for node in nodes if isinstance(node, Weight)]
+    shapes = [_own_shape(w.get_value()) for w in weights if not str(w.axes[0]).endswith("vocab")]
     widths = [getattr(node, "widest", 0) for node in nodes if isinstance(node, nnx.Module)]
     return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
 

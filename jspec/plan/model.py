@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from convert import Checkpoint, Repository, open_checkpoint
+from convert import Checkpoint, Repository, is_drafter, open_checkpoint
 from jspec.errors import SetupError
 from jspec.layers import Indivisible, Placement
 from jspec.models import Model, MTPHead, find_architecture
 from jspec.plan.hf import parse_config
 from jspec.plan.weights import plan_weights
 from sharding import DATA, Split, make_mesh
-
-_LEARNED_DRAFTER_KEYS = {"speculators_model_type", "draft_vocab_size", "dflash_config"}
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
@@ -26,10 +24,10 @@ def read_config(repository: Repository) -> dict[str, Any]:
             f"{repository.name} has no config.json. Name a model in Hugging Face's format, as "
             "written by save_pretrained."
         )
-    if learned := sorted(_LEARNED_DRAFTER_KEYS & config.keys()):
+    if is_drafter(config):
         raise SetupError(
-            f"{repository.name} is a drafter that reads its target's hidden states (its config "
-            f"has {learned[0]}), which is not supported. Use a draft model, or method 'ngram'."
+            f"{repository.name} is a drafter, which cannot run without its target. Name that as "
+            """the model, and this in speculative_config={"model": ...}."""
         )
     return config
 
@@ -42,7 +40,7 @@ def text_setting(config: dict[str, Any], *keys: str) -> Any:
 
 def build_model(name: str, config: dict[str, Any], place: Placement) -> Model:
     """The model's modules, with shapes in place of values."""
-    with _blaming(name):
+    with blaming(name):
         build = functools.partial(find_architecture(config.get("model_type")), _text_config(config))
         try:
             return build(place)
@@ -63,7 +61,7 @@ def _divides(build: Callable[[Placement], Model], place: Placement, ways: int) -
 
 
 def build_head(model: Model, name: str, config: dict[str, Any], place: Placement) -> MTPHead | None:
-    with _blaming(name):
+    with blaming(name):
         return model.make_mtp_head(_text_config(config), place)
 
 
@@ -83,7 +81,7 @@ def _text_config(config: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except SetupError as error:

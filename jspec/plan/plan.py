@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
-from convert import open_repository, read_scheme
+from convert import read_scheme
 from jspec.config import EngineConfig
 from jspec.console import format_bytes
 from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
-from jspec.plan.drafter import DrafterPlan, Target, check_taps, plan_drafter
+from jspec.plan.drafter import DrafterPlan, Target, check_taps, count_drafts, plan_drafter
 from jspec.plan.hardware import Hardware
+from jspec.plan.learned import open_target
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
@@ -79,8 +80,6 @@ def _listing(items: Iterable[object]) -> str:
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     """Check a set-up. Raises one `SetupError` with every problem that could be found."""
     hardware = hardware or Hardware.find(config.gpu_memory_utilization, config.num_devices)
-    speculative = config.speculative_config
-    num_drafts = speculative.num_speculative_tokens if speculative else 0
     problems = Problems()
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
@@ -100,7 +99,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     with problems.collect():
         place = replace(place, kernels=hardware.choose_kernels(config))
     with problems.collect():
-        repository = open_repository(config.model, config.revision, config.download_dir)
+        config, repository = open_target(config)
         model_config = read_config(repository)
         stored_dtype = text_setting(model_config, "dtype", "torch_dtype")
         if stored_dtype is None and read_scheme(repository):
@@ -121,10 +120,12 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         with problems.collect():
             check_taps(drafting.drafter, target.model)
         with problems.collect():
+            num_drafts = count_drafts(config.speculative_config, drafting)
             memory = plan_memory(config, hardware, target.model, drafting, num_drafts)
     problems.refuse_if_any()
 
     assert target is not None and text is not None and drafting is not None
+    speculative = config.speculative_config
     settings = Settings(
         place.kernels,
         num_drafts,

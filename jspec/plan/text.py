@@ -5,7 +5,6 @@ from typing import Any
 
 from convert import Repository, open_repository
 from jspec.config import EngineConfig
-from jspec.console import notice
 from jspec.errors import RequestError, SetupError
 from jspec.plan.hf import read_tokenizer
 from jspec.plan.model import text_setting
@@ -68,22 +67,3 @@ def load_tokenizer(
             f"Cannot load the tokenizer of {repository.name} ({reason}). Download its files "
             "again, or name another with `tokenizer`."
         ) from error
-
-
-def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
-    """Refuse a drafter for which an ordinary token id means other text than for the target."""
-    ours, theirs = ({i: t for t, i in each.get_vocab().items()} for each in (target, drafter))
-    differing = sorted(i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i])
-    added = target.added_tokens_decoder.keys() & drafter.added_tokens_decoder.keys()
-    if ordinary := [i for i in differing if i not in added]:
-        first = ordinary[0]
-        raise SetupError(
-            f"The drafter {drafter_name} has another tokenizer than the target: {len(ordinary):,} "
-            f"ids differ. Id {first} is {theirs[first]!r} for it and {ours[first]!r} for the "
-            "target. Use a draft model of the target's family, or method 'ngram'."
-        )
-    if differing:
-        notice(
-            f"The drafter {drafter_name} names {len(differing)} special tokens differently from "
-            "the target. Output is unaffected, but fewer drafts may be accepted."
-        )

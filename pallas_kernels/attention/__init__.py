@@ -1,17 +1,20 @@
-"""Causal attention over a paged cache, for a block of queries per row."""
+"""Attention over a paged cache, for a block of queries per row."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import gpu, reference
 from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from pallas_kernels.attention.selection import Selection, select_positions
 from pallas_kernels.backend import Kernels, is_addressable
+from pallas_kernels.precision import einsum
 
 __all__ = [
     "KVPages",
     "Selection",
+    "block_attention",
     "latent_attention",
     "paged_attention",
     "select_positions",
@@ -47,6 +50,52 @@ def paged_attention(
     if sinks is not None:
         mixed *= jax.nn.sigmoid(log_total - sinks[None, None])[..., None]
     return mixed.astype(queries.dtype)
+
+
+def block_attention(
+    queries: Float[Array, "rows width heads head_dim"],
+    keys: Float[Array, "rows width kv_heads head_dim"],
+    values: Float[Array, "rows width kv_heads head_dim"],
+    pages: KVPages,
+    page_table: Int[Array, "rows max_pages"],
+    starts: Int[Array, " rows"],
+    counts: Int[Array, " rows"],
+    *,
+    scale: float,
+    kernels: Kernels,
+    causal: bool,
+    window: int | None = None,
+    anchored: bool = False,
+) -> Float[Array, "rows width heads head_dim"]:
+    """A whole block attends to the pages before `starts`, and to itself. It takes no pages.
+
+    A `window` limits the distance from query to key. An `anchored` one instead gives every query
+    the same `window` positions before the block.
+    """
+    rows, width, heads, size = queries.shape
+    grouped = queries.reshape(rows, width, keys.shape[2], -1, size)
+    where = pages, page_table, starts
+    if window and anchored:  # All queries stand at `starts`, as further heads.
+        stacked = grouped.swapaxes(1, 2).reshape(rows, 1, -1, size)
+        parts = _attend(
+            stacked, None, *where, jnp.minimum(counts, 1), scale, window + 1, kernels, past=True
+        )
+        mixed, log_total = (
+            part.reshape(rows, keys.shape[2], width, grouped.shape[3], -1).swapaxes(1, 2)
+            for part in parts
+        )
+    else:
+        parts = _attend(queries, None, *where, counts, scale, window, kernels, past=True)
+        mixed, log_total = (part.reshape(*grouped.shape[:-1], -1) for part in parts)
+
+    scores = einsum("rwhgd,rthd->rwhgt", grouped.astype(jnp.float32), keys.astype(jnp.float32))
+    behind = np.subtract.outer(np.arange(width), np.arange(width))[None, :, None, None]
+    reach = width if anchored or not window else window
+    scores = jnp.where((behind < reach) & (behind > (-1 if causal else -reach)), scores, -jnp.inf)
+    # The pages count as one more key, whose score is their total and whose value is their mix.
+    weights = jax.nn.softmax(jnp.concatenate([log_total, scores * scale], -1))
+    own = einsum("rwhgt,rthd->rwhgd", weights[..., 1:], values.astype(jnp.float32))
+    return (weights[..., :1] * mixed + own).reshape(rows, width, heads, size).astype(queries.dtype)
 
 
 def latent_attention(
@@ -104,9 +153,14 @@ def _attend(
     scale: float,
     window: int | None,
     kernels: Kernels,
+    *,
+    past: bool = False,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
-    """The mixed values, and the logarithm of the softmax's denominator."""
-    arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window
+    """The mixed values, and the logarithm of the softmax's denominator.
+
+    With `past`, only positions before `starts` are seen.
+    """
+    arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window, past
     if kernels == "reference" or not all(map(is_addressable, pages)):
         return reference.attend(*arguments)
     return gpu.attend(*arguments, kernels == "interpret")

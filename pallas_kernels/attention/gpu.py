@@ -49,6 +49,7 @@ def attend(
     counts: Int[Array, " rows"],
     scale: float,
     window: int | None,
+    past: bool,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
@@ -76,7 +77,13 @@ def attend(
     shape = (tiling.splits, *grouped[0].shape[:2])
     mixed, log_total = pl.pallas_call(
         functools.partial(
-            _kernel, scale=scale, window=window, group=group, page_size=page_size, tiling=tiling
+            _kernel,
+            scale=scale,
+            window=window,
+            past=past,
+            group=group,
+            page_size=page_size,
+            tiling=tiling,
         ),
         grid=(rows * kv_heads, tiles, tiling.splits),
         in_specs=[tile_specs] + [pl.BlockSpec()] * 5,
@@ -127,6 +134,7 @@ def _kernel(
     *,
     scale: float,
     window: int | None,
+    past: bool,
     group: int,
     page_size: int,
     tiling: Tiling,
@@ -140,8 +148,8 @@ def _kernel(
     first = pl.program_id(1) * tiling.queries
     positions = start + lax.div(first + jnp.arange(tiling.queries), group)
     oldest = jnp.maximum(start + lax.div(first, group) - window + 1, 0) if window else 0
-    reach = jnp.minimum(count, lax.div(first + tiling.queries - 1, group) + 1)
-    end = jnp.where(first < count * group, start + reach, oldest)
+    reach = 0 if past else jnp.minimum(count, lax.div(first + tiling.queries - 1, group) + 1)
+    end = jnp.where(first < count * group, jnp.maximum(start + reach, oldest), oldest)
     steps = pl.cdiv(end - oldest, tiling.keys)
     share = pl.cdiv(steps, tiling.splits)
     begin = pl.program_id(2) * share
@@ -164,6 +172,8 @@ def _kernel(
             scores += dot(latent_queries[0], values, (1, 1))
         behind = positions[:, None] - seen[None]
         visible = (behind >= 0) & (behind < window) if window else behind >= 0
+        if past:
+            visible &= (seen < start)[None]
         scores = jnp.where(visible, scores * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)

@@ -21,6 +21,7 @@ def attend(
     counts: Int[Array, " rows"],
     scale: float,
     window: int | None,
+    past: bool,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
@@ -33,7 +34,8 @@ def attend(
         for part in (queries, latent_queries)
         if part is not None
     ]
-    positions = (starts[:, None] + jnp.arange(width)[None])[:, None, :, None, None]
+    steps = jnp.arange(width).reshape(1, 1, -1, 1, 1)
+    positions = starts.reshape(-1, 1, 1, 1, 1) + steps
     skipped = jnp.maximum(starts - window + 1, 0) // page_size if window else jnp.zeros_like(starts)
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -50,7 +52,8 @@ def attend(
             scores += einsum("rhwgd,rthd->rhwgt", grouped[1], held[1])
         seen = lax.broadcasted_iota(jnp.int32, scores.shape, 4)
         behind = positions - first.reshape(-1, 1, 1, 1, 1) * page_size - seen
-        scores = jnp.where((behind >= 0) & (behind < window if window else True), scores, MASKED)
+        visible = (behind > steps if past else behind >= 0) & (behind < window if window else True)
+        scores = jnp.where(visible, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * decay + weights.sum(-1, keepdims=True)

@@ -1,20 +1,20 @@
 """MTP heads against transformers', and the ways that users point to one."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from jspec import DraftContext, SetupError
+from jspec import SetupError
 from jspec.config import EngineConfig
 from jspec.drafters.draft_model import DraftModel
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from tests import mtp, tiny
+from tests.drafters.spy import PROMPTS, draft_logits
 from tests.quantizers import quantize_checkpoint
-
-PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
 
 
 @pytest.mark.parametrize(
@@ -29,36 +29,14 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
     make_llm, with_head, monkeypatch, model_type, options
 ):
     """After chunked prefill, any number of accepted drafts, preemption and a slot's reuse."""
-    folder, seen = with_head(model_type, **options), []
+    folder = with_head(model_type, **options)
     oracle = mtp.HeadOracle(folder)
     texts = [prompt + tiny.Oracle(folder).greedy(prompt, 20) for prompt in PROMPTS]
-    truths = jnp.array([np.resize(text, 2 * tiny.CONTEXT) for text in texts])
-
-    def steer(context, logits, drafts, step):
-        """A random head is never right. This one is, for `length % 5` drafts."""
-        text = context.tokens(np.arange(context.max_length)[None])
-        arrays = text, context.lengths, context.limits, drafts, logits
-        jax.debug.callback(lambda *values: seen.append(jax.device_get(values)), step, *arrays)
-        truth = truths[(text[:, :1] == truths[None, :, 0]).argmax(1), context.lengths + step]
-        return jnp.where(step < context.lengths % 5, truth, (truth + 1) % tiny.VOCAB), None
-
-    monkeypatch.setattr(DraftContext, "sample", steer)
-    sizes = {"max_num_batched_tokens": 64, "block_size": 5, "num_gpu_blocks_override": 20}
-    llm = make_llm(model=folder, spec_method="mtp", spec_tokens=3, max_num_seqs=2, **sizes)
-    outputs = tiny.run(llm, PROMPTS, tiny.params())
-    jax.effects_barrier()
-    assert [output.token_ids for output in outputs] == [text[-20:] for text in texts]
-    assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
-    assert llm._engine.schedulers[0].preemptions > 0
-
-    checked = 0
-    for step, *rows in seen:
-        for text, length, limit, drafts, logits in zip(*rows, strict=True):
-            if step < limit and length > 1:
-                expected = oracle.logits(text[:length].tolist(), drafts[:step].tolist())
-                np.testing.assert_allclose(logits, expected, atol=1e-4)
-                checked += 1
-    assert checked == sum(output.speculation.drafted for output in outputs)
+    make = functools.partial(make_llm, model=folder, spec_method="mtp", spec_tokens=3)
+    records, outputs = draft_logits(make, monkeypatch, texts)
+    assert len(records) == sum(output.speculation.drafted for output in outputs)
+    for text, drafts, logits in records:
+        np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=1e-4)
 
 
 @pytest.mark.slow

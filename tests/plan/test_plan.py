@@ -128,7 +128,7 @@ def test_an_fp8_cache_is_half_the_size_and_within_the_kernels_reach():
     [
         ({"model_type": "mamba"}, "'mamba' .* not supported.*gpt2, gpt_oss, llama, mistral"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"draft_vocab_size": 100}, "reads its target's hidden states"),
+        ({"draft_vocab_size": 100}, "is a drafter, which cannot run without its target"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "'dynamic'",
@@ -176,11 +176,26 @@ def test_every_problem_is_reported_together(target, tmp_path):
     assert all(cause in problem for cause, problem in zip(causes, caught.value.args, strict=True))
 
 
-def test_a_drafter_whose_tokenizer_has_two_ids_swapped(target, tmp_path):
+def test_a_drafter_whose_tokenizer_has_two_ids_swapped(target, tmp_path, caplog):
     first, second, *rest = tiny._WORDS
     tiny.tokenizer([second, first, *rest]).save_pretrained(tiny.copy(target, tmp_path))
-    with pytest.raises(SetupError, match=r"2 ids differ. Id 258 is 'ab' for it and 'aa' for the"):
-        plan(target, tmp_path)
+    named = "2 ids differ. Id 258 is 'ab' for it and 'aa' for the"
+    with pytest.raises(SetupError, match=named):
+        plan(target, tmp_path, speculative_config={"use_heterogeneous_vocab": False})
+    assert plan(target, tmp_path).drafting.drafter.own_tokens[257:261].tolist() == [
+        257,
+        259,
+        258,
+        260,
+    ]
+    assert named in caplog.text
+
+
+def test_speculation_needs_a_drafter_and_a_number_of_drafts(target, sibling):
+    with pytest.raises(SetupError, match="needs a drafter"):
+        plan(target, num_speculative_tokens=3)
+    with pytest.raises(SetupError, match="needs num_speculative_tokens"):
+        plan(target, spec_model=sibling)
 
 
 def test_a_context_past_the_model_or_the_pool(target):

@@ -1,0 +1,41 @@
+"""The published layouts of drafters that read their target's states, brought to one description."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from convert.checkpoint import open_checkpoint
+from convert.drafters import flat, medusa, speculators
+from convert.drafters.description import DrafterFormat, Settings, Shapes
+from convert.repository import Repository
+
+__all__ = ["DrafterFormat", "is_drafter", "named_target", "read_drafter"]
+
+
+def is_drafter(config: Mapping[str, Any]) -> bool:
+    """Whether a config.json says so by itself. EAGLE's does not."""
+    return speculators.claims(config) or medusa.claims(config) or flat.claims(config)
+
+
+def named_target(config: Mapping[str, Any]) -> str | None:
+    """The target that a drafter's config.json says it was made for."""
+    flat_name = config.get("base_model_name_or_path") or config.get("target_model_name_or_path")
+    name = speculators.verifier(config) or flat_name
+    return name if is_drafter(config) and isinstance(name, str) else None
+
+
+def read_drafter(
+    repository: Repository, load_format: str, target_layers: int, method: str | None = None
+) -> DrafterFormat | None:
+    """None for an ordinary model. `method` settles only what nothing in the checkpoint does."""
+    config = repository.read_json("config.json") or {}
+    if not (is_drafter(config) or method or config.get("num_hidden_layers") == 1):
+        return None
+    shapes: Shapes = {}
+    if load_format != "dummy":
+        tensors = open_checkpoint(repository, load_format).tensors
+        shapes = {name.removeprefix("model."): tensor.shape for name, tensor in tensors.items()}
+    if speculators.claims(config):
+        return speculators.describe(Settings(repository.name, config), shapes, target_layers)
+    if medusa.claims(config):
+        return medusa.describe(Settings(repository.name, config), shapes)
+    return flat.describe(Settings(repository.name, config), shapes, target_layers, method)

@@ -1,0 +1,150 @@
+"""What any drafter's checkpoint is brought to, and the checked reading of its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+from convert.errors import CheckpointError
+
+Method = Literal["eagle", "eagle3", "dflash", "dflash2", "dspark", "medusa"]
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of a checkpoint's tensors. Empty for random weights."""
+
+_SECTIONS = ("dflash_config", "spec_config", "eagle_config")
+_USUAL = {
+    "use_swa": False,
+    "attention_sink_bias": False,
+    "is_neox_style": True,
+    "attention_mode": "gqa",
+    "projector_type": "dspark",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterFormat:
+    method: Method
+    layout: str
+    layers: dict[str, Any]
+    """A Llama or Qwen3 config, for its layers and the target's vocabulary."""
+    taps: tuple[int, ...] = ()
+    """Tap i is the residual stream as it enters the target's layer i, whatever the file's count."""
+    draft_vocab_size: int
+    own_embedding: bool
+    own_head: bool
+    options: dict[str, Any]
+    """Particular to the method, under the names of the `speculators` layout where it has them."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Parts of tensor names that differ from that layout's."""
+    num_drafts: int | None = None
+    target_size: int
+    target_layers: int | None = None
+
+
+class Settings:
+    """A config.json, whose keys may be at the top or in one of a few sections."""
+
+    def __init__(self, name: str, config: Mapping[str, Any]) -> None:
+        self.name, self.config = name, config
+        sections = [config.get(section) for section in _SECTIONS]
+        self._sections = [*(part for part in sections if isinstance(part, dict)), config]
+
+    def get(self, key: str, kind: type, default: Any = ...) -> Any:
+        """Without a `default`, the key is required. Numbers must not be negative."""
+        value = next((part[key] for part in self._sections if part.get(key) is not None), None)
+        if value is None:
+            if default is ...:
+                self.refuse(f"has no {key} in its config.json", "Add it")
+            return default
+        number = kind in (int, float)
+        if not (type(value) in (kind, int) and value >= 0 if number else type(value) is kind):
+            self.refuse(f"has {key}={value!r:.40}, which is no valid {kind.__name__}", "Correct it")
+        return value
+
+    def size(self, key: str, default: Any = ...) -> Any:
+        if (value := self.get(key, int, default)) == 0:
+            self.refuse(f"has {key}=0", "Make it positive")
+        return value
+
+    def taps(self, key: str, shift: int = 0) -> tuple[int, ...]:
+        """`shift` is 1 where the file numbers layers by their output."""
+        ids = self.get(key, list, [])
+        if not all(type(i) is int for i in ids):
+            self.refuse(f"has {key}={ids!r:.40}, which is no list of layers", "Correct it")
+        return tuple(i + shift for i in ids)
+
+    def refuse(self, cause: str, remedy: str) -> NoReturn:
+        raise CheckpointError(f"{self.name} {cause}. {remedy}.")
+
+    def refuse_rare(self) -> None:
+        for key, usual in _USUAL.items():
+            if (value := self.get(key, type(usual), usual)) != usual:
+                self.refuse(f"sets {key}={value!r}, which is not supported", "Use another drafter")
+
+
+def common(settings: Settings, layers: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+    """The fields that every layout with layers gives in the same way."""
+    settings.refuse_rare()
+    sizes, head = Settings(settings.name, layers), shapes.get("lm_head.weight")
+    vocab = sizes.size("vocab_size")
+    draft_vocab = settings.size("draft_vocab_size", head[0] if head else vocab)
+    layers = {"num_key_value_heads": sizes.size("num_attention_heads"), **layers}
+    rope = layers.get("rope_parameters")
+    if isinstance(rope, dict) and "sliding_attention" in rope:
+        layers["rope_parameters"] = rope["sliding_attention"]
+    if layers.get("model_type") != "qwen3":
+        layers["model_type"] = "llama"
+    return {
+        "layers": layers,
+        "draft_vocab_size": draft_vocab,
+        "own_embedding": "embed_tokens.weight" in shapes,
+        "own_head": head is not None or draft_vocab != vocab,
+        "target_size": settings.size("target_hidden_size", sizes.size("hidden_size")),
+        "target_layers": settings.get("num_target_layers", int, None),
+    }
+
+
+def attention_options(layers: Mapping[str, Any], shapes: Shapes) -> dict[str, bool]:
+    """EAGLE's layers follow their target's family, which their configs do not always name."""
+
+    def has(ending: str, family: str) -> bool:
+        return (
+            any(n.endswith(ending) for n in shapes)
+            if shapes
+            else layers.get("model_type") == family
+        )
+
+    return {"qk_norm": has("q_norm.weight", "qwen3"), "qkv_bias": has("q_proj.bias", "qwen2")}
+
+
+def eagle3_options(settings: Settings) -> dict[str, bool]:
+    keys = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
+    return {key: settings.get(key, bool, False) for key in keys}
+
+
+def eagle3_taps(target_layers: int) -> tuple[int, ...]:
+    return 2, target_layers // 2, target_layers - 3
+
+
+def dflash2_options(settings: Settings) -> dict[str, int]:
+    usual = {
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    }
+    return {key: settings.size(key, value) for key, value in usual.items()}
+
+
+def dspark_options(settings: Settings) -> dict[str, Any]:
+    """SpecForge, known by its `projector_type`, has defaults of its own."""
+    usual = settings.get("projector_type", str, None) is None
+    confident = usual or settings.get("confidence_head_alpha", float, 0) > 0
+    kind = settings.get("markov_head_type", str, "vanilla")
+    if kind not in ("vanilla", "gated", "rnn"):
+        settings.refuse(f"has a Markov head of type {kind!r}", "Use one of vanilla, gated or rnn")
+    return {
+        "markov_rank": settings.get("markov_rank", int, 256 * usual),
+        "markov_head_type": kind,
+        "enable_confidence_head": settings.get("enable_confidence_head", bool, confident),
+        "confidence_head_with_markov": settings.get("confidence_head_with_markov", bool, usual),
+    }

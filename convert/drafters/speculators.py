@@ -1,0 +1,87 @@
+"""The layout of the `speculators` library: an envelope around a layer config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from convert.drafters import description
+from convert.drafters.description import DrafterFormat, Settings, Shapes
+
+_TYPE = "speculators_model_type"
+_METHODS = ("eagle3", "dflash", "dflash2", "dspark")
+
+
+def claims(config: Mapping[str, Any]) -> bool:
+    return _TYPE in config
+
+
+def verifier(config: Mapping[str, Any]) -> Any:
+    match config:
+        case {"speculators_config": {"verifier": {"name_or_path": name}}}:
+            return name
+    return None
+
+
+def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterFormat:
+    method, layers = settings.get(_TYPE, str), settings.get("transformer_layer_config", dict)
+    if method not in _METHODS:
+        settings.refuse(
+            f"is a drafter of type {method!r}, which is not supported",
+            f"Use one of type {', '.join(_METHODS)}",
+        )
+    drafts = None
+    match settings.config:
+        case {"speculators_config": {"proposal_methods": [dict(proposal), *_]}}:
+            drafts = Settings(settings.name, proposal).size("speculative_tokens", None)
+
+    taps = settings.taps("aux_hidden_state_layer_ids") or settings.taps(
+        "eagle_aux_hidden_state_layer_ids"
+    )
+    if method == "eagle3":
+        options = description.eagle3_options(settings)
+        options |= description.attention_options(layers, shapes)
+    else:
+        options = _block_options(settings, method, drafts)
+    return DrafterFormat(
+        method=method,
+        layout="speculators'",
+        taps=taps or description.eagle3_taps(target_layers),
+        options=options,
+        num_drafts=drafts,
+        **description.common(settings, {"model_type": "qwen3", **layers}, shapes),
+    )
+
+
+def _block_options(settings: Settings, method: str, drafts: int | None) -> dict[str, Any]:
+    """Masks are those that the library trains with."""
+    size = settings.size("block_size", 8)
+    # DSpark's older checkpoints lack the key, and show by their drafts that they skip the anchor.
+    from_anchor = method == "dspark" and drafts != size - 1
+    options = {
+        "block_size": size,
+        "mask_token_id": settings.get("mask_token_id", int),
+        "sample_from_anchor": settings.get("sample_from_anchor", bool, from_anchor),
+        "causal_sliding": not settings.get("sliding_window_non_causal", bool, method == "dflash2"),
+        "anchored_window": True,
+    }
+    if method == "dflash2":
+        return options | description.dflash2_options(settings)
+    return options | description.dspark_options(settings) if method == "dspark" else options
+
+
+def envelope(
+    method: str, target: str, architectures: list[str], num_drafts: int, keys: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The config.json for a drafter with these further `keys`."""
+    names = {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
+    return {
+        "architectures": [f"{names[method]}DraftModel"],
+        _TYPE: method,
+        "speculators_version": "0.9.0",
+        "speculators_config": {
+            "algorithm": method,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": num_drafts}],
+            "verifier": {"name_or_path": target, "architectures": architectures},
+        },
+        **keys,
+    }

@@ -1,0 +1,101 @@
+"""The round that MTP heads and EAGLE share: a few layers, run again on their own output.
+
+Position t pairs the target's state there with the token at t + 1, and predicts the one at t + 2.
+"""
+
+import abc
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
+from jspec.drafters.learned import keep_newest
+from jspec.layers import Block, CacheLayout, Mixed
+from jspec.models import Model
+from pallas_kernels import Selection
+
+
+class ChainState(NamedTuple):
+    cache: PyTree
+    output: Float[Array, "slots 1 embed"]
+    """At each sequence's newest position, where it predicts the first draft."""
+    selection: Selection | None
+    """That position's too, for a sparse layer whose later steps share it."""
+
+
+class ChainedDrafter(Drafter):
+    """Later drafts feed it its own output in place of the target's state.
+
+    What those steps cache is a guess even if the drafts are right, so `observe` runs every
+    committed position again, on the target's states.
+    """
+
+    hidden_size: int
+    max_length: int
+    selected: int = 0
+    """The size of the selection that `step` hands on, if it does."""
+
+    @abc.abstractmethod
+    def init_cache(self, layout: CacheLayout) -> PyTree: ...
+
+    @abc.abstractmethod
+    def step(
+        self, target: Model, states: Float[Array, "rows width embed"], block: Block, cache: PyTree
+    ) -> Mixed:
+        """The block's tokens are those that follow `states`."""
+
+    @abc.abstractmethod
+    def predict(
+        self, target: Model, output: Float[Array, "rows embed"]
+    ) -> Float[Array, "rows any_vocab"]:
+        """Logits by the target's token ids."""
+
+    def read(
+        self, taps: tuple[Array, ...], hidden: Float[Array, "rows width embed"]
+    ) -> Float[Array, "rows width embed"]:
+        """The target's state, as `step` takes it."""
+        return hidden
+
+    def init_state(self, layout: CacheLayout) -> ChainState:
+        shapes = (layout.num_slots, 1, self.selected), (layout.num_slots, 1)
+        return ChainState(
+            self.init_cache(layout),
+            jnp.zeros((layout.num_slots, 1, self.hidden_size), jnp.float32),
+            Selection(*(jnp.zeros(s, jnp.int32) for s in shapes)) if self.selected else None,
+        )
+
+    def observe(self, state: ChainState, seen: Observation) -> ChainState:
+        states = self.read(seen.taps, seen.hidden)
+        block = replace(seen.block, tokens=seen.next_tokens)
+        output, cache, selection = self.step(seen.target, states, block, state.cache)
+        return ChainState(cache, *keep_newest(state[1:], (output, selection), seen))
+
+    def propose(self, state: ChainState, context: DraftContext) -> tuple[Proposal, ChainState]:
+        lengths, target = context.lengths, context.target
+        # Until a sequence has two tokens, the target has run on nothing of it.
+        limits = jnp.clip(self.max_length + 1 - lengths, 0, context.limits) * (lengths > 1)
+        output, selection = jax.tree.map(lambda held: held[context.slots], state[1:])
+
+        def choose(output: Array, drafts: Array, step: Array | int) -> tuple[Array, Array | None]:
+            token, probs = context.sample(self.predict(target, output[:, 0]), drafts, step)
+            return drafts.at[:, step].set(token), probs
+
+        def draft(carry: tuple[Array, Array, PyTree], step: Array) -> tuple[PyTree, Array | None]:
+            output, drafts, cache = carry
+            tokens = lax.dynamic_index_in_dim(drafts, step - 1, axis=1)
+            block = context.block(tokens, lengths - 2 + step, (step < limits).astype(jnp.int32))
+            output, cache, _ = self.step(target, output, replace(block, selection=selection), cache)
+            drafts, probs = choose(output, drafts, step)
+            return (output, drafts, cache), probs
+
+        drafts, first = choose(output, jnp.zeros((len(lengths), context.num_drafts), jnp.int32), 0)
+        (_, drafts, cache), rest = lax.scan(
+            draft, (output, drafts, state.cache), jnp.arange(1, context.num_drafts)
+        )
+        probs = None if first is None or rest is None else jnp.concatenate([first[None], rest])
+        proposal = Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1))
+        return proposal, state._replace(cache=cache)

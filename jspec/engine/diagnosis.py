@@ -1,0 +1,44 @@
+"""Counts acceptance, and says once if it has collapsed. A broken drafter shows in nothing else."""
+
+from jspec.console import logger
+from jspec.outputs import Speculation
+from jspec.plan import Plan
+
+# A working drafter has well over half of its first drafts accepted.
+_COLLAPSED = 0.1
+_ROUNDS_JUDGED = 64
+
+
+def tally(rounds: list[tuple[int, int]]) -> Speculation:
+    """From each round's numbers of drafts made and accepted."""
+    drafted, accepted = [n for n, _ in rounds], [n for _, n in rounds]
+    by_position = (
+        tuple(sum(n > position for n in counts) for position in range(max(counts, default=0)))
+        for counts in (drafted, accepted)
+    )
+    return Speculation(len(rounds), sum(drafted), sum(accepted), *by_position)
+
+
+class Watch:
+    """Judges each stretch of rounds alone, so that a collapse after a good start is seen too."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._drafter, self._suspects = plan.drafting.description, plan.drafting.suspects
+        if plan.weights.checkpoint is None:
+            self._suspects = None  # Nothing is expected of random weights.
+        self._recent = Speculation()
+
+    def add(self, speculation: Speculation) -> None:
+        if self._suspects is None or not speculation.drafted:
+            return
+        recent = self._recent = self._recent + speculation
+        if recent.drafted_by_position[0] < _ROUNDS_JUDGED:
+            return
+        if (share := recent.acceptance_by_position[0]) < _COLLAPSED:
+            logger.warning(
+                f"Only {share:.0%} of the drafter's first drafts were accepted in the last "
+                f"{recent.rounds} rounds ({self._drafter}). Output is unaffected, but slower. "
+                f"Likely causes: {self._suspects}. A high temperature also lowers acceptance."
+            )
+            self._suspects = None
+        self._recent = Speculation()

@@ -1,0 +1,44 @@
+"""Drafters that read the target's states, in every layout, against independent oracles."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests import learned, tiny
+from tests.drafters import spy
+
+QUICK = ("eagle3", "dflash2", "dspark-glm", "medusa")
+VARIANTS = {"dspark-rnn-skipping": ("dspark-rnn", {"sample_from_anchor": False})}
+
+
+@functools.cache
+def texts_of(target):
+    return [prompt + tiny.Oracle(target).greedy(prompt, 20) for prompt in spy.PROMPTS]
+
+
+@pytest.mark.parametrize(
+    "case", [name if name in QUICK else tiny.slow(name) for name in [*learned.LAYOUTS, *VARIANTS]]
+)
+def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
+    make_llm, checkpoint, monkeypatch, tmp_path, case
+):
+    """On the first round, and after any number of accepted drafts, chunked prefill, preemption."""
+    name, changes = VARIANTS.get(case, (case, {}))
+    target = checkpoint(num_hidden_layers=7)
+    folder = learned.save(tmp_path, name, target, **changes)
+    layout = learned.describe(folder)
+    keys = {"model": folder, "enable_adaptive_verification": False}
+    make = functools.partial(make_llm, model=target, speculative_config=keys)
+    records, outputs = spy.draft_logits(make, monkeypatch, texts_of(target))
+    assert len(outputs[0].speculation.drafted_by_position) == (layout.num_drafts or 3)
+
+    oracles = [learned.Restated(folder, name, target)]
+    if layout.package and case not in QUICK:
+        oracles.append(learned.Packaged(folder, name, target))
+    for oracle in oracles:
+        for text, drafts, logits in records:
+            np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=2e-4)
+
+    shifted = learned.Restated(folder, name, target, shift_tap=True)
+    assert not any(np.allclose(r[2], shifted.logits(*r[:2]), atol=2e-4) for r in records[::10])
