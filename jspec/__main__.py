@@ -10,6 +10,7 @@ from jspec.plan.hf import keep_torch_out
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
     "convert": ("jspec.converter", "write a model as an Orbax checkpoint"),
+    "train": ("jspec.train.command", "train a drafter for a model"),
     "bench": ("jspec.bench.command", "time plain decoding, speculation and transformers"),
 }
 

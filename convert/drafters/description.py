@@ -125,6 +125,13 @@ def eagle3_taps(target_layers: int) -> tuple[int, ...]:
     return 2, target_layers // 2, target_layers - 3
 
 
+def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
+    """z-lab's taps, where a config names none: one for each of the drafter's layers."""
+    if count == 1:
+        return (target_layers // 2 + 1,)
+    return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
+
+
 def dflash2_options(settings: Settings) -> dict[str, int]:
     usual = {
         "conv_kernel_size": 2,

@@ -107,15 +107,8 @@ def _block(
         layout=layout if method == "dspark" else "z-lab's",
         renamed={n: f"logit_head.{n}" for n in ("markov_head.", "confidence_head.") if nested},
         taps=settings.taps("target_layer_ids", 1)
-        or _spread(settings.size("num_hidden_layers"), target_layers),
+        or description.spread_taps(settings.size("num_hidden_layers"), target_layers),
         options=options,
         num_drafts=size - (not from_anchor),
         **fields,
     )
-
-
-def _spread(count: int, target_layers: int) -> tuple[int, ...]:
-    """z-lab's taps, where a config names none: one for each of the drafter's layers."""
-    if count == 1:
-        return (target_layers // 2 + 1,)
-    return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))

@@ -6,6 +6,8 @@ from typing import Any
 from convert.drafters import description
 from convert.drafters.description import DrafterFormat, Settings, Shapes
 
+FORMAT_VERSION = 1  # Of the drafters that jspec trains.
+_VERSION = "jspec_format_version"
 _TYPE = "speculators_model_type"
 _METHODS = ("eagle3", "dflash", "dflash2", "dspark")
 
@@ -28,6 +30,8 @@ def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterF
             f"is a drafter of type {method!r}, which is not supported",
             f"Use one of type {', '.join(_METHODS)}",
         )
+    if (version := settings.get(_VERSION, int, 0)) > FORMAT_VERSION:
+        settings.refuse(f"has format version {version}, from a later jspec", "Upgrade jspec")
     drafts = None
     match settings.config:
         case {"speculators_config": {"proposal_methods": [dict(proposal), *_]}}:
@@ -77,6 +81,7 @@ def envelope(
         "architectures": [f"{names[method]}DraftModel"],
         _TYPE: method,
         "speculators_version": "0.9.0",
+        _VERSION: FORMAT_VERSION,
         "speculators_config": {
             "algorithm": method,
             "default_proposal_method": "greedy",

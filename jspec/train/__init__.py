@@ -1,0 +1,1 @@
+"""`jspec train`: makes a drafter for a target, from prompts alone."""

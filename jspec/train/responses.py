@@ -1,0 +1,134 @@
+"""Has the target answer the prompts: a drafter must learn its words, not the data set's."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jspec.console import logger, progress
+from jspec.errors import RequestError, SetupError
+from jspec.llm import LLM
+from jspec.plan import Plan
+from jspec.prompts import PromptReader
+from jspec.sampling_params import SamplingParams
+from jspec.train.conversations import Entry
+from jspec.train.options import TrainConfig
+
+Turn = tuple[np.ndarray, np.ndarray]
+"""The token ids of a prompt, and of the response to it."""
+
+_BATCHES_PER_SAVE = 8
+_CHECKED = 1000
+
+
+def check_prompts(plan: Plan, entries: list[Entry]) -> None:
+    """Refuse data of which nothing can be used, before the target is loaded."""
+    talks = (Talk(plan, number, entry) for number, entry in enumerate(entries[:_CHECKED]))
+    if not any(talk.prompt or talk.turns for talk in talks):
+        problem = Talk(plan, 0, entries[0]).problem or "They are too long, or for another model."
+        raise SetupError(f"None of the first prompts can be used. {problem}")
+
+
+def regenerate(
+    llm: LLM, plan: Plan, entries: list[Entry], config: TrainConfig, path: Path
+) -> list[list[Turn]]:
+    """Each entry's turns. They are appended to `path`, an entry a line, and not made twice."""
+    size = _BATCHES_PER_SAVE * plan.memory.layout.num_slots * plan.config.data_parallel_size
+    answered = _read_back(path)
+    with (
+        path.open("a") as file,
+        progress("Answering", total=len(entries), initial=len(answered)) as bar,
+    ):
+        for first in range(len(answered), len(entries), size):
+            talks = [Talk(plan, n, e) for n, e in enumerate(entries[first : first + size], first)]
+            while asking := [talk for talk in talks if talk.prompt]:
+                _answer(llm, asking, config)
+            file.writelines(json.dumps({"turns": talk.turns}) + "\n" for talk in talks)
+            file.flush()
+            answered += [_arrays(talk.turns) for talk in talks]
+            bar.update(len(talks))
+    if unused := [number for number, turns in enumerate(answered, 1) if not turns]:
+        logger.warning(
+            f"{len(unused):,} of the prompts are left out, the first being number {unused[0]}: "
+            "they are too long for max_model_len, or the model cannot read them."
+        )
+    return answered
+
+
+class Talk:
+    """A conversation in which the target gives every reply itself. It ends when it is too long."""
+
+    def __init__(self, plan: Plan, number: int, entry: Entry) -> None:
+        self._plan, self.seed = plan, hash((plan.config.seed or 0, number)) % 2**63
+        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self.turns = [turn for turn in entry.get("turns", ()) if self._fits([*turn[0], *turn[1]])]
+        self._said: list[dict[str, Any]] = []
+        self._unsaid: list[dict[str, Any]] = list(entry.get("messages", ()))
+        self.prompt: list[int] = []
+        self.problem: str | None = None
+        if "prompt" in entry and getattr(plan.text.tokenizer, "chat_template", None):
+            self._unsaid = [{"role": "user", "content": entry["prompt"]}]
+        self._ask(entry)
+
+    def reply(self, tokens: list[int], text: str) -> None:
+        self.turns.append([self.prompt, tokens])
+        self._said.append({"role": "assistant", "content": text})
+        while self._unsaid and self._unsaid[0]["role"] != "user":
+            del self._unsaid[0]  # The data set's own reply, with its calls to tools.
+        self._ask({})
+
+    def _ask(self, entry: Entry) -> None:
+        self.prompt = []
+        try:
+            if self._unsaid:
+                end = [message["role"] for message in self._unsaid].index("user") + 1
+                self._said, self._unsaid = self._said + self._unsaid[:end], self._unsaid[end:]
+                tokens = self._reader.chat(self._said, add_generation_prompt=True).tokens
+            elif "prompt" in entry or "prompt_token_ids" in entry:
+                tokens = self._reader.completion(entry).tokens
+            else:
+                return
+        except RequestError as error:
+            self.problem = str(error)
+            return
+        if self._fits([*tokens, 0]):
+            self.prompt = tokens
+        else:
+            self.problem = "It is too long for max_model_len, or has ids that the model lacks."
+
+    def _fits(self, tokens: list[int]) -> bool:
+        known = 0 <= min(tokens) <= max(tokens) < self._plan.target.vocab_size
+        return known and len(tokens) <= self._plan.memory.max_model_len
+
+
+def _answer(llm: LLM, talks: list[Talk], config: TrainConfig) -> None:
+    options = {"temperature": config.temperature, "max_tokens": config.max_tokens}
+    results = llm.generate(
+        [{"prompt_token_ids": talk.prompt} for talk in talks],
+        [SamplingParams(seed=talk.seed, **options) for talk in talks],
+        use_tqdm=False,
+    )
+    for talk, result in zip(talks, results, strict=True):
+        if result.error:
+            raise RequestError(result.error)
+        talk.reply(result.outputs[0].token_ids, result.outputs[0].text)
+
+
+def _read_back(path: Path) -> list[list[Turn]]:
+    """A last line that a kill cut short is dropped."""
+    answered, size = [], 0
+    path.touch()
+    with path.open("rb") as file:
+        for line in file:
+            if line.endswith(b"\n"):
+                answered.append(_arrays(json.loads(line)["turns"]))
+                size += len(line)
+    os.truncate(path, size)
+    return answered
+
+
+def _arrays(turns: Iterable[list[list[int]]]) -> list[Turn]:
+    return [(np.array(prompt, np.int32), np.array(reply, np.int32)) for prompt, reply in turns]
