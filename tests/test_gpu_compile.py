@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 GPUS = {  # Compute capability, shared memory per block, memory.
     "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
+    "NVIDIA B200": ("major:10 feature_extension:ACCELERATED_FEATURES", 232448, 180e9),
     "NVIDIA A100": ("major:8", 166912, 80e9),
     "NVIDIA L4": ("major:8 minor:9", 101376, 24e9),
     "Tesla T4": ("major:7 minor:5", 65536, 16e9),
@@ -186,6 +187,15 @@ def test_qwen3_next_compiles_for_five_small_gpus_with_its_head(tmp_path):
     )
     options = {"pipeline_parallel_size": 5, "kv_cache_dtype": "fp8", "dtype": "float16"}
     plan = plan_for("NVIDIA L4", folder, folder, spec_tokens=7, **options)
+    assert_as_planned(plan)
+
+
+def test_glm_compiles_for_eight_b200s_with_dspark():
+    models = "nvidia--GLM-5.2-NVFP4", "RedHatAI--GLM-5.2-speculator.dspark"
+    options = {"tensor_parallel_size": 8, "enable_expert_parallel": True, "spec_method": "dspark"}
+    sizes = {"kv_cache_dtype": "fp8_e4m3", "max_model_len": "auto", "max_num_seqs": 20}
+    plan = plan_for("NVIDIA B200", *models, spec_tokens=7, **options, **sizes)
+    assert plan.drafting.drafter.fc.weight.stored_shape == (6144, 5 * 6144)
     assert_as_planned(plan)
 
 

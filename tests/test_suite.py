@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from scipy.special import log_softmax
 
-from tests import mtp, tiny
+from tests import learned, mtp, tiny
 from tests.scripted import Constant, Scripted
 
 OPTIONS = {"max_num_batched_tokens": 64, "block_size": 4, "num_gpu_blocks_override": 31}
@@ -25,6 +25,17 @@ CASES = [
     if drafter != "mtp" or target in mtp.TYPES
     if drafter != "sibling" or target in ("qwen3_next", "glm_moe_dsa", "gemma3_text")
 ]
+# Taps do not depend on the kind of layer, so each kind of target meets a method or two.
+LEARNED = {
+    "eagle": ["gpt2"],
+    "eagle3-speculators": ["qwen3_next", "gemma3_text"],
+    "dflash-sliding": ["deepseek_v3"],
+    "dflash2": ["gpt_oss"],
+    "dspark-glm": ["qwen3_5_moe_text", "opt"],
+    "medusa": ["mistral"],
+}
+CASES += [tiny.slow(target, name) for name, targets in LEARNED.items() for target in targets]
+CASES += [tiny.slow("qwen3", "translated")]
 
 
 @functools.cache
@@ -35,7 +46,7 @@ def expected(folder):
 
 
 @pytest.mark.parametrize(("model_type", "kind"), CASES)
-def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, kind):
+def test_output_is_the_targets_own(make_llm, checkpoint, with_head, tmp_path, model_type, kind):
     folder = (with_head if model_type in mtp.TYPES else checkpoint)(
         model_type, **EXTRA.get(model_type, {})
     )
@@ -46,12 +57,19 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, 
         "scripted": lambda: Scripted(texts[0], (3, -1, 0, 4)),
         "sibling": lambda: checkpoint(model_type, noise=0.05),
         "mtp": lambda: folder,
-    }[kind]()
+        "translated": lambda: tiny.shuffled(checkpoint(model_type, noise=0.05), tmp_path),
+    }.get(kind, lambda: learned.save(tmp_path, kind, folder))()
     keys = {
         "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
         "sibling": {"method": "draft_model"},
     }
-    llm = make_llm(drafter, model=folder, speculative=keys.get(kind, {}), **OPTIONS)
+    llm = make_llm(
+        drafter,
+        3 if kind in LEARNED else 4,
+        model=folder,
+        speculative=keys.get(kind, {}),
+        **OPTIONS,
+    )
     outputs = tiny.run(llm, PROMPTS, tiny.params(24, logprobs=0))
 
     for output, text, exact in zip(outputs, texts, logprobs, strict=True):
@@ -65,10 +83,13 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, 
         sum(getattr(o.speculation, key) for o in outputs) for key in ("drafted", "accepted")
     )
     assert drafted > accepted or kind == "none"
-    assert accepted > 0 or kind not in ("scripted", "sibling")
+    assert accepted > 0 or kind not in ("scripted", "sibling", "translated")
     scheduler = llm._engine.schedulers[0]
     assert scheduler.preemptions > 0
-    assert bool(scheduler.window) == (model_type in ("mistral", "gemma3_text", "gpt_oss"))
+    slides = kind in LEARNED and learned.LAYOUTS[kind].sliding
+    assert bool(scheduler.window) == bool(
+        slides or model_type in ("mistral", "gemma3_text", "gpt_oss")
+    )
     tiny.assert_idle(llm)
 
 

@@ -155,10 +155,36 @@ def copy(source, folder, **config):
     return folder
 
 
-class Oracle:
-    """transformers on the CPU, with no cache."""
+def shuffled(source, folder, dropped=6):
+    """The same model with another tokenizer: its words have other ids, and the last are missing."""
+    model, words = Oracle(source).model, _WORDS[: len(_WORDS) - dropped][::-1]
+    first = VOCAB - len(_WORDS)
+    order = [*range(first), *(first + _WORDS.index(word) for word in words)]
+    for table in model.get_input_embeddings(), model.get_output_embeddings():
+        table.weight = torch.nn.Parameter(table.weight[order])
+    model.config.vocab_size = len(order)
+    model.save_pretrained(folder)
+    tokenizer(words).save_pretrained(folder)
+    return folder
 
-    def __init__(self, folder, dtype=torch.float32):
+
+class _RoundingCache(transformers.DynamicCache):
+    def update(self, keys, values, *rest, **options):
+        return super().update(_to_fp8(keys), _to_fp8(values), *rest, **options)
+
+    def update_compressed_states(self, keys, *rest, **options):
+        return super().update_compressed_states(_to_fp8(keys), *rest, **options)
+
+
+def _to_fp8(values):
+    return values.to(torch.float8_e4m3fn).float()
+
+
+class Oracle:
+    """transformers on the CPU, with no cache kept between calls."""
+
+    def __init__(self, folder, dtype=torch.float32, fp8_cache=False):
+        self.fp8_cache = fp8_cache
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, experts_implementation="eager"
         ).eval()
@@ -167,7 +193,8 @@ class Oracle:
     def logits(self, tokens):
         """For one sequence, or for several of one length."""
         tokens = np.asarray(tokens)
-        logits = self.model(torch.tensor(np.atleast_2d(tokens))).logits.double().numpy()
+        cache = {"cache": _RoundingCache(config=self.model.config)} if self.fp8_cache else {}
+        logits = self.model(torch.tensor(np.atleast_2d(tokens)), **cache).logits.double().numpy()
         return logits.reshape(*tokens.shape, -1)
 
     def greedy(self, prompt, count):

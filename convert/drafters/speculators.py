@@ -45,13 +45,17 @@ def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterF
         options |= description.attention_options(layers, shapes)
     else:
         options = _block_options(settings, method, drafts)
+    fields = description.common(settings, {"model_type": "qwen3", **layers}, shapes)
+    if version:  # What jspec stores of these are the target's own, for other readers.
+        reduced = fields["draft_vocab_size"] != layers["vocab_size"]
+        fields |= {"own_embedding": False, "own_head": reduced}
     return DrafterFormat(
         method=method,
         layout="speculators'",
         taps=taps or description.eagle3_taps(target_layers),
         options=options,
         num_drafts=drafts,
-        **description.common(settings, {"model_type": "qwen3", **layers}, shapes),
+        **fields,
     )
 
 

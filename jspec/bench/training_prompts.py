@@ -3,6 +3,7 @@
 import itertools
 import random
 
+_COUNT = 1200
 _TOPICS = """volcanoes; the Roman Empire; photosynthesis; black holes; inflation; jazz; chess;
     vaccines; the internet; electric cars; recycling; coffee; marathon training; the Moon; bees;
     democracy; machine learning; earthquakes; the printing press; meditation; coral reefs; taxes;
@@ -55,4 +56,4 @@ def training_prompts() -> list[str]:
 
 
 if __name__ == "__main__":
-    print(*training_prompts(), sep="\n")
+    print("\n".join(training_prompts()[:_COUNT]))

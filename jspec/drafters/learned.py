@@ -24,7 +24,8 @@ from jspec.layers import (
 )
 from jspec.models import Model, StoredModule
 
-_UNREAD = ("verifier_", "t2d", "d2t", "token_map")  # A map of ids is read only where it is needed.
+# May be stored and not needed: maps for a whole vocabulary, and copies of the target's tables.
+_SPARE = ("t2d", "d2t", "token_map", "embed_tokens.weight", "lm_head.weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,7 @@ class LearnedDrafter(Drafter, StoredModule):
 
     def needs(self, tensor: str) -> bool:
         """A tensor that is left out would go unnoticed but for poor drafts."""
-        return not tensor.endswith(_UNREAD)
+        return not tensor.endswith(_SPARE)
 
     @property
     def token_ids(self) -> Int[Array, " draft_vocab"]:

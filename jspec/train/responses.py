@@ -109,7 +109,6 @@ def _answer(llm: LLM, talks: list[Talk], config: TrainConfig) -> None:
     results = llm.generate(
         [{"prompt_token_ids": talk.prompt} for talk in talks],
         [SamplingParams(seed=talk.seed, **options) for talk in talks],
-        use_tqdm=False,
     )
     for talk, result in zip(talks, results, strict=True):
         if result.error:

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 from convert.drafters import speculators
 from convert.drafters.description import Settings, eagle3_taps, spread_taps
+from jspec.drafters.eagle3 import Eagle3
 from jspec.errors import SetupError
 from jspec.layers import Placement
 from jspec.models import Model
@@ -102,9 +103,11 @@ class Student:
     def export(self, learned: Values, frozen: Values, folder: Path, scratch: Path) -> None:
         """config.json comes last, so a folder that has one is whole."""
         dtype, reduced = jnp.dtype(self.config["dtype"]), "d2t" in frozen
+        # The `speculators` library takes the target's tables for every method but EAGLE-3.
+        copies = [EMBEDDING, HEAD] if isinstance(self.drafter, Eagle3) else [HEAD] * reduced
         tensors = {
             self.drafter.tensor_name(name): np.asarray(value).astype(dtype)
-            for name, value in (learned | ({HEAD: frozen[HEAD]} if reduced else {})).items()
+            for name, value in (learned | {name: frozen[name] for name in copies}).items()
         }
         if reduced:
             offsets = tensors["d2t"] = np.asarray(frozen["d2t"], np.int64)

@@ -10,10 +10,14 @@ import pytest
 from scipy.stats import chisquare
 
 from jspec import LLM, SamplingParams
+from jspec.config import EngineConfig
 from jspec.decode import sampler
+from jspec.drafters.translated import TranslatedDraftModel
 from jspec.outputs import Speculation
+from jspec.plan import make_plan
+from jspec.plan.load import load_weights
 from pallas_kernels import acceptance
-from tests import tiny
+from tests import learned, tiny
 from tests.decode.exact import next_probs
 
 VOCAB, LENGTH, SAMPLES = 5, 5, 6000
@@ -21,6 +25,7 @@ PROMPT = [1, 2, 3, 1, 2]
 SMALL = {"vocab_size": VOCAB, "num_hidden_layers": 1}
 OPTIONS = {"temperature": 1.6, "top_k": 4, "top_p": 0.93, "frequency_penalty": 0.5}
 LEVEL = 1e-3
+CUT = 0.25
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +60,7 @@ def p_value(checkpoint, exact):
         params = SamplingParams(n=SAMPLES, max_tokens=LENGTH, seed=seed, **OPTIONS)
         [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
         total = sum((output.speculation for output in result.outputs), Speculation())
+        measure.speculation = total
         assert min(total.accepted, total.drafted - total.accepted) > 1000
 
         counts = Counter(tuple(output.token_ids) for output in result.outputs)
@@ -81,6 +87,30 @@ def p_value(checkpoint, exact):
 )
 def test_sequences_follow_the_targets_distribution(p_value, options):
     assert p_value(**options) > LEVEL
+
+
+@pytest.mark.parametrize(
+    "name",
+    [tiny.slow(name) for name in ("eagle", "eagle3", "dflash", "dflash2", "medusa-truncated")],
+)
+def test_so_do_those_of_learned_drafters(p_value, checkpoint, tmp_path, name):
+    assert p_value(model=learned.save(tmp_path, name, checkpoint(**SMALL))) > LEVEL
+
+
+@pytest.mark.parametrize("rule", ["block", tiny.slow("standard")])
+def test_so_do_those_whose_drafts_dspark_cuts_short(p_value, checkpoint, tmp_path, rule):
+    folder = learned.save(tmp_path, "dspark-rnn", checkpoint(**SMALL))
+    assert p_value(model=folder, confidence_threshold=CUT, rejection_sample_method=rule) > LEVEL
+    print(p_value.speculation.drafted_by_position)
+
+
+@pytest.mark.slow
+def test_so_do_those_of_a_drafter_with_another_vocabulary(p_value, checkpoint):
+    """Two of the target's tokens are the same to it, and it cannot draft one of them."""
+    keywords = {"model": checkpoint(**SMALL, noise=0.6), "skip_tokenizer_init": True}
+    load_weights(plan := make_plan(EngineConfig.from_keywords(keywords)))
+    own_tokens, shared = np.array([0, 2, 1, 4, 4]), np.array([1, 1, 1, 0, 1], bool)
+    assert p_value(model=TranslatedDraftModel(plan.target, 16, own_tokens, shared)) > LEVEL
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Drafters that read the target's states, in every layout, against independent oracles."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -42,3 +43,48 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
     shifted = learned.Restated(folder, name, target, shift_tap=True)
     assert not any(np.allclose(r[2], shifted.logits(*r[:2]), atol=2e-4) for r in records[::10])
+
+
+@pytest.mark.slow
+def test_dspark_cuts_drafts_where_its_confidence_runs_out(
+    make_llm, checkpoint, monkeypatch, tmp_path
+):
+    target, threshold = checkpoint(num_hidden_layers=7), 0.1
+    folder = learned.save(tmp_path, "dspark-glm", target)
+    keys = {"model": folder, "confidence_threshold": threshold}
+    make = functools.partial(make_llm, model=target, speculative_config=keys)
+    records, outputs = spy.draft_logits(make, monkeypatch, texts_of(target))
+    oracle = learned.Restated(folder, "dspark-glm", target)
+    kept = [
+        math.prod(oracle.confidence(text, drafts[:n]) for n in range(len(drafts) + 1)) >= threshold
+        for text, drafts, _ in records
+    ]
+    assert not all(kept)
+    first_of_one_token = outputs[1].speculation.drafted - sum(
+        keep for keep, (text, *_) in zip(kept, records, strict=True) if text[0] == 5
+    )
+    assert 0 <= first_of_one_token <= 5  # The oracle cannot judge a round with no context.
+    assert outputs[0].speculation.drafted + outputs[2].speculation.drafted == sum(
+        keep for keep, (text, *_) in zip(kept, records, strict=True) if text[0] != 5
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("eagle3-specforge", {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}),
+        ("dflash2", {"tensor_parallel_size": 2, "speculative_draft_tensor_parallel_size": 1}),
+        ("medusa-truncated", {"tensor_parallel_size": 2}),
+        ("dflash-sliding", {"kernels": "interpret"}),
+    ],
+)
+def test_draft_logits_are_the_same_on_a_mesh(
+    make_llm, checkpoint, monkeypatch, tmp_path, name, options
+):
+    target = checkpoint(num_hidden_layers=7)
+    folder = learned.save(tmp_path, name, target)
+    make = functools.partial(make_llm, model=target, spec_model=folder, **options)
+    oracle = learned.Restated(folder, name, target)
+    for text, drafts, logits in spy.draft_logits(make, monkeypatch, texts_of(target))[0]:
+        np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=2e-4)

@@ -36,6 +36,8 @@ def load_with_speculators(folder, target_folder=None):
     stored, wanted = set(read_tensors(folder)), set(model.state_dict())
     missing = {name for name in wanted - stored if name.split(".")[0] not in _BORROWED}
     assert not missing, f"missing: {missing}"
+    if "embed_tokens.weight" not in stored:  # It looks for NaN, in memory that nothing has set.
+        model._load_verifier_weights(overwrite_embed_tokens=True)
     assert stored <= wanted, f"unexpected: {stored - wanted}"
     return model.eval()
 

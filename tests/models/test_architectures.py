@@ -93,14 +93,8 @@ def test_glm_is_not_dense_attention(checkpoint):
 
 @pytest.mark.parametrize("model_type", ["llama", tiny.slow("deepseek_v3")])
 def test_an_fp8_cache_is_as_one_that_transformers_rounds(checkpoint, model_type):
-    class Rounded(transformers.DynamicCache):
-        def update(self, keys, values, *rest, **options):
-            keys, values = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
-            return super().update(keys, values, *rest, **options)
-
     folder = checkpoint(model_type)
-    oracle = tiny.Oracle(folder)
-    expected = oracle.model(torch.tensor([TOKENS]), cache=Rounded()).logits[0].detach().numpy()
+    oracle, expected = tiny.Oracle(folder), tiny.Oracle(folder, fp8_cache=True).logits(TOKENS)
     assert np.abs(expected - oracle.logits(TOKENS)).max() > 0.01
     np.testing.assert_allclose(paged_logits(folder, kv_cache_dtype="fp8"), expected, atol=1e-4)
 

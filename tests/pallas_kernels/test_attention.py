@@ -8,6 +8,7 @@ from scipy.special import softmax
 
 from pallas_kernels import (
     KVPages,
+    block_attention,
     latent_attention,
     paged_attention,
     select_positions,
@@ -140,3 +141,28 @@ def test_latent_attention_dense_and_sparse(kernels, limit):
         scores = rope[row, i] @ keys[row, seen, 0].T + absorbed[row, i] @ latents[row, seen, 0].T
         expected = softmax(0.1 * scores.astype(float), -1) @ latents[row, seen, 0]
         np.testing.assert_allclose(actual[row, i], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("causal", "window", "anchored"),
+    [(False, None, False), (True, 70, False), (False, 3, False), (True, 9, True)],
+)
+def test_a_block_attends_to_what_precedes_it_and_to_itself(kernels, causal, window, anchored):
+    rng = np.random.default_rng(4)
+    pages, table, keys, values = filled(rng, 16, 16, kv_heads=2)
+    queries = rng.normal(size=(3, 5, 6, 16)).astype(np.float32)
+    own = rng.normal(size=(2, 3, 5, 2, 16)).astype(np.float32)
+    options = {"causal": causal, "window": window, "anchored": anchored}
+    attend = jax.jit(functools.partial(block_attention, scale=0.3, kernels=kernels, **options))
+    actual = attend(queries, *own, pages, table, STARTS, np.full(3, 5, np.int32))
+
+    for row, i in np.ndindex(3, 5):
+        start, reach = STARTS[row], window or 999
+        seen = np.arange(start + (i + 1 if causal else 5))
+        seen = seen[seen >= start - reach if anchored else abs(start + i - seen) < reach]
+        both = (
+            np.concatenate([a[row, :start], b[row]])[seen]
+            for a, b in zip((keys, values), own, strict=True)
+        )
+        expected = dense_attention(queries[row, i : i + 1], *both, len(seen))
+        np.testing.assert_allclose(actual[row, i], expected[0], atol=2e-5)

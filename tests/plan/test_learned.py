@@ -1,0 +1,140 @@
+"""What is inferred from a learned drafter's checkpoint, and what is refused before loading."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from jspec import SetupError
+from jspec.config import EngineConfig
+from jspec.flags import engine_keywords
+from jspec.plan import make_plan
+from jspec.plan.hardware import Hardware
+from tests import learned, tiny
+
+
+@pytest.fixture(autouse=True)
+def no_weight_is_read(monkeypatch):
+    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+
+
+@pytest.fixture
+def deep(checkpoint):
+    return checkpoint(num_hidden_layers=7)
+
+
+def plan(model, /, **keys):
+    return make_plan(EngineConfig.from_keywords({"model": model, "speculative_config": keys}))
+
+
+@pytest.mark.parametrize("name", learned.LAYOUTS)
+def test_method_taps_and_drafts_are_inferred(deep, tmp_path, name):
+    layout = learned.describe(learned.save(tmp_path, name, deep))
+    for planned in plan(deep, model=tmp_path), plan(deep, model=tmp_path, method=layout.method):
+        assert type(planned.drafting.drafter).__name__.lower().startswith(layout.method)
+        assert planned.drafting.drafter.taps == layout.taps(7)
+        assert planned.settings.num_drafts == (layout.num_drafts or 3)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "target", "kind", "taps", "drafts"),
+    [
+        (
+            "SafeAILab--EAGLE3-llama3.1-8b-train",
+            "meta-llama--Meta-Llama-3.1-8B",
+            "Eagle3",
+            (2, 16, 29),
+            3,
+        ),
+        ("SpecForge--qwen3-8b-eagle3", "Qwen--Qwen3-8B", "Eagle3", (2, 18, 33), 3),
+        (
+            "SpecForge--qwen3-next-80b-a3b-eagle3",
+            "Qwen--Qwen3-Next-80B-A3B-Instruct",
+            "Eagle3",
+            (2, 24, 45),
+            3,
+        ),
+        ("SpecForge--qwen3-8b-dflash", "Qwen--Qwen3-8B", "DFlash", (2, 10, 18, 26, 34), 15),
+        ("SpecForge--qwen3-8b-dspark", "Qwen--Qwen3-8B", "DSpark", (2, 10, 18, 26, 34), 7),
+        ("SpecForge--glm-5.2-dspark", "nvidia--GLM-5.2-NVFP4", "DSpark", (2, 20, 39, 58, 77), 7),
+    ],
+)
+def test_real_configs(drafter, target, kind, taps, drafts):
+    keywords = {"model": tiny.CONFIGS / target, "spec_model": tiny.CONFIGS / drafter}
+    config = EngineConfig.from_keywords(
+        keywords | {"load_format": "dummy", "tensor_parallel_size": 8}
+    )
+    planned = make_plan(config, Hardware.named("8xB200", 0.9))
+    built = planned.drafting.drafter
+    assert (type(built).__name__, built.taps, planned.settings.num_drafts) == (kind, taps, drafts)
+
+
+def test_a_drafter_named_as_the_model_brings_its_target(deep, tmp_path):
+    folder = learned.save(tmp_path, "dspark-glm", deep)
+    assert str(plan(folder)).split("memory")[0] == str(plan(deep, model=folder)).split("memory")[0]
+    assert plan(folder, num_speculative_tokens=2).settings.num_drafts == 2
+    # The command line's default number of drafts gives way to the checkpoint's.
+    keywords = engine_keywords({"model": deep, "spec_model": folder})
+    assert make_plan(EngineConfig.from_keywords(keywords)).settings.num_drafts == 5
+
+    config = json.loads((folder / "config.json").read_text())
+    config["speculators_config"]["verifier"]["name_or_path"] = "/no/such/folder"
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match=r"its target cannot be opened.*/no/such/folder"):
+        plan(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "message"),
+    [
+        ("eagle", {"hidden_size": 16}, "hidden size of 32, not the target's 16"),
+        ("medusa", {"hidden_size": 16}, "hidden size of 32, not the target's 16"),
+        (
+            "eagle3-speculators",
+            {"vocab_size": 320},
+            "vocabulary of 300 tokens, and the target has 320",
+        ),
+        ("dflash", {"num_hidden_layers": 8}, "target of 7 layers, and this one has 8"),
+        ("dspark-glm", {}, r"taps layers \[1, 2, 3, 4, 5\], and the target has 2"),
+    ],
+)
+def test_a_drafter_for_another_target(checkpoint, deep, tmp_path, name, sizes, message):
+    with pytest.raises(SetupError, match=f"{message}. Use a drafter that was trained for this"):
+        plan(checkpoint(**sizes), model=learned.save(tmp_path, name, deep))
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "keys", "message"),
+    [
+        ("dflash", {}, {"method": "eagle3"}, "for method 'dflash', not 'eagle3'"),
+        ("dflash", {}, {"method": "draft_model", "num_speculative_tokens": 2}, "not 'draft_model'"),
+        ("dflash", {}, {"num_speculative_tokens": 4}, "more than the 3 drafts"),
+        ("dflash", {}, {"confidence_threshold": 0.5}, "only to method 'dspark'"),
+        ("dspark-rank0", {}, {"enable_adaptive_verification": True}, "needs a confidence head"),
+        ("dflash", {"use_swa": True}, {}, "sets use_swa=True, which is not supported"),
+        ("dflash", {"dflash_config": {"projector_type": "domino"}}, {}, "projector_type='domino'"),
+        ("dflash", {"block_size": "4"}, {}, "block_size='4', which is no valid int"),
+        ("dflash", {"mask_token_id": None}, {}, "has no mask_token_id"),
+        ("dflash", {"mask_token_id": 300}, {}, "masks with token 300, past the last, 299"),
+        ("dspark-glm", {"speculators_model_type": "peagle"}, {}, "type 'peagle', which is not"),
+        ("dspark-glm", {"jspec_format_version": 2}, {}, "from a later jspec"),
+        ("dspark-glm", {"aux_hidden_state_layer_ids": [1, 2, 3]}, {}, r"fc.weight is \[32, 160\]"),
+        ("eagle3-speculators", {"norm_before_fc": False}, {}, "no place for: input_norm.weight"),
+    ],
+)
+def test_refusals(deep, tmp_path, name, config, keys, message):
+    folder = tiny.copy(learned.save(tmp_path / "a", name, deep), tmp_path / "b", **config)
+    with pytest.raises(SetupError, match=message):
+        plan(deep, model=folder, **keys)
+
+
+def test_a_reduced_vocabulary_needs_its_map(deep, tmp_path):
+    path = learned.save(tmp_path, "dspark-rnn", deep) / "model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(path).items() if name != "d2t"}, path)
+    with pytest.raises(SetupError, match="lacks tensors: d2t"):
+        plan(deep, model=tmp_path)
+
+
+def test_an_ordinary_model_is_no_learned_drafter(target, sibling):
+    with pytest.raises(SetupError, match="no drafter for method 'eagle'"):
+        plan(target, model=sibling, method="eagle")

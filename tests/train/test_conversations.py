@@ -1,0 +1,74 @@
+"""Files of prompts, as people save them, and the conversations that come of them."""
+
+import json
+
+import pytest
+
+from jspec import SetupError
+from jspec.train.conversations import read_entries
+from jspec.train.options import TrainConfig
+from jspec.train.responses import regenerate
+from tests import tiny
+
+CLEAN = [{"prompt": "é one"}, {"prompt": "two"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffé one\r\n\r\ntwo \r\né one"),
+        ("a.JSONL", '\ufeff{"Prompt": "é one", "id": 1}\r\n\r\n"two"'),
+        ("a.json", '[\n"é one",\n{"prompt": "two"}]\n'),
+    ],
+)
+def test_every_form_gives_the_same(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_entries(tmp_path / name) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'"one"\n{"prompt": ', "line 2, is not valid JSON"),
+        ("a.jsonl", b'"one"\n\n{"text": "two"}', "line 3: .* is no prompt"),
+        ("a.jsonl", b'{"messages": [{"role": "system", "content": "x"}]}', "is no prompt"),
+        ("a.json", b'"one"\n"two"', "name JSON Lines .jsonl"),
+        ("a.txt", "one\ntwo".encode("utf-16"), "not UTF-8"),
+        ("a.txt", b"one\none\n", "1 distinct prompts"),
+        ("a.csv", b"prompt\none\ntwo", "Use .jsonl, .json or .txt"),
+    ],
+)
+def test_refusals(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SetupError, match=message):
+        read_entries(tmp_path / name)
+
+
+def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, caplog, monkeypatch):
+    said = [("system", "s"), ("human", "a"), ("gpt", "THEIRS"), ("human", "b"), ("gpt", "THEIRS")]
+    lines = [
+        {"conversations": [{"from": who, "value": text} for who, text in said]},
+        "x" * 200,
+        "c",
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(lines))
+    entries, path = read_entries(tmp_path / "a.json"), tmp_path / "responses.jsonl"
+    talks = regenerate(plain, plain._plan, entries, TrainConfig(max_tokens=4), path)
+
+    decode = plain.get_tokenizer().decode
+    (first, reply), (second, _) = talks[0]
+    assert decode(first) == "system:s;user:a;bot:"
+    assert decode(second) == f"system:s;user:a;assistant:{decode(reply)};user:b;bot:"
+    assert all(r.tolist() == oracle.greedy(p.tolist(), len(r)) for talk in talks for p, r in talk)
+    assert (
+        talks[1] == [] and "1 of the prompts are left out, the first being number 2" in caplog.text
+    )
+
+    whole, asked, generate = path.read_bytes(), [], plain.generate
+    path.write_bytes(whole[:-5])
+    monkeypatch.setattr(
+        plain, "generate", lambda p, *a, **k: asked.extend(p) or generate(p, *a, **k)
+    )
+    regenerate(plain, plain._plan, entries, TrainConfig(max_tokens=4), path)
+    assert path.read_bytes() == whole and len(asked) == 1
+    tiny.assert_idle(plain)
