@@ -68,5 +68,4 @@ def test_its_output_is_that_of_transformers_with_the_same_rounding(tmp_path):
         chosen = [step[token].logprob for step, token in zip(output.logprobs, answer, strict=True)]
         np.testing.assert_allclose(chosen, exact, atol=1e-4)
     total = sum((output.speculation for output in outputs), Speculation())
-    print(total)
     assert 0.25 < total.accepted / total.drafted < 0.75

@@ -60,7 +60,6 @@ def test_a_drafter_learns(teacher, tmp_path, capsys, method, vocab):
     unseen = [prompt(seed) for seed in range(1000, 1064)]
     outputs = tiny.run(llm, unseen, tiny.params(26, ignore_eos=False))
     measured = sum((output.speculation for output in outputs), Speculation()).tokens_per_round
-    print(before, after, measured)
     assert before < 1.2 and measured > 2
     assert after == pytest.approx(measured, rel=0.15)
 
