@@ -33,7 +33,12 @@ def _parser() -> Parser:
     parser.add_argument(
         "--hardware", metavar="16xH100", help="with --dry-run: plan for this, from configs alone"
     )
-    parser.add_fields("sampling", SamplingParams, skip=("seed", "logprobs", "prompt_logprobs"))
+    skip = "seed", "logprobs", "prompt_logprobs", "prediction"
+    parser.add_fields("sampling", SamplingParams, skip).add_argument(
+        "--prediction",
+        metavar="TEXT",
+        help='what the answer will resemble, which makes it faster: --prediction "$(cat FILE)"',
+    )
     parser.add_engine_flags()
     return parser
 

@@ -12,6 +12,8 @@ PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
 Conversation = Sequence[Mapping[str, Any]]
 
+_CHARACTERS_PER_TOKEN = 16  # Several times the average of any real text.
+
 
 class Prompt(NamedTuple):
     text: str | None
@@ -22,6 +24,25 @@ class Prompt(NamedTuple):
 def is_conversation(value: Any) -> bool:
     first = value[0] if isinstance(value, Sequence) and value else None
     return isinstance(first, Mapping) and "role" in first
+
+
+def read_prediction(
+    prediction: Any, tokenizer: Tokenizer | None, limit: int
+) -> tuple[list[int], bool]:
+    """The first `limit` tokens of a checked prediction, and whether that leaves some out."""
+    if not prediction:
+        return [], False
+    if not isinstance(prediction, str):
+        return list(map(int, prediction[:limit])), len(prediction) > limit
+    if tokenizer is None:
+        raise RequestError("A prediction in text needs a tokenizer. Load one, or give token ids.")
+    text = prediction[: limit * _CHARACTERS_PER_TOKEN]  # Tokenising the rest could take minutes.
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise RequestError(f"prediction is not valid Unicode ({error}). Use UTF-8.") from error
+    tokens = list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    return tokens[:limit], len(tokens) > limit or len(text) < len(prediction)
 
 
 class PromptReader:

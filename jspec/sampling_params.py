@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -59,6 +60,9 @@ class SamplingParams:
         None, "report each output token's logprob and this many best", between(0, MAX_LOGPROBS)
     )
     prompt_logprobs: int | None = option(None, "likewise for the prompt", between(0, MAX_LOGPROBS))
+    prediction: str | Sequence[int] | Mapping[str, Any] | None = option(
+        None, "what the output will resemble, such as the file to edit; it changes only speed"
+    )
 
     def __init__(self, **options: Any) -> None:
         kept, problems = _KEYS.sort(options)
@@ -71,6 +75,8 @@ class SamplingParams:
         self.stop_token_ids = [int(token) for token in self.stop_token_ids or ()]
         if self.logit_bias is not None:
             self.logit_bias = {int(token): float(bias) for token, bias in self.logit_bias.items()}
+        if isinstance(self.prediction, Mapping):
+            self.prediction = _content(self.prediction)
         if self.temperature < _GREEDY_BELOW:
             self.temperature = 0.0
         if self.seed == -1:
@@ -95,6 +101,31 @@ class SamplingParams:
             for token, bias in biases.items()
         ):
             yield "logit_bias must map token ids to finite numbers, or to -inf for a ban."
+        if not _is_prediction(self.prediction):
+            yield (
+                f"prediction is {reprlib.repr(self.prediction)}, but must be text, a list of token "
+                'ids, or {"type": "content", "content": text}.'
+            )
+
+
+def _is_prediction(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _content(value) is not None
+    if isinstance(value, list | tuple | range):
+        kinds = set(map(type, value))
+        return all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds)
+    return isinstance(value, str | None)
+
+
+def _content(prediction: Mapping[str, Any]) -> str | None:
+    """The text of a prediction in OpenAI's form, or None if it is not in that form."""
+    match prediction:
+        case {"type": "content", "content": str(text), **rest} if not rest:
+            return text
+        case {"type": "content", "content": [*parts], **rest} if not rest:
+            texts: list[Any] = [isinstance(part, Mapping) and part.get("text") for part in parts]
+            return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    return None
 
 
 _KEYS = Keys(

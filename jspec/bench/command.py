@@ -16,19 +16,22 @@ from convert.orbax import MANIFEST
 from jspec.bench.agreement import Disagreement, check_agreement
 from jspec.bench.bandwidth import measure_read_bandwidth
 from jspec.bench.contenders import Contender, Jspec, Run, Transformers
+from jspec.bench.edits import EDITS, compare
 from jspec.bench.prompts import PROMPTS
 from jspec.bench.report import FORMAT_VERSION, format_table, summarise
 from jspec.bench.worker import Worker
 from jspec.config import EngineConfig
+from jspec.config.speculative import SPECULATIVE_KEYWORDS
 from jspec.console import notice, progress
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import SetupError
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.plan import Plan, make_plan
-from jspec.prompts import PromptReader
+from jspec.prompts import PromptReader, read_prediction
 
 _PLAIN = "jspec plain"
+_MAX_TOKENS, _MAX_EDITED_TOKENS = 64, 320
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,12 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser("jspec bench", __doc__)
-    for flag, default, meaning in (
-        ("--num-prompts", 4, f"prompts to run, cycling through the {len(PROMPTS)} there are"),
-        ("--max-tokens", 64, "most tokens for each"),
-    ):
-        help = f"{meaning} (default: {default})"
-        parser.add_argument(flag, type=int, default=default, metavar="N", help=help)
+    help = "prompts to run, cycling through those there are (default: 4)"
+    parser.add_argument("--num-prompts", type=int, default=4, metavar="N", help=help)
+    help = f"most tokens for each (default: {_MAX_TOKENS}; {_MAX_EDITED_TOKENS} with --predicted)"
+    parser.add_argument("--max-tokens", type=int, metavar="N", help=help)
+    help = "time edits with the original as the prediction; there is no drafter unless one is named"
+    parser.add_argument("--predicted", action="store_true", help=help)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--no-transformers", action="store_true", help="time only jspec")
     parser.add_argument(
@@ -53,6 +56,10 @@ def _parser() -> Parser:
 
 
 def _bench(flags: dict[str, Any]) -> int:
+    editing = "predicted" in flags
+    flags.setdefault("max_tokens", _MAX_EDITED_TOKENS if editing else _MAX_TOKENS)
+    if editing and not {"speculative_config", *SPECULATIVE_KEYWORDS} & flags.keys():
+        flags["no_speculation"] = True
     if flags["num_prompts"] < 1 or flags["max_tokens"] < 2:
         raise SetupError("Timing needs at least --num-prompts 1 and --max-tokens 2.")
     if "json" in flags and (flags["json"].is_dir() or not os.access(flags["json"].parent, os.W_OK)):
@@ -61,19 +68,26 @@ def _bench(flags: dict[str, Any]) -> int:
 
     keywords = {"max_num_seqs": 1, **engine_keywords(flags)}
     plan = make_plan(EngineConfig.from_keywords({"max_model_len": "auto", **keywords}))
-    prompts = _encode_prompts(plan, flags["num_prompts"])
+    if editing and not plan.memory.predicted_drafts:
+        raise SetupError(
+            "--predicted needs a drafter on a recurrent model. Add --spec-method suffix."
+        )
+    texts = [edit.prompt for edit in EDITS] if editing else [text for _, text in PROMPTS]
+    prompts = [_encode_prompt(plan, texts[i % len(texts)]) for i in range(flags["num_prompts"])]
+    edits = zip(prompts, EDITS if editing else [], strict=False)
+    predictions = {tuple(prompt): _encode(plan, edit.original) for prompt, edit in edits}
     needed = max(map(len, prompts)) + flags["max_tokens"]
     if needed > plan.memory.max_model_len:
         raise SetupError(
             f"The benchmark needs {needed} tokens of context, and there are "
             f"{plan.memory.max_model_len}. Lower --max-tokens, or raise --max-model-len."
         )
-    contenders = _ours({"max_model_len": needed, **keywords}, "larger_pool" in flags)
+    contenders = _ours({"max_model_len": needed, **keywords}, "larger_pool" in flags, predictions)
     if not flags.get("no_transformers"):
         contenders |= _theirs(plan)
 
     try:
-        report = _race(plan, contenders, prompts, flags["max_tokens"])
+        report = _race(plan, contenders, prompts, flags["max_tokens"], list(predictions.values()))
     except Disagreement as error:
         print(f"jspec: no timings, because the outputs disagree. {error}", file=sys.stderr)
         return 1
@@ -83,26 +97,37 @@ def _bench(flags: dict[str, Any]) -> int:
     return 0
 
 
-def _encode_prompts(plan: Plan, count: int) -> list[list[int]]:
-    texts = [PROMPTS[index % len(PROMPTS)][1] for index in range(count)]
+def _encode_prompt(plan: Plan, text: str) -> list[int]:
     tokenizer = plan.text.tokenizer
     if tokenizer is None:
-        return [[byte % plan.target.vocab_size for byte in text.encode()] for text in texts]
+        return _encode(plan, text)
     reader = PromptReader(tokenizer, sys.maxsize)
     if not tokenizer.chat_template:
-        return [reader.completion(text).tokens for text in texts]
-    chats = ([{"role": "user", "content": text}] for text in texts)
-    return [reader.chat(chat, add_generation_prompt=True).tokens for chat in chats]
+        return reader.completion(text).tokens
+    return reader.chat([{"role": "user", "content": text}], add_generation_prompt=True).tokens
 
 
-def _ours(keywords: dict[str, Any], larger_pool: bool) -> dict[str, Callable[[], Contender]]:
+def _encode(plan: Plan, text: str) -> list[int]:
+    if plan.text.tokenizer is None:
+        return [byte % plan.target.vocab_size for byte in text.encode()]
+    return read_prediction(text, plan.text.tokenizer, sys.maxsize)[0]
+
+
+def _ours(
+    keywords: dict[str, Any], larger_pool: bool, predictions: dict[tuple[int, ...], list[int]]
+) -> dict[str, Callable[[], Contender]]:
     setups = {_PLAIN: {**keywords, "speculative_config": None}}
     if "speculative_config" in keywords:
         setups["jspec speculative"] = keywords
     if larger_pool:
         pages = make_plan(EngineConfig.from_keywords(keywords)).memory.layout.num_pages
         setups["jspec, 8x the pages"] = {**keywords, "num_gpu_blocks_override": 8 * pages}
-    return {name: functools.partial(Jspec, setup) for name, setup in setups.items()}
+    contenders: dict[str, Callable[[], Contender]] = {
+        name: functools.partial(Jspec, setup) for name, setup in setups.items()
+    }
+    if predictions:
+        contenders["jspec predicted"] = functools.partial(Jspec, keywords, predictions)
+    return contenders
 
 
 def _theirs(plan: Plan) -> dict[str, Callable[[], Contender]]:
@@ -135,6 +160,7 @@ def _race(
     contenders: dict[str, Callable[[], Contender]],
     prompts: list[list[int]],
     max_tokens: int,
+    predictions: list[list[int]],
 ) -> dict[str, Any]:
     with Worker() as worker:
         bandwidth = worker.evaluate(measure_read_bandwidth)
@@ -159,6 +185,8 @@ def _race(
                 for prompt, plain, run in zip(prompts, runs[_PLAIN], runs[name], strict=True)
             )
 
+    answers = zip(EDITS, predictions, runs[_PLAIN], strict=False)
+    edits = [{"name": edit.name, **compare(guess, run.tokens)} for edit, guess, run in answers]
     return {
         "format_version": FORMAT_VERSION,
         "model": plan.config.model,
@@ -173,4 +201,5 @@ def _race(
         "runs": len(prompts),
         "max_tokens": max_tokens,
         "results": results,
+        **({"edits": edits, "predicted_drafts": plan.memory.predicted_drafts} if edits else {}),
     }

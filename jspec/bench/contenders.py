@@ -68,8 +68,13 @@ def _bytes_per_pass(module: nnx.Module) -> int:
 
 
 class Jspec(Contender):
-    def __init__(self, keywords: dict[str, Any]) -> None:
+    """`predictions` are by prompt."""
+
+    def __init__(
+        self, keywords: dict[str, Any], predictions: dict[tuple[int, ...], list[int]] | None = None
+    ) -> None:
         keep_torch_out()
+        self._predictions = predictions or {}
         self._llm = LLM(**keywords)
         plan = self._plan = self._llm._plan
         drafting = plan.settings.num_drafts * _bytes_per_pass(plan.drafting.drafter)
@@ -80,7 +85,8 @@ class Jspec(Contender):
             self.run(prompt, 2)
 
     def run(self, prompt: list[int], max_tokens: int) -> Run:
-        params = SamplingParams(temperature=0, max_tokens=max_tokens)
+        prediction = self._predictions.get(tuple(prompt))
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, prediction=prediction)
         run, began = Run(len(prompt)), time.perf_counter()
         for result in self._llm.stream({"prompt_token_ids": prompt}, params):
             if result.error:

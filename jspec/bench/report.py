@@ -56,5 +56,17 @@ def format_table(report: dict[str, Any]) -> str:
             *lines,
             "",
             f"Outputs that are not the same as plain's first differ at a near-tie.{synthetic}",
+            *_format_edits(report.get("edits")),
         ]
     )
+
+
+def _format_edits(edits: list[dict[str, Any]] | None) -> list[str]:
+    if not edits:
+        return []
+    line = (
+        "  {name}: {prediction_tokens} predicted, {answer_tokens} answered; {kept} kept, "
+        "{inserted} inserted and {deleted} deleted, in {places} places"
+    )
+    title = "Each prediction is the text to be edited. In tokens, against plain's answer:"
+    return ["", title, *(line.format(**edit) for edit in edits)]

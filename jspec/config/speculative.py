@@ -26,10 +26,14 @@ SPECULATIVE_KEYWORDS = {
 }
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _DEFAULT_NGRAM = 5
+_SUFFIX_DEPTH, _CORPUS_RESPONSES, _CORPUS_TOKENS = 24, 10_000, 2**20
 MAX_DRAFTS = 32
 NEEDS_DRAFTS = "Speculation needs num_speculative_tokens. Add it; 4 is typical."
 LEARNED = ("eagle", "eagle3", "dflash", "dspark", "medusa")
-Method = Literal["draft_model", "ngram", "mtp", "eagle", "eagle3", "dflash", "dspark", "medusa"]
+LOOKUPS = ("ngram", "suffix")
+Method = Literal[
+    "draft_model", "ngram", "suffix", "mtp", "eagle", "eagle3", "dflash", "dspark", "medusa"
+]
 
 
 class DefaultDrafts(int):
@@ -56,8 +60,21 @@ class SpeculativeConfig:
         "devices that the drafter is divided among (default: as many as it allows)",
         at_least(1),
     )
-    prompt_lookup_min: int | None = option(None, "shortest n-gram to match", between(1, 64))
+    prompt_lookup_min: int | None = option(
+        None,
+        "shortest match to draft from; beside a model, lookup takes over there",
+        between(1, 64),
+    )
     prompt_lookup_max: int | None = option(None, "longest n-gram to match", between(1, 64))
+    suffix_decoding_max_tree_depth: int | None = option(
+        None, f"longest suffix to match (default: {_SUFFIX_DEPTH})", between(1, 128)
+    )
+    suffix_decoding_max_cached_requests: int | None = option(
+        None, f"responses in the corpus (default: {_CORPUS_RESPONSES}; 0: no corpus)", at_least(0)
+    )
+    suffix_decoding_corpus_tokens: int | None = option(
+        None, f"tokens in the corpus (default: {_CORPUS_TOKENS})", between(0, 2**28)
+    )
     use_heterogeneous_vocab: bool | None = option(
         None, "let a draft model have another tokenizer (default: yes, with a notice)"
     )
@@ -79,11 +96,36 @@ class SpeculativeConfig:
         shortest, longest = self.prompt_lookup_min, self.prompt_lookup_max
         return shortest or longest or _DEFAULT_NGRAM, longest or shortest or _DEFAULT_NGRAM
 
+    @property
+    def suffix_range(self) -> tuple[int, int]:
+        """Alone, any match is better than none. To displace a drafter, it has to be long."""
+        depth = self.suffix_decoding_max_tree_depth or _SUFFIX_DEPTH
+        usual = 1 if self.method == "suffix" else min(_DEFAULT_NGRAM, depth)
+        return self.prompt_lookup_min or usual, depth
+
+    @property
+    def corpus_limits(self) -> tuple[int, int]:
+        """In tokens, and in responses."""
+        tokens, count = self.suffix_decoding_corpus_tokens, self.suffix_decoding_max_cached_requests
+        return (
+            _CORPUS_TOKENS if tokens is None else tokens,
+            _CORPUS_RESPONSES if count is None else count,
+        )
+
+    @property
+    def lookup(self) -> str | None:
+        """The kind of lookup: the method, or else the one whose keys are given beside a drafter."""
+        if self.method in LOOKUPS:
+            return self.method
+        if any(getattr(self, key) is not None for key in _SUFFIX_KEYS):
+            return "suffix"
+        return "ngram" if self.prompt_lookup_min or self.prompt_lookup_max else None
+
     @classmethod
     def from_keys(cls, given: Mapping[str, Any]) -> Self:
         keys, problems = _KEYS.sort(given)
         keys = {key: value for key, value in keys.items() if value is not None}
-        if keys.get("model") in _NGRAM_NAMES:
+        if keys.get("model") in (*_NGRAM_NAMES, "suffix"):
             keys.setdefault("method", keys.pop("model"))
         if keys.get("method") in _NGRAM_NAMES:
             keys["method"] = "ngram"
@@ -101,12 +143,25 @@ class SpeculativeConfig:
         return config
 
     def _conflicts(self) -> list[str]:
-        if self.method == "ngram" and self.model is not None:
-            return [f"Method 'ngram' uses no model, but {self.model!r:.80} is named. Drop one."]
-        if self.num_speculative_tokens is None and not {*LEARNED} & {*self._possible_methods}:
+        if self.method in LOOKUPS and self.model is not None:
+            key = "prompt_lookup_min" if self.method == "ngram" else _SUFFIX_KEYS[0]
+            return [
+                f"Method {self.method!r} uses no model, but {self.model!r:.80} is named. Drop one. "
+                f"To use both, give {key} in place of method."
+            ]
+        has_default = {*LEARNED, "suffix"} & {*self._possible_methods}
+        if self.num_speculative_tokens is None and not has_default:
             return [NEEDS_DRAFTS]
         if self.method and isinstance(self.model, Drafter):
             return ["A Drafter is its own method. Leave method out."]
+        if self.lookup == "suffix" and self.prompt_lookup_max:
+            return [f"prompt_lookup_max is for n-gram lookup. Suffix lookup has {_SUFFIX_KEYS[0]}."]
+        if self.lookup == "suffix" and self.suffix_range[0] > self.suffix_range[1]:
+            return [f"prompt_lookup_min is above {_SUFFIX_KEYS[0]}. Lower it."]
+        if self.method == "ngram" and (
+            given := [key for key in _SUFFIX_KEYS if getattr(self, key) is not None]
+        ):
+            return [f"{given[0]} does not apply to method 'ngram'. Use method 'suffix'."]
         if self.ngram_range[0] > self.ngram_range[1]:
             return ["prompt_lookup_min is above prompt_lookup_max. Lower it."]
         if self.enable_adaptive_verification is False and self.confidence_threshold:
@@ -149,15 +204,20 @@ def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
         value = "standard" if value == "rejection_sampler" else value
         if keys.setdefault(key, value) != value:
             raise SetupError(f"{keyword}={value!r} contradicts {key}={keys[key]!r}. Give one.")
-    if keywords.get("ngram_prompt_lookup_max"):
+    alone = any(keys.get(key) in _NGRAM_NAMES for key in ("model", "method"))
+    if keywords.get("ngram_prompt_lookup_max") and alone:
         keys.setdefault("prompt_lookup_min", 1)  # That keyword's own default.
     return keys
 
 
 _LOADED = ("draft_model", "mtp", *LEARNED)  # What a model's name may turn out to mean.
 _UNSET = dict.fromkeys(["enable_adaptive_verification", "use_heterogeneous_vocab"], (None, False))
+_SUFFIX_KEYS = (
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_cached_requests",
+    "suffix_decoding_corpus_tokens",
+)
 _KEY_METHODS = {
-    **dict.fromkeys(["prompt_lookup_min", "prompt_lookup_max"], ("ngram",)),
     **dict.fromkeys(["revision", "max_model_len", "quantization"], _LOADED),
     **dict.fromkeys(["enable_adaptive_verification", "confidence_threshold"], ("dspark",)),
     "index_share_for_mtp_iteration": ("mtp",),
@@ -169,7 +229,8 @@ _KEYS = Keys(
     meaningless=frozenset(
         """attention_backend code_revision disable_logprobs disable_mqa_scorer
         disable_padded_drafter_batch draft_enable_eplb enforce_eager moe_backend
-        parallel_drafting use_local_argmax_reduction""".split()
+        parallel_drafting suffix_decoding_max_spec_factor suffix_decoding_min_token_prob
+        use_local_argmax_reduction""".split()
     ),
     unsupported={
         "adaptive": (False,),
@@ -180,9 +241,7 @@ _KEYS = Keys(
             """disable_by_batch_size draft_lm_head_quantization draft_load_config
             dspark_draft_topk fly_entropy_threshold fly_entropy_top_k fly_window_size
             num_speculative_tokens_per_batch_size
-            speculator_options subfolder suffix_decoding_corpus_tokens
-            suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
-            suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
+            speculator_options subfolder
             synthetic_acceptance_length synthetic_acceptance_rates tensor_parallel_size
             xpress_topc""".split(),
             (),

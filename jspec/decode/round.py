@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.decode.logprobs import Logprobs, logprobs_of
 from jspec.decode.penalties import Tally
 from jspec.decode.sampler import Sampler
 from jspec.decode.state import Rows, Settings, State, read_history
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
-from jspec.errors import SetupError
+from jspec.drafters.base import ask
+from jspec.drafters.prediction import advance, align
+from jspec.drafters.takeover import observe_beside, propose_beside
 from jspec.models import Model
 from pallas_kernels import Verdict, accept_matching
 
@@ -35,18 +37,27 @@ class Round(NamedTuple):
     failed: Bool[Array, "*rounds rows"]
     """The target's logits for the next token were not finite."""
     logprobs: Logprobs | None
+    cursors: Int[Array, "*rounds rows"] | None
+    """How far into its prediction each row has come, if any row has one."""
 
 
 def run_round(
     target: Model, drafter: Drafter, carry: Carry, settings: Settings
 ) -> tuple[Carry, Round]:
     state, rows, tally = carry
-    sampler = Sampler(rows, tally, settings)
+    sampler, predictions = Sampler(rows, tally, settings), rows.predictions
     steps = jnp.arange(settings.num_drafts + 1)[None]
 
     with jax.named_scope("propose"):
-        proposal, drafter_state = _propose(target, drafter, state, sampler)
-        drafts, drafted, _ = proposal
+        context = _context(target, state, sampler)
+        if predictions is None:
+            proposal, drafter_state = ask(drafter, state.drafter, context)
+        else:
+            match, predicted, sure = align(predictions, context)
+            proposal, drafter_state, replaced = propose_beside(
+                drafter, state.drafter, context, predicted, sure
+            )
+        drafts, drafted, _ = proposal = _usable(proposal, context)
         assert drafted is not None
 
     with jax.named_scope("score"):
@@ -72,62 +83,56 @@ def run_round(
         kept = steps < counts[:, None]
         positions = jnp.where(kept, rows.lengths[:, None] + steps, state.history.shape[1])
         history = state.history.at[rows.slots[:, None], positions].set(tokens, mode="drop")
-        committed = replace(block, counts=counts)
-        drafter_state = drafter.observe(
-            drafter_state,
-            Observation(target, rows.slots, committed, tokens, output.hidden, output.taps, True),
+        committed, previous = replace(block, counts=counts), context.last_tokens(2)[:, 0]
+        seen = Observation(
+            target, rows.slots, committed, tokens, output.hidden, output.taps, True, previous
         )
+        if predictions is None:
+            drafter_state = drafter.observe(drafter_state, seen)
+        else:
+            drafter_state = observe_beside(drafter, drafter_state, seen, replaced, len(history))
+            predictions = advance(predictions, match, tokens, kept)
         lengths = rows.lengths + counts
         carry = Carry(
             State(history, output.cache, drafter_state),
             rows._replace(
-                lengths=lengths, max_lengths=jnp.where(stopped | failed, lengths, rows.max_lengths)
+                lengths=lengths,
+                max_lengths=jnp.where(stopped | failed, lengths, rows.max_lengths),
+                predictions=predictions,
             ),
             None if tally is None else tally.add(tokens, kept),
         )
 
     logprobs = logprobs_of(tokens, logits) if settings.logprobs and logits is not None else None
-    return carry, Round(tokens, counts, drafted, failed, logprobs)
+    cursors = None if predictions is None else predictions.cursors
+    return carry, Round(tokens, counts, drafted, failed, logprobs, cursors)
 
 
-def _propose(
-    target: Model, drafter: Drafter, state: State, sampler: Sampler
-) -> tuple[Proposal, PyTree]:
-    """Ask for drafts, and cut each row's before the first that cannot be used."""
+def _context(target: Model, state: State, sampler: Sampler) -> DraftContext:
     rows, settings = sampler.rows, sampler.settings
-    # The target adds a token of its own, so a row with room for n more can use n - 1 drafts.
-    limits = jnp.clip(rows.max_lengths - rows.lengths - 1, 0, settings.num_drafts)
-    context = DraftContext(
+    return DraftContext(
         target=target,
         num_drafts=settings.num_drafts,
         slots=rows.slots,
         lengths=rows.lengths,
-        limits=limits,
+        # The target adds a token of its own, so a row with room for n more can use n - 1 drafts.
+        limits=jnp.clip(rows.max_lengths - rows.lengths - 1, 0, settings.num_drafts),
         _history=state.history,
         _sampler=sampler,
     )
-    (tokens, lengths, probs), drafter_state = drafter.propose(state.drafter, context)
 
-    shape = (len(limits), settings.num_drafts)
-    for name, array, expected in (
-        ("tokens", tokens, shape),
-        ("lengths", lengths, shape[:1]),
-        ("probs", probs, (*shape, target.vocab_size)),
-    ):
-        if array is not None and array.shape != expected:
-            raise SetupError(
-                f"{type(drafter).__name__}.propose gave {name} of shape {array.shape}. "
-                f"Return shape {expected}."
-            )
 
-    usable = (tokens >= 0) & (tokens < target.vocab_size)
+def _usable(proposal: Proposal, context: DraftContext) -> Proposal:
+    """Cut each row's drafts before the first that cannot be used."""
+    (tokens, lengths, probs), limits = proposal, context.limits
+    usable = (tokens >= 0) & (tokens < context.target.vocab_size)
     if probs is not None:
         probs = probs.astype(jnp.float32)
         usable &= jnp.isfinite(probs.sum(-1))
     if lengths is not None:
         limits = jnp.clip(lengths, 0, limits)
     lengths = jnp.minimum(limits, _first(~usable)).astype(jnp.int32)
-    return Proposal(jnp.where(usable, tokens, 0).astype(jnp.int32), lengths, probs), drafter_state
+    return Proposal(jnp.where(usable, tokens, 0).astype(jnp.int32), lengths, probs)
 
 
 def _judge(

@@ -11,6 +11,7 @@ from pallas_kernels import Kernels
 
 MAX_STOP_TOKENS = 128
 MAX_BIASED_TOKENS = 1024
+MAX_PREDICTED_TOKENS = 32768
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Settings:
     adjusted: bool = False
     """Some row has a penalty, a bias or `min_tokens`."""
     logprobs: bool = False
+    prediction_width: int = 0
+    """The length that predictions are padded to, if some row has one."""
 
 
 class State(NamedTuple):
@@ -61,6 +64,16 @@ class Randomness(NamedTuple):
     seeded: Bool[Array, " rows"]
 
 
+class Predictions(NamedTuple):
+    """What each row's output is expected to resemble. A row with none has a length of zero."""
+
+    tokens: Int[Array, "rows width"]
+    lengths: Int[Array, " rows"]
+    cursors: Int[Array, " rows"]
+    """How far into its prediction each output has come."""
+    prompt_lengths: Int[Array, " rows"]
+
+
 class Rows(NamedTuple):
     """The sequences in a burst. A row is finished, or is padding, once `lengths == max_lengths`."""
 
@@ -72,6 +85,7 @@ class Rows(NamedTuple):
     stop_tokens: Int[Array, "rows stops"]
     randomness: Randomness | None
     adjustments: Adjustments | None
+    predictions: Predictions | None = None
 
     @property
     def active(self) -> Bool[Array, " rows"]:

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.decode.state import read_history
+from jspec.errors import SetupError
 from jspec.layers import Block, CacheLayout
 from jspec.models import Model
 
@@ -98,7 +99,10 @@ class Observation:
     """The target's last hidden state, after its final norm."""
     taps: tuple[Float[Array, "rows width embed"], ...]
     proposed: bool
-    """The block is the anchor and the accepted drafts of this drafter's last proposal."""
+    """The block is the anchor and the accepted drafts of this drafter's last proposal. False in
+    prefill, and for rows whose drafts came from lookup or a prediction instead."""
+    previous_tokens: Int[Array, " rows"] | None = None
+    """After a round, the token before each row's block, or -1. None in prefill."""
 
 
 class Drafter(nnx.Module, abc.ABC):
@@ -121,3 +125,17 @@ class Drafter(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
         """Guess `context.num_drafts` tokens for each row, and return them with the new state."""
+
+
+def ask(drafter: Drafter, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
+    """`propose`, with the shapes of its answer checked."""
+    answer, state = drafter.propose(state, context)
+    proposal, shape = Proposal(*answer), (len(context.lengths), context.num_drafts)
+    shapes = shape, shape[:1], (*shape, context.target.vocab_size)
+    for name, array, expected in zip(Proposal._fields, proposal, shapes, strict=True):
+        if array is not None and array.shape != expected:
+            raise SetupError(
+                f"{type(drafter).__name__}.propose gave {name} of shape {array.shape}. "
+                f"Return shape {expected}."
+            )
+    return proposal, state

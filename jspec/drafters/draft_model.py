@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
 from jspec.layers import Block, CacheLayout
@@ -24,8 +24,12 @@ class DraftModel(Drafter):
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         if seen.proposed:
             return state  # Cached while drafting.
-        counts = jnp.clip(self.max_length - seen.block.starts, 0, seen.block.counts)
-        return self.run(replace(seen.block, counts=counts), state).cache
+        block = seen.block
+        if seen.previous_tokens is not None:
+            # If the round before accepted all of this model's drafts, the last was never run.
+            block = _starting_earlier(block, seen.previous_tokens)
+        counts = jnp.clip(self.max_length - block.starts, 0, block.counts)
+        return self.run(replace(block, counts=counts), state).cache
 
     def run(self, block: Block, cache: PyTree) -> Output:
         return self.model(block, cache)
@@ -57,3 +61,11 @@ class DraftModel(Drafter):
             draft, (context.last_tokens(2), drafts, state), jnp.arange(context.num_drafts)
         )
         return Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1)), state
+
+
+def _starting_earlier(block: Block, previous: Int[Array, " rows"]) -> Block:
+    """The block with one more token in front, in each row that has one."""
+    grows = (previous >= 0) & (block.counts > 0)
+    tokens = jnp.concatenate([jnp.maximum(previous, 0)[:, None], block.tokens], axis=1)
+    tokens = jnp.where(grows[:, None], tokens, jnp.roll(tokens, -1, axis=1))
+    return replace(block, tokens=tokens, starts=block.starts - grows, counts=block.counts + grows)

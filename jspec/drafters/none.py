@@ -8,4 +8,4 @@ from jspec.drafters.base import DraftContext, Drafter, Proposal
 
 class NoDrafter(Drafter):
     def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
-        return Proposal(jnp.zeros((len(context.lengths), 0), jnp.int32)), state
+        return Proposal(jnp.full((len(context.lengths), context.num_drafts), -1, jnp.int32)), state

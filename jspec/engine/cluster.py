@@ -22,8 +22,9 @@ _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _SHIPPED = {
     "jspec.decode.burst": {"burst"},
     "jspec.decode.prefill": {"prefill", "Pieces"},
-    "jspec.decode.state": {"Adjustments", "Randomness", "Rows", "Settings"},
-    "jspec.engine.programs": {"allocate", "write_history"},
+    "jspec.decode.state": {"Adjustments", "Predictions", "Randomness", "Rows", "Settings"},
+    "jspec.drafters.suffix": {"CorpusUpdate"},
+    "jspec.engine.programs": {"allocate", "write_corpus", "write_history"},
     "jspec.layers.block": {"CacheLayout"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},

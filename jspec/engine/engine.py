@@ -33,7 +33,13 @@ class Engine:
         self.plan, self._cluster = plan, cluster
         memory, drafts = plan.memory, plan.settings.num_drafts
         self.schedulers = [
-            Scheduler(memory.layout, memory.max_prefill_tokens, drafts, memory.window)
+            Scheduler(
+                memory.layout,
+                memory.max_prefill_tokens,
+                drafts,
+                memory.window,
+                memory.predicted_drafts,
+            )
             for _ in range(plan.config.data_parallel_size)
         ]
         self._recorder = Recorder(plan.text.tokenizer, Watch(plan))
@@ -135,6 +141,9 @@ class Engine:
             with uninterrupted(), self.results_lock:
                 for batch, output in zip(batches, outputs, strict=True):
                     self._recorder.burst(batch, output)
+                    for sequence in batch:
+                        if sequence.finish_reason in ("stop", "length"):
+                            runner.remember(sequence)
 
     def _running(self) -> list[Sequence]:
         return [sequence for scheduler in self.schedulers for sequence in scheduler.running]

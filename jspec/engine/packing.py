@@ -1,6 +1,7 @@
 """Sequences as the padded arrays that the device programs take."""
 
 import functools
+from array import array
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from jspec.decode.state import (
     MAX_BIASED_TOKENS,
     MAX_STOP_TOKENS,
     Adjustments,
+    Predictions,
     Randomness,
     Rows,
     Settings,
@@ -20,10 +22,18 @@ from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
 
+_SHORT_PREDICTION = 4096
+
 
 def bucket(count: int, limit: int) -> int:
     """Row counts are rounded up to a power of two, so that few programs are compiled."""
     return min(1 << (count - 1).bit_length(), limit)
+
+
+def prediction_width(sequences: list[Sequence], limit: int) -> int:
+    """Predictions are sent with every burst, so short ones are not padded to the limit."""
+    longest = max(len(sequence.prediction) for sequence in sequences)
+    return longest and (min(_SHORT_PREDICTION, limit) if longest <= _SHORT_PREDICTION else limit)
 
 
 def settings_for(sequences: list[Sequence], base: Settings) -> Settings:
@@ -69,6 +79,7 @@ class Packer:
             stop_tokens=self._table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
             randomness=self._randomness(sequences) if settings.sampled else None,
             adjustments=self._adjustments(sequences) if settings.adjusted else None,
+            predictions=self._predictions(sequences, settings.prediction_width),
         )
 
     def _page_tables(self, sequences: list[Sequence]) -> dict[str, Any]:
@@ -102,6 +113,16 @@ class Packer:
             bias_values=self._table((bias.values() for bias in biases), MAX_BIASED_TOKENS, 0.0),
         )
 
+    def _predictions(self, sequences: list[Sequence], width: int) -> Predictions | None:
+        if not width:
+            return None
+        return Predictions(
+            tokens=self._table((s.prediction for s in sequences), width, 0),
+            lengths=self._column((len(s.prediction) for s in sequences), 0),
+            cursors=self._column((s.cursor for s in sequences), 0),
+            prompt_lengths=self._column((s.prompt_length for s in sequences), 0),
+        )
+
     def _column(self, values: Iterable[Any], padding: Any) -> Any:
         return self._table(([value] for value in values), 1, padding)[:, 0]
 
@@ -110,5 +131,5 @@ class Packer:
         dtype = {int: np.int32, float: np.float32}.get(type(padding), type(padding))
         table = np.full((self.rows, width), padding, dtype)
         for index, row in enumerate(rows):
-            table[index, : len(row)] = list(row)
+            table[index, : len(row)] = row if isinstance(row, array) else list(row)
         return table

@@ -18,6 +18,7 @@ from jaxtyping import Array, Int, PyTree
 from jspec.console import notice
 from jspec.decode.state import State
 from jspec.drafters import Drafter
+from jspec.drafters.suffix import Corpus, CorpusUpdate
 from jspec.layers import CacheLayout, Placement
 from jspec.models import Model
 from pallas_kernels import compiler_options
@@ -129,3 +130,15 @@ def write_history(
     tokens: Int[Array, " max_len"],
 ) -> tuple[State, None]:
     return state._replace(history=state.history.at[slot].set(tokens, mode="drop")), None
+
+
+def write_corpus(
+    target: Model, drafter: Drafter, state: State, update: CorpusUpdate
+) -> tuple[State, None]:
+    """The corpus is found by its type, since a lookup beside a drafter keeps it one level down."""
+    held = jax.tree.map(
+        lambda part: part.updated(update) if isinstance(part, Corpus) else part,
+        state.drafter,
+        is_leaf=lambda part: isinstance(part, Corpus),
+    )
+    return state._replace(drafter=held), None

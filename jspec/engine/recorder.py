@@ -45,6 +45,8 @@ class Recorder:
                         sequence.append(token, self._entry(token, outputs.logprobs, at, best))
                 if taken := len(sequence.tokens) - before:
                     rounds.append((drafted[row][step], taken - 1))
+                    if outputs.cursors is not None:
+                        sequence.cursor = int(outputs.cursors[step, row])
                 if failed[row][step] and not sequence.finished:
                     sequence.fail(_NOT_FINITE)
             speculation = tally(rounds)

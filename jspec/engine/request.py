@@ -1,17 +1,19 @@
 """A prompt with its options: checked on the way in, and reported on the way out."""
 
 import dataclasses
+from array import array
 from collections.abc import Iterator
 
 import numpy as np
 
+from jspec.console import notice
 from jspec.decode.state import MAX_STOP_TOKENS
 from jspec.engine.detokenizer import Detokenizer
 from jspec.engine.sequence import Sequence
 from jspec.errors import RequestError
 from jspec.outputs import CompletionOutput, RequestOutput
 from jspec.plan import Plan
-from jspec.prompts import Prompt
+from jspec.prompts import Prompt, read_prediction
 from jspec.sampling_params import DefaultLimit, SamplingParams
 
 
@@ -67,8 +69,13 @@ def make_sequences(
     stop_tokens = frozenset(params.stop_token_ids or ())
     if not params.ignore_eos:
         stop_tokens |= plan.text.end_tokens
-    if problem := next(_problems(prompt, params, stop_tokens, plan), None):
+    most = plan.memory.max_predicted_tokens
+    predicted, is_cut = read_prediction(params.prediction, tokenizer, most)
+    if problem := next(_problems(prompt, params, stop_tokens, predicted, plan), None):
         raise RequestError(problem)
+    if is_cut:
+        notice(f"A prediction is too long, and is cut to at most {most:,} tokens.")
+    prediction = array("i", predicted)
 
     limit = params.max_tokens or plan.memory.max_model_len
     if isinstance(limit, DefaultLimit):
@@ -81,6 +88,7 @@ def make_sequences(
             max_length=min(length + limit, plan.memory.max_model_len),
             params=params,
             stop_tokens=stop_tokens,
+            prediction=prediction,
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             detokenizer=None
             if tokenizer is None
@@ -92,7 +100,11 @@ def make_sequences(
 
 
 def _problems(
-    prompt: Prompt, params: SamplingParams, stop_tokens: frozenset[int], plan: Plan
+    prompt: Prompt,
+    params: SamplingParams,
+    stop_tokens: frozenset[int],
+    prediction: list[int],
+    plan: Plan,
 ) -> Iterator[str]:
     vocab, limit = plan.target.vocab_size, plan.memory.max_model_len
     if not prompt.tokens:
@@ -106,6 +118,7 @@ def _problems(
         ("The prompt", prompt.tokens),
         ("stop_token_ids", params.stop_token_ids),
         ("logit_bias", params.logit_bias),
+        ("prediction", prediction),
     ):
         for token in tokens or ():
             if not 0 <= token < vocab:
@@ -114,3 +127,9 @@ def _problems(
         yield f"There are {len(stop_tokens)} stop tokens. Give at most {MAX_STOP_TOKENS}."
     if params.stop and plan.text.tokenizer is None:
         yield "Stop strings need a tokenizer. Load one, or use stop_token_ids."
+    if prediction and not plan.memory.predicted_drafts:
+        yield (
+            "prediction needs speculation on this model: its recurrent layers can take back drafts "
+            "only if every request pays for that. Create the LLM with "
+            'speculative_config={"method": "suffix"} or any other drafter.'
+        )

@@ -8,26 +8,29 @@ import math
 import operator
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jspec.console import progress
+from jspec.console import notice, progress
 from jspec.decode.burst import burst
 from jspec.decode.logprobs import Logprobs
 from jspec.decode.prefill import prefill
 from jspec.decode.round import Round
 from jspec.decode.state import Settings, State
 from jspec.engine.cluster import Cluster
+from jspec.engine.corpus import Responses
 from jspec.engine.interrupts import uninterrupted
-from jspec.engine.packing import Packer, bucket, settings_for
-from jspec.engine.programs import Programs, allocate, write_history
+from jspec.engine.packing import Packer, bucket, prediction_width, settings_for
+from jspec.engine.programs import Programs, allocate, write_corpus, write_history
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.errors import JspecError
 from jspec.plan import Plan
+from jspec.plan.lookup import corpus_keeper
 
 
 class Runner:
@@ -37,6 +40,8 @@ class Runner:
         self._programs = Programs(plan.target, plan.drafting.drafter, plan.place)
         self._compiled: dict[Hashable, Any] = {}
         self._state: State | None = None
+        keeper = corpus_keeper(plan.drafting.drafter)
+        self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
         self.show_progress = True
         self.seconds = 0.0
         """How long the last program ran, compilation aside."""
@@ -51,6 +56,8 @@ class Runner:
     def free(self) -> None:
         self._announce("free")
         state, self._state = self._state, None
+        if self._responses is not None:
+            self._responses.resend()
         for leaf in jax.tree.leaves(state):
             leaf.delete()
 
@@ -62,6 +69,11 @@ class Runner:
         slots[replica] = sequence.slot or 0
         self._run(write_history, 0, [(slot, tokens) for slot in slots])
 
+    def remember(self, sequence: Sequence) -> None:
+        """Add a response to the corpus, if there is one. Every replica gets it."""
+        if self._responses is not None:
+            self._responses.add(sequence.tokens[sequence.prompt_length :])
+
     def prefill(
         self, pieces: list[list[Piece]], width: int, max_pieces: int
     ) -> list[Logprobs | None]:
@@ -72,8 +84,10 @@ class Runner:
         return self._run(prefill, packer.rows, inputs, width=width, settings=settings)
 
     def burst(self, sequences: list[list[Sequence]], rounds: int) -> list[Round]:
-        settings = settings_for([s for own in sequences for s in own], self._settings)
+        for update in self._responses.updates() if self._responses else ():
+            self._run(write_corpus, 0, [(update,)] * self._replicas)
         packer = self._packer(bucket(max(map(len, sequences)), self._memory.layout.num_slots))
+        settings = self._settings_for([s for own in sequences for s in own], packer.rows)
         inputs = [(packer.burst(own, settings), np.int32(rounds)) for own in sequences]
         return self._run(burst, packer.rows, inputs, settings=settings)
 
@@ -84,6 +98,19 @@ class Runner:
         self.show_progress = False
         for name, *arguments in self._cluster.calls():
             methods[name](*arguments)
+
+    def _settings_for(self, sequences: list[Sequence], rows: int) -> Settings:
+        settings = settings_for(sequences, self._settings)
+        if not (width := prediction_width(sequences, self._memory.max_predicted_tokens)):
+            return settings
+        if not (drafts := self._memory.drafts_with_predictions(rows)):
+            notice(
+                f"Predictions rest in batches of {rows} rows, whose drafts would need more memory "
+                'than is planned. Lower max_num_seqs, or set speculative_config={"method": '
+                '"suffix"} to plan for them.'
+            )
+            return settings
+        return replace(settings, num_drafts=drafts, prediction_width=width)
 
     def _packer(self, rows: int) -> Packer:
         layout = self._memory.layout

@@ -25,7 +25,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, layout: CacheLayout, max_prefill_tokens: int, num_drafts: int, window: int = 0
+        self,
+        layout: CacheLayout,
+        max_prefill_tokens: int,
+        num_drafts: int,
+        window: int = 0,
+        predicted_drafts: int = 0,
     ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
         self.window_pool = PagePool(layout.window_pages, layout.page_size)
@@ -33,7 +38,7 @@ class Scheduler:
         self.num_slots = layout.num_slots
         self.piece_width = min(_PIECE_WIDTH, max_prefill_tokens)
         self.max_pieces = max_prefill_tokens // self.piece_width
-        self.round_width = num_drafts + 1
+        self.num_drafts, self.predicted_drafts = num_drafts, max(predicted_drafts, num_drafts)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.free_slots = list(reversed(range(layout.num_slots)))
@@ -135,7 +140,8 @@ class Scheduler:
 
     def _reach(self, sequence: Sequence, rounds: int) -> int:
         """The longest that a sequence can be after `rounds` rounds."""
-        return min(len(sequence.tokens) + rounds * self.round_width, sequence.max_length)
+        drafts = self.predicted_drafts if sequence.prediction else self.num_drafts
+        return min(len(sequence.tokens) + rounds * (drafts + 1), sequence.max_length)
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

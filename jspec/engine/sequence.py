@@ -1,5 +1,6 @@
 """One sample of one request, from arrival to its last token."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from jspec.engine.detokenizer import Detokenizer
@@ -19,6 +20,9 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     key: tuple[int, int] = (0, 0)
     detokenizer: Detokenizer | None = None
+    prediction: "array[int]" = field(default_factory=lambda: array("i"))
+    cursor: int = 0
+    """How far into `prediction` the output has come. It is kept here to outlast preemption."""
     streamed: bool = False
     """Someone is waiting for each token."""
     news: dict["Sequence", None] = field(default_factory=dict)

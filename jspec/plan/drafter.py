@@ -20,7 +20,6 @@ from jspec.drafters import Drafter
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.learned import LearnedDrafter
 from jspec.drafters.mtp import MTPDrafter
-from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.none import NoDrafter
 from jspec.drafters.translated import TranslatedDraftModel
 from jspec.errors import SetupError
@@ -55,7 +54,7 @@ class DrafterPlan:
     """The part of `drafter` that has to be loaded."""
     weights: Weights | None = None
     num_drafts: int | None = None
-    """What it was made for, if its checkpoint says."""
+    """The default: what it was made for, if its checkpoint or its method says."""
     suspects: str | None = None
     """Why hardly any of its drafts might be accepted. None where that is no fault, as in lookup."""
 
@@ -77,14 +76,9 @@ def plan_drafter(
             "it has a fault, or does not suit this text",
         )
         return DrafterPlan(name, speculative.model, suspects=suspects)
-    if speculative.method == "ngram":
-        shortest, longest = speculative.ngram_range
-        description = f"n-gram lookup of {shortest} to {longest} tokens"
-        return DrafterPlan(description, NgramDrafter(shortest, longest))
-
     if speculative.model is None and speculative.method != "mtp":
         raise SetupError(
-            "Speculation needs a drafter. Name a model, or set method to 'mtp' or 'ngram'."
+            "Speculation needs a drafter. Name a model, or use method 'mtp', 'ngram' or 'suffix'."
         )
 
     ways, chosen = config.tensor_parallel_size, speculative.draft_tensor_parallel_size

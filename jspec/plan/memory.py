@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jspec.config import EngineConfig
 from jspec.console import format_bytes, notice
+from jspec.decode.state import MAX_PREDICTED_TOKENS
 from jspec.errors import SetupError
 from jspec.layers import CacheLayout, Weight
 from jspec.models import Model
@@ -23,6 +24,10 @@ from pallas_kernels import Packed, is_addressable
 _CPU_CACHE = 2 * 2**30
 _LOGIT_COPIES = 8  # Logits, draft probabilities, noise, counts and their working copies.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
+# Drafts per round for predictions, where no drafter sets the number. A CPU multiplies six rows in
+# one pass over the weights.
+_PREDICTED_DRAFTS, _PREDICTED_DRAFTS_ON_CPU = 7, 5
+_SPARED_FOR_PREDICTIONS = 48 * 2**20  # Beyond the temporaries that plain decoding needs.
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,18 @@ class Memory:
     """Recurrent state and sliding windows, which do not grow with a sequence."""
     parts: dict[str, int]
     budget: int
+    predicted_drafts: int
+    """The most drafts per round for a request with a prediction. Zero if it cannot have any."""
+    round_tokens: int
+    """How many tokens one round can score, over all its rows, within the temporaries."""
+
+    @property
+    def max_predicted_tokens(self) -> int:
+        return min(self.max_model_len, MAX_PREDICTED_TOKENS)
+
+    def drafts_with_predictions(self, rows: int) -> int:
+        """Without a drafter, a large batch gets fewer, so that plain traffic keeps its pages."""
+        return min(self.predicted_drafts, self.round_tokens // rows - 1)
 
     @property
     def total(self) -> int:
@@ -84,10 +101,13 @@ class _Sizer:
         self.prefill_tokens = config.max_num_batched_tokens or usual
         self.weights = size_of(target), size_of(self.drafter)
         self.widest, self.largest = _extremes([target.layers, self.drafter])
+        self.activations = 4 * (self.widest * _ACTIVATION_COPIES + 2 * target.hidden_size)
+        self.scoring = self.activations + 4 * target.vocab_size * _LOGIT_COPIES  # Per token too.
+        self.predicted_drafts = num_drafts or _drafts_for_free(target, self.on_cpu)
 
         # A window that spans the whole context gives nothing back, so it needs no pool of its own.
         window = max(target.window, drafting.window)
-        self.window_pages = window_pages(window, num_drafts, self.page_size)
+        self.window_pages = window_pages(window, self.predicted_drafts, self.page_size)
         self.window = window if self.window_pages < self.pages_for(self.length) else 0
 
         self.caches = functools.cache(self._caches)
@@ -124,7 +144,8 @@ class _Sizer:
             "temporaries": self._temporaries(slots),
         }
         sizes = length, self.prefill_tokens, self.page_bytes, self.slot_bytes
-        return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget)
+        drafts = self.predicted_drafts, self._working(slots) // self.scoring
+        return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget, *drafts)
 
     def cost_of(self, slots: int) -> int:
         """All the memory that depends on the number of slots."""
@@ -132,12 +153,32 @@ class _Sizer:
 
     def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""
-        round_tokens = slots * (self.num_drafts + 1)
-        per_token = self.widest * _ACTIVATION_COPIES + 2 * self.target.hidden_size
-        burst = round_tokens * (per_token + self.target.vocab_size * _LOGIT_COPIES)
         head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
         widened = max(head, self.largest)  # A large batch widens one matrix at a time.
-        return 4 * (max(burst, self.prefill_tokens * per_token) + widened)
+        predictions = slots * min(self.length, MAX_PREDICTED_TOKENS)
+        return self._working(slots) + 4 * (widened + predictions)
+
+    def _working(self, slots: int) -> int:
+        """The part of that which grows with the tokens in a round, or in a pass of prefill."""
+        burst = slots * (self.num_drafts + 1) * self.scoring
+        usual = max(burst, self.prefill_tokens * self.activations)
+        predicted = (self.predicted_drafts + 1) * self.scoring
+        return max(usual, predicted, min(slots * predicted, usual + _SPARED_FOR_PREDICTIONS))
+
+
+def _drafts_for_free(target: Model, on_cpu: bool) -> int:
+    """For predictions on an engine with no drafter.
+
+    A recurrent layer that can rewind replays its last inputs in every round, plain ones included.
+    Such a target, whose cache shows it by growing, gets none.
+    """
+    fixed, rewinding = (
+        size_of(jax.eval_shape(functools.partial(target.init_cache, CacheLayout(1, 1, 1, 0, n))))
+        for n in (0, 1)
+    )
+    if rewinding > fixed:
+        return 0
+    return _PREDICTED_DRAFTS_ON_CPU if on_cpu else _PREDICTED_DRAFTS
 
 
 def plan_memory(

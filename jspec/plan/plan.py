@@ -11,9 +11,10 @@ from jspec.console import format_bytes
 from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
-from jspec.plan.drafter import DrafterPlan, Target, check_taps, count_drafts, plan_drafter
+from jspec.plan.drafter import DrafterPlan, Target, check_taps, count_drafts
 from jspec.plan.hardware import Hardware
 from jspec.plan.learned import open_target
+from jspec.plan.lookup import plan_drafting
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
@@ -115,7 +116,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         if config.pipeline_parallel_size > 1:
             weights = spread_over_stages(target.model, weights, config.pipeline_parallel_size)
     with problems.collect():
-        drafting = plan_drafter(config, place, target)
+        drafting = plan_drafting(config, place, target)
     if target is not None and drafting is not None:
         with problems.collect():
             check_taps(drafting.drafter, target.model)

@@ -1,0 +1,103 @@
+"""Looked-up drafts in place of a drafter's own, row by row.
+
+Which rows are replaced depends on the committed text alone, never on a sampled draft. To the
+acceptance rule, a looked-up draft is then a sample from a distribution with one outcome.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, PyTree
+
+from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, ask
+from jspec.drafters.ngram import NgramDrafter
+from jspec.layers import CacheLayout
+
+
+def propose_beside(
+    drafter: Drafter,
+    state: PyTree,
+    context: DraftContext,
+    found: Proposal,
+    sure: Bool[Array, " rows"] | bool,
+) -> tuple[Proposal, PyTree, Bool[Array, " rows"]]:
+    """Use what was `found` where that is `sure`, or the drafter has nothing. Also says where.
+
+    The drafter does not run in a round that needs it for no row.
+    """
+    assert found.lengths is not None
+    usable = (found.lengths > 0) & (context.limits > 0)
+    limits = jnp.where(usable & sure, 0, context.limits)
+    work = functools.partial(ask, drafter, context=replace(context, limits=limits))
+    shapes, _ = jax.eval_shape(work, state)
+    own, state = lax.cond(
+        context.target.split.anywhere(limits.any()),
+        work,
+        lambda state: (jax.tree.map(jnp.zeros_like, shapes), state),
+        state,
+    )
+    lengths = limits if own.lengths is None else jnp.minimum(own.lengths, limits)
+    replaced = usable & ((lengths <= 0) | (own.tokens[:, 0] < 0))
+    tokens, probs = jnp.where(replaced[:, None], found.tokens, own.tokens), own.probs
+    if probs is not None:
+        certain = jax.nn.one_hot(found.tokens, probs.shape[-1], dtype=probs.dtype)
+        probs = jnp.where(replaced[:, None, None], certain, probs)
+    return Proposal(tokens, jnp.where(replaced, found.lengths, lengths), probs), state, replaced
+
+
+def observe_beside(
+    drafter: Drafter,
+    state: PyTree,
+    seen: Observation,
+    replaced: Bool[Array, " rows"],
+    num_slots: int,
+) -> PyTree:
+    """Show the drafter its own rows as `proposed`, then the others as not. The rest is padding."""
+    for rows, proposed in ((~replaced, True), (replaced, False)):
+        slots, counts = jnp.where(rows, seen.slots, num_slots), rows * seen.block.counts
+        block = replace(seen.block, slots=slots, counts=counts)
+        part = replace(seen, slots=slots, block=block, proposed=proposed)
+        state = lax.cond(
+            seen.target.split.anywhere(counts.any()),
+            lambda state, part=part: drafter.observe(state, part),
+            lambda state: state,
+            state,
+        )
+    return state
+
+
+class CombinedState(NamedTuple):
+    lookup: PyTree
+    inner: PyTree
+    replaced: Bool[Array, " slots"]
+    """Whether each sequence's last proposal was the lookup's."""
+
+
+class Combined(Drafter):
+    """Drafts by `lookup` for the rows in which it has a match, and by `inner` for the others."""
+
+    def __init__(self, lookup: NgramDrafter, inner: Drafter) -> None:
+        self.lookup, self.inner, self.taps = lookup, inner, inner.taps
+
+    def init_state(self, layout: CacheLayout) -> CombinedState:
+        states = self.lookup.init_state(layout), self.inner.init_state(layout)
+        return CombinedState(*states, jnp.zeros(layout.num_slots, bool))
+
+    def observe(self, state: CombinedState, seen: Observation) -> CombinedState:
+        if not seen.proposed:
+            return state._replace(inner=self.inner.observe(state.inner, seen))
+        replaced = state.replaced[seen.slots]
+        inner = observe_beside(self.inner, state.inner, seen, replaced, len(state.replaced))
+        return state._replace(inner=inner)
+
+    def propose(
+        self, state: CombinedState, context: DraftContext
+    ) -> tuple[Proposal, CombinedState]:
+        found, _ = self.lookup.propose(state.lookup, context)
+        proposal, inner, rows = propose_beside(self.inner, state.inner, context, found, True)
+        replaced = state.replaced.at[context.slots].set(rows, mode="drop")
+        return proposal, CombinedState(state.lookup, inner, replaced)
