@@ -113,7 +113,7 @@ def _is_prediction(value: Any) -> bool:
         return _content(value) is not None
     if isinstance(value, list | tuple | range):
         kinds = set(map(type, value))
-        return all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds)
+        return bool not in kinds and all(issubclass(kind, numbers.Integral) for kind in kinds)
     return isinstance(value, str | None)
 
 

@@ -35,7 +35,10 @@ class Alignment(NamedTuple):
 
 
 def align(predictions: Predictions, context: DraftContext) -> Alignment:
-    """With no match at all, drafts start at the cursor, in case an insertion has just ended."""
+    """With no match at all, a first stray token is taken to replace the one at the cursor.
+
+    After more of them, drafts start at the cursor, in case an insertion has just ended.
+    """
     cursors = predictions.cursors[:, None]
 
     def distance(places: Array) -> Array:
@@ -50,16 +53,18 @@ def align(predictions: Predictions, context: DraftContext) -> Alignment:
 
     positions = context.lengths[:, None] + jnp.arange(-_DEPTH, 0)[None]
     in_output = positions >= predictions.prompt_lengths[:, None]
-    size, place = match = best_match(
-        jnp.where(in_output, context.tokens(positions), _BEGINNING),
+    ending = jnp.where(in_output, context.tokens(positions), _BEGINNING)
+    size, place = best_match(
+        ending,
         lambda positions: _read(predictions, positions),
         predictions.lengths.max(),
         min(_STRETCH, predictions.tokens.shape[1]),
         rank,
     )
+    place += (size == 0) & (ending[:, -2] == _read(predictions, cursors - 1)[:, 0])
     tokens = _read(predictions, place[:, None] + jnp.arange(context.num_drafts)[None])
     sure = evidence(size[:, None], place[:, None])[:, 0] >= _SURE_BITS
-    return Alignment(match, Proposal(tokens, leading(tokens >= 0)), sure)
+    return Alignment(Match(size, place), Proposal(tokens, leading(tokens >= 0)), sure)
 
 
 def advance(

@@ -7,6 +7,7 @@ from jspec.__main__ import main
 from jspec.bench import command
 from jspec.bench.agreement import Disagreement, check_agreement
 from jspec.bench.contenders import Run
+from jspec.bench.edits import compare
 from jspec.bench.report import summarise
 
 
@@ -44,6 +45,23 @@ def test_figures_follow_from_the_arrivals():
         "bandwidth_share": 0.5,
         "peak_bytes": 7,
     }
+
+
+def test_an_edit_is_counted_as_a_diff_would():
+    counted = compare([1, 2, 3, 4, 5, 6, 7], [1, 9, 9, 3, 4, 7])
+    assert [counted[key] for key in ("kept", "inserted", "deleted", "places")] == [4, 2, 3, 2]
+
+
+@pytest.mark.slow
+def test_editing_is_timed_with_and_without_a_prediction(checkpoint, tmp_path, capsys):
+    flags = f"--model {checkpoint(max_position_embeddings=1024)} --num-prompts 1 --max-tokens 8"
+    flags += f" --predicted --no-transformers --json {tmp_path}/out.json"
+    assert main(["bench", *flags.split()]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert list(report["results"]) == ["jspec plain", "jspec predicted"]
+    [edit] = report["edits"]
+    assert edit["kept"] + edit["inserted"] == edit["answer_tokens"] == 8
+    assert f"{edit['deleted']} deleted" in capsys.readouterr().out
 
 
 def test_no_timing_is_reported_when_outputs_disagree(target, tmp_path, monkeypatch, capsys):
