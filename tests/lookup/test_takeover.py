@@ -20,9 +20,8 @@ LENGTH, DRAFTS = 24, 3
 @pytest.mark.parametrize(
     ("model_type", "method"),
     [
-        ("llama", "draft_model"),
+        ("mistral", "draft_model"),
         tiny.slow("qwen3_5_text", "draft_model"),
-        tiny.slow("gemma3_text", "draft_model"),
         tiny.slow("qwen3_5_text", "mtp"),
     ],
 )
@@ -30,7 +29,8 @@ def test_draft_logits_after_a_takeover_match_a_fresh_run(
     make_llm, checkpoint, with_head, monkeypatch, model_type, method
 ):
     """The target drafts for itself, so a takeover may follow a round that accepted every draft."""
-    folder = (with_head if method == "mtp" else checkpoint)(model_type)
+    window = {"sliding_window": 9} if model_type == "mistral" else {}
+    folder = (with_head if method == "mtp" else checkpoint)(model_type, **window)
     oracle, seen, sample = tiny.Oracle(folder), [], DraftContext.sample
     answers = [oracle.greedy(prompt, LENGTH) for prompt in PROMPTS]
 
