@@ -9,7 +9,7 @@ import pytest
 from jspec import DraftContext
 from jspec.config import EngineConfig
 from jspec.plan import make_plan
-from tests import mtp, tiny
+from tests import learned, mtp, tiny
 from tests.drafters.spy import PROMPTS, SIZES
 from tests.lookup.oracles import Follower, counts, rounds_of, suffix_drafts
 from tests.scripted import Constant
@@ -23,10 +23,11 @@ LENGTH, DRAFTS = 24, 3
         ("mistral", "draft_model"),
         tiny.slow("qwen3_5_text", "draft_model"),
         tiny.slow("qwen3_5_text", "mtp"),
+        tiny.slow("llama", "dspark"),
     ],
 )
 def test_draft_logits_after_a_takeover_match_a_fresh_run(
-    make_llm, checkpoint, with_head, monkeypatch, model_type, method
+    make_llm, checkpoint, with_head, monkeypatch, tmp_path, model_type, method
 ):
     """The target drafts for itself, so a takeover may follow a round that accepted every draft."""
     window = {"sliding_window": 9} if model_type == "mistral" else {}
@@ -42,7 +43,8 @@ def test_draft_logits_after_a_takeover_match_a_fresh_run(
 
     monkeypatch.setattr(DraftContext, "sample", spy)
     keys = {"method": method, "prompt_lookup_min": 2, "suffix_decoding_corpus_tokens": 500}
-    llm = make_llm(folder, DRAFTS, model=folder, speculative=keys, **SIZES)
+    drafter = learned.save(tmp_path, "dspark-glm", folder) if method == "dspark" else folder
+    llm = make_llm(drafter, DRAFTS, model=folder, speculative=keys, **SIZES)
     # Scraps of the answers, so that the corpus and the predictions take over and then give out.
     for answer in answers:
         llm._engine.runner._responses.add([*answer[9:19], 1])
@@ -54,6 +56,7 @@ def test_draft_logits_after_a_takeover_match_a_fresh_run(
     assert llm._engine.schedulers[0].preemptions > 0
 
     head = mtp.HeadOracle(folder) if method == "mtp" else None
+    head = learned.Restated(drafter, "dspark-glm", folder) if method == "dspark" else head
     own_rounds = {prompt[0]: [] for prompt in PROMPTS}
     for step, *rows in seen:
         for text, length, limit, drafts, logits in zip(*rows, strict=True):
