@@ -75,9 +75,10 @@ def _find_files(
         index = _index(repository, format_)
         shards = sorted({file for name, file in index.items() if wanted(name)})
         options.append((format_, tuple(shards) if index else (format_.single_file,)))
+    heads = [(_FORMATS["pt"], (_MEDUSA_HEADS,))] * (load_format != "safetensors")
     # What is on disk is tried first, so that a cached model opens without the network.
     for present in (repository.has, lambda file: file in repository.sizes):
-        for format_, files in options:
+        for format_, files in options + heads:
             if all(map(present, files)):
                 return format_, files
 
@@ -91,8 +92,6 @@ def _find_files(
     lone = tuple(file for file in repository.sizes if file.endswith(".safetensors"))
     if len(lone) == 1 and load_format != "pt":  # As a head that was cut from its model often is.
         return _FORMATS["safetensors"], lone
-    if _MEDUSA_HEADS in repository.sizes and load_format != "safetensors":
-        return _FORMATS["pt"], (_MEDUSA_HEADS,)
     expected = " or ".join(format_.single_file for format_, _ in options)
     raise CheckpointError(
         f"{repository.name} has no weights: there is no {expected}, and no index of shards. "

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from convert.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from convert import is_drafter, open_repository
 from jspec.config import EngineConfig
 from jspec.config.engine import ENGINE_KEYS
 from jspec.config.options import alternatives, suggest
 from jspec.config.speculative import SPECULATIVE_KEYWORDS, DefaultDrafts, gather_keys
 from jspec.errors import JspecError, SetupError
+from jspec.plan.problems import as_setup_error
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,6 +117,10 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags.get("no_speculation"):
         if speculative:
             raise SetupError("--no-speculation contradicts the drafter's flags. Give one.")
+        if "model" in keywords and _is_drafter(keywords):
+            raise SetupError(
+                "--no-speculation contradicts --model, which names a drafter. Name its target."
+            )
     elif "model" not in keywords and not {"model", "method"} & speculative.keys():
         speculative["model"] = DEFAULT_DRAFTER
     if speculative:
@@ -123,6 +129,12 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
             **speculative,
         }
     return {"model": DEFAULT_TARGET, **keywords}
+
+
+def _is_drafter(keywords: Mapping[str, Any]) -> bool:
+    with as_setup_error():
+        where = keywords["model"], keywords.get("revision"), keywords.get("download_dir")
+        return is_drafter(open_repository(*where).read_json("config.json") or {})
 
 
 def run_command(command: Callable[[], int]) -> int:

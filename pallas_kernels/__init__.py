@@ -21,7 +21,7 @@ from pallas_kernels.backend import (
 )
 from pallas_kernels.delta_rule import DeltaInputs, delta_rule
 from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
-from pallas_kernels.precision import batched_einsum, einsum
+from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import from_storage, storage_dtype, take, to_storage
 
 __all__ = [
@@ -39,7 +39,6 @@ __all__ = [
     "block_attention",
     "compiler_options",
     "delta_rule",
-    "einsum",
     "from_storage",
     "group_by_expert",
     "grouped_matmul",

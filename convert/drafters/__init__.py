@@ -6,6 +6,7 @@ from typing import Any
 from convert.checkpoint import open_checkpoint
 from convert.drafters import flat, medusa, speculators
 from convert.drafters.description import DrafterFormat, Settings, Shapes
+from convert.errors import CheckpointError
 from convert.repository import Repository
 
 __all__ = ["DrafterFormat", "is_drafter", "named_target", "read_drafter"]
@@ -34,6 +35,10 @@ def read_drafter(
     if load_format != "dummy":
         tensors = open_checkpoint(repository, load_format).tensors
         shapes = {name.removeprefix("model."): tensor.shape for name, tensor in tensors.items()}
+    if repository.has("mask_embedding.pt"):
+        raise CheckpointError(
+            f"{repository.name} has a mask_embedding.pt, which is not supported. Use another."
+        )
     if speculators.claims(config):
         return speculators.describe(Settings(repository.name, config), shapes, target_layers)
     if medusa.claims(config):

@@ -25,7 +25,7 @@ class DrafterFormat:
     method: Method
     layout: str
     layers: dict[str, Any]
-    """A Llama or Qwen3 config, for its layers and the target's vocabulary."""
+    """A transformers config, for its layers and the target's vocabulary."""
     taps: tuple[int, ...] = ()
     """Tap i is the residual stream as it enters the target's layer i, whatever the file's count."""
     draft_vocab_size: int
@@ -87,20 +87,28 @@ def common(settings: Settings, layers: Mapping[str, Any], shapes: Shapes) -> dic
     sizes, head = Settings(settings.name, layers), shapes.get("lm_head.weight")
     vocab = sizes.size("vocab_size")
     draft_vocab = settings.size("draft_vocab_size", head[0] if head else vocab)
-    layers = {"num_key_value_heads": sizes.size("num_attention_heads"), **layers}
-    rope = layers.get("rope_parameters")
-    if isinstance(rope, dict) and "sliding_attention" in rope:
-        layers["rope_parameters"] = rope["sliding_attention"]
-    if layers.get("model_type") != "qwen3":
-        layers["model_type"] = "llama"
     return {
-        "layers": layers,
+        "layers": _as_qwen3(sizes),
         "draft_vocab_size": draft_vocab,
         "own_embedding": "embed_tokens.weight" in shapes,
         "own_head": head is not None or draft_vocab != vocab,
         "target_size": settings.size("target_hidden_size", sizes.size("hidden_size")),
         "target_layers": settings.get("num_target_layers", int, None),
     }
+
+
+def _as_qwen3(sizes: Settings) -> dict[str, Any]:
+    """Qwen3's config allows heads of any size. Another family's keeps its own defaults."""
+    layers, heads = dict(sizes.config), sizes.size("num_attention_heads")
+    kinds = sizes.get("layer_types", list, [])[: sizes.size("num_hidden_layers")]
+    if layers.get("model_type") != "qwen3":
+        layers["head_dim"] = sizes.size("head_dim", sizes.size("hidden_size") // heads)
+        layers["use_sliding_window"] = "sliding_attention" in kinds
+    rope = layers.get("rope_parameters")
+    if isinstance(rope, dict) and "sliding_attention" in rope:  # As `speculators` chooses.
+        layers["rope_parameters"] = rope["sliding_attention"]
+    shared = {"num_key_value_heads": sizes.size("num_key_value_heads", heads)}
+    return layers | shared | {"model_type": "qwen3", "layer_types": kinds or None}
 
 
 def attention_options(layers: Mapping[str, Any], shapes: Shapes) -> dict[str, bool]:

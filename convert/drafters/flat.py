@@ -84,7 +84,8 @@ def _eagle3(
 def _block(
     settings: Settings, shapes: Shapes, method: Method, target_layers: int, fields: dict[str, Any]
 ) -> DrafterFormat:
-    causal, size = settings.get("is_causal", bool, None), settings.size("block_size", 16)
+    causal = settings.get("is_causal", bool, settings.get("causal", bool, None))
+    size = settings.size("block_size", 16)
     from_anchor = settings.get("sample_from_anchor", bool, method == "dspark")
     options = {
         "block_size": size,

@@ -68,6 +68,10 @@ def _bench(flags: dict[str, Any]) -> int:
 
     keywords = {"max_num_seqs": 1, **engine_keywords(flags)}
     plan = make_plan(EngineConfig.from_keywords({"max_model_len": "auto", **keywords}))
+    if plan.config.model != keywords["model"]:  # That is a drafter, which has named its target.
+        drafter = {"model": keywords["model"], "revision": keywords.pop("revision", None)}
+        keywords["speculative_config"] = keywords.get("speculative_config", {}) | drafter
+        keywords["model"] = plan.config.model
     if editing and not plan.memory.predicted_drafts:
         raise SetupError(
             "--predicted needs a drafter on a recurrent model. Add --spec-method suffix."
@@ -146,7 +150,7 @@ def _theirs(plan: Plan) -> dict[str, Callable[[], Contender]]:
         sorted(plan.text.end_tokens),
     )
     contenders: dict[str, Callable[[], Contender]] = {"transformers plain": make}
-    if isinstance(drafter.drafter, DraftModel) and drafter.weights and drafter.weights.checkpoint:
+    if type(drafter.drafter) is DraftModel and drafter.weights and drafter.weights.checkpoint:
         folder = str(drafter.weights.checkpoint.repository.folder)
         contenders["transformers assisted"] = functools.partial(make, assistant=folder)
     elif isinstance(drafter.drafter, NgramDrafter):

@@ -9,6 +9,8 @@ from typing import Any
 
 from flax import nnx
 
+from jspec.drafters.dflash import DFlash
+from jspec.drafters.medusa import Medusa
 from jspec.errors import JspecError
 from jspec.layers import MoE
 from jspec.llm import LLM
@@ -77,7 +79,10 @@ class Jspec(Contender):
         self._predictions = predictions or {}
         self._llm = LLM(**keywords)
         plan = self._plan = self._llm._plan
-        drafting = plan.settings.num_drafts * _bytes_per_pass(plan.drafting.drafter)
+        passes = (
+            1 if isinstance(plan.drafting.module, DFlash | Medusa) else plan.settings.num_drafts
+        )
+        drafting = passes * _bytes_per_pass(plan.drafting.drafter)
         self._round_bytes = _bytes_per_pass(plan.target) + drafting
 
     def warm_up(self, prompts: list[list[int]]) -> None:

@@ -51,7 +51,8 @@ class Recorder:
                     sequence.fail(_NOT_FINITE)
             speculation = tally(rounds)
             sequence.speculation += speculation
-            self._watch.add(speculation)
+            if not sequence.prediction:  # A poor one is no fault of the drafter's.
+                self._watch.add(speculation)
 
     def _entry(
         self, token: int, logprobs: Logprobs | None, at: tuple[int, ...], count: int | None

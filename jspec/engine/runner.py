@@ -30,7 +30,7 @@ from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.errors import JspecError
 from jspec.plan import Plan
-from jspec.plan.lookup import corpus_keeper
+from jspec.plan.drafters.lookup import corpus_keeper
 
 
 class Runner:

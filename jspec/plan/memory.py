@@ -15,7 +15,7 @@ from jspec.decode.state import MAX_PREDICTED_TOKENS
 from jspec.errors import SetupError
 from jspec.layers import CacheLayout, Weight
 from jspec.models import Model
-from jspec.plan.drafter import DrafterPlan
+from jspec.plan.drafters.base import DrafterPlan
 from jspec.plan.hardware import Hardware
 from pallas_kernels import Packed, is_addressable
 

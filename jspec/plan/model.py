@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convert import Checkpoint, Repository, is_drafter, open_checkpoint
+from convert import Checkpoint, Repository, is_drafter, open_checkpoint, read_drafter
 from jspec.errors import SetupError
 from jspec.layers import Indivisible, Placement
 from jspec.models import Model, MTPHead, find_architecture
@@ -67,6 +67,11 @@ def build_head(model: Model, name: str, config: dict[str, Any], place: Placement
 
 def check_checkpoint(repository: Repository, load_format: str) -> Checkpoint:
     """All of a checkpoint, once its headers show that jspec can run it."""
+    if read_drafter(repository, load_format, 0):
+        raise SetupError(
+            f"{repository.name} is a drafter that reads its target's states. Only whole models can "
+            "be converted: use it as it is."
+        )
     place = Placement(Split.over(make_mesh(None)), "cpu", np.dtype(np.float32))
     model = build_model(repository.name, read_config(repository), place)
     plan_weights(model, repository, load_format, None, place)

@@ -11,10 +11,10 @@ from jspec.console import format_bytes
 from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
-from jspec.plan.drafter import DrafterPlan, Target, check_taps, count_drafts
+from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_drafts
+from jspec.plan.drafters.learned import open_target
+from jspec.plan.drafters.lookup import plan_drafting
 from jspec.plan.hardware import Hardware
-from jspec.plan.learned import open_target
-from jspec.plan.lookup import plan_drafting
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems

@@ -1,16 +1,15 @@
 """Train a drafter for a model, on its own answers to your prompts. Run it again to resume."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
+import jax
 
 from jspec.config import EngineConfig
 from jspec.config.options import check_fields, field_names
@@ -21,11 +20,12 @@ from jspec.llm import LLM
 from jspec.plan import Plan, make_plan
 from jspec.train.conversations import Entry, read_entries
 from jspec.train.course import MAX_ANCHORS, Course
+from jspec.train.folder import Folder, Settings
 from jspec.train.options import TrainConfig
 from jspec.train.responses import check_prompts, regenerate
 from jspec.train.student import Student
 
-FORMAT_VERSION = 1  # Of the folder `training`.
+_TO_FIT = "Use more devices, a quantised target, fewer --layers or a smaller --draft-vocab-size."
 _ROW_LENGTH = 2048
 
 
@@ -58,16 +58,23 @@ def _train(flags: dict[str, Any]) -> int:
     check_prompts(plan, entries)
 
     with (
-        _claim(output, _identity(plan, student, options, entries)) as scratch,
+        Folder.claim(output, _settings(plan, student, options, entries)) as folder,
         LLM(**keywords) as llm,
     ):
         plan = llm._plan
-        talks = regenerate(llm, plan, entries, options, scratch / "responses.jsonl")
+        talks = regenerate(llm, plan, entries, options, folder.responses)
         llm._engine.runner.free()  # The cache makes way for training.
-        course = Course(plan, student, talks, options)
-        count = sum(map(math.prod, student.shapes.values()))
-        print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
-        course.run(output, scratch)
+        try:
+            course = Course(plan, student, talks, options)
+            count = sum(map(math.prod, student.shapes.values()))
+            print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
+            course.run(folder)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise SetupError(
+                f"Training ran out of memory. The answers are kept. {_TO_FIT}"
+            ) from error
     print(f"Wrote the drafter to {output}. Name it as the model, to use it.", file=sys.stderr)
     return 0
 
@@ -97,61 +104,35 @@ def _check_size(plan: Plan, student: Student, options: TrainConfig) -> None:
     needed = count * (12 // devices + 4 + 2 * itemsize)
     needed += (drafter.vocab_size + drafter.draft_vocab_size) * drafter.hidden_size * itemsize
     slots = min(MAX_ANCHORS, plan.memory.max_model_len) * student.drafts
-    needed += 4 * 4 * slots * drafter.draft_vocab_size
+    layers = student.config["transformer_layer_config"]
+    scores = layers["num_hidden_layers"] * layers["num_attention_heads"] * plan.memory.max_model_len
+    needed += 4 * slots * (4 * drafter.draft_vocab_size + 2 * scores)  # With their working copies.
     free = plan.memory.budget - plan.memory.parts["target weights"]
     if needed > free:
         raise SetupError(
             f"Training needs at least {format_bytes(needed)} on each device, and the target leaves "
-            f"{format_bytes(free)}. Use more devices, a quantised target, fewer --layers or a "
-            "smaller --draft-vocab-size."
+            f"{format_bytes(free)}. {_TO_FIT}"
         )
 
 
-def _identity(
-    plan: Plan, student: Student, options: TrainConfig, entries: list[Entry]
-) -> dict[str, Any]:
-    """What must not change when a run is resumed."""
-    digest = hashlib.sha256()
+def _settings(plan: Plan, student: Student, options: TrainConfig, entries: list[Entry]) -> Settings:
+    digest, config, checkpoint = hashlib.sha256(), plan.config, plan.weights.checkpoint
     for entry in entries:
         digest.update(json.dumps(entry).encode())
-    settings = dataclasses.asdict(options)
-    del settings["save_seconds"]
-    return settings | {
-        "format_version": FORMAT_VERSION,
-        "model": student.config["speculators_config"]["verifier"]["name_or_path"],
-        "revision": plan.config.revision,
-        "data": digest.hexdigest()[:16],
-        "seed": plan.config.seed,
-        "max_model_len": plan.memory.max_model_len,
-        "batch_size": options.batch_size or plan.config.num_devices,
+    training = dataclasses.asdict(options) | {
+        "batch_size": options.batch_size or config.num_devices
     }
-
-
-@contextlib.contextmanager
-def _claim(output: Path, identity: dict[str, Any]) -> Iterator[Path]:
-    """The folder for a run's own files, if `output` is new or holds this same run."""
-    scratch = output / "training"
-    record = scratch / "run.json"
-    try:
-        if output.exists() and not record.exists() and {*output.iterdir()} - {scratch}:
-            raise SetupError(f"{output} has other files in it. Name a new or empty folder.")
-        scratch.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(scratch / "lock", timeout=0):
-            if not record.exists():
-                (draft := scratch / "run.tmp").write_text(json.dumps(identity, indent=2) + "\n")
-                draft.replace(record)
-            before = json.loads(record.read_bytes())
-            if changed := [
-                f"{k} {before.get(k)}" for k, v in identity.items() if before.get(k) != v
-            ]:
-                raise SetupError(
-                    f"{output} holds a run with other settings: {', '.join(changed)}. Give the "
-                    "same ones to resume it, or name another folder."
-                )
-            yield scratch
-    except filelock.Timeout:
-        raise SetupError(f"Another `jspec train` is writing {output}. Wait for it.") from None
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write in {output} ({error}). Make room and run this again, or name another."
-        ) from error
+    del training["save_seconds"]
+    answers = {
+        "model": student.config["speculators_config"]["verifier"]["name_or_path"],
+        "revision": checkpoint.repository.commit if checkpoint else "of dummy weights",
+        "dtype": plan.place.dtype.name,
+        "max_model_len": plan.memory.max_model_len,
+        "data": digest.hexdigest()[:16],
+        **{
+            key: getattr(config, key)
+            for key in ("tokenizer", "quantization", "kv_cache_dtype", "seed")
+        },
+        **{key: training.pop(key) for key in ("max_tokens", "temperature")},
+    }
+    return Settings(answers, training)

@@ -67,8 +67,7 @@ def _entry(value: Any) -> Entry | None:
             return {"turns": turns} if whole else None
         case {"messages": list(items)} | {"conversations": list(items)} | list(items):
             messages = [_message(item) for item in items]
-            asks = all(messages) and any(message["role"] == "user" for message in messages)
-            return {"messages": messages} if asks else None
+            return {"messages": _without_replies(messages)} if all(messages) else None
         case {"prompt_token_ids": tokens}:
             return {"prompt_token_ids": tokens} if _ids(tokens) else None
         case {"prompt": list(items)}:
@@ -76,6 +75,13 @@ def _entry(value: Any) -> Entry | None:
         case str(text) | {"prompt": str(text)}:
             return {"prompt": text} if text.strip() else None
     return None
+
+
+def _without_replies(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The user's messages, and what sets the scene for the first."""
+    roles = [message["role"] for message in messages]
+    first = roles.index("user") if "user" in roles else 0
+    return [message for n, message in enumerate(messages) if n < first or roles[n] == "user"]
 
 
 def _message(item: Any) -> dict[str, Any]:

@@ -3,16 +3,17 @@
 import math
 import sys
 import time
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
 
 from jspec.console import progress as progress_bar
 from jspec.engine.diagnosis import tally
-from jspec.errors import JspecError, SetupError
+from jspec.errors import JspecError
 from jspec.outputs import Speculation
 from jspec.plan import Plan
+from jspec.train.folder import Folder
 from jspec.train.learner import Learner, Progress
 from jspec.train.options import TrainConfig
 from jspec.train.responses import Turn
@@ -31,8 +32,7 @@ class Course:
         self, plan: Plan, student: Student, talks: list[list[Turn]], options: TrainConfig
     ) -> None:
         self._plan, self._student, self._options = plan, student, options
-        if len(talks := [talk for talk in talks if talk]) < 2:
-            raise SetupError("Fewer than two prompts could be used. Raise max_model_len.")
+        talks = [talk for talk in talks if talk]
         order = self._random(_SPLIT).permutation(len(talks))
         parts = np.split(order, [min(options.held_out, max(len(talks) // 10, 1))])
         held, used = ([turn for number in part for turn in talks[number]] for part in parts)
@@ -56,9 +56,11 @@ class Course:
         devices = (plan.hardware.devices or [plan.hardware.device])[: plan.config.num_devices]
         self._learner = Learner(student, self._frozen, devices, rate, self.steps)
 
-    def run(self, output: Path, scratch: Path) -> None:
-        keep_one = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        with ocp.CheckpointManager(scratch / "checkpoints", options=keep_one) as saved:
+    def run(self, folder: Folder) -> None:
+        keep_one = ocp.CheckpointManagerOptions(
+            max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
+        with ocp.CheckpointManager(folder.checkpoints, options=keep_one) as saved:
             if done := saved.latest_step() or 0:
                 state = saved.restore(done, args=ocp.args.StandardRestore(self._learner.abstract))
             else:
@@ -71,12 +73,14 @@ class Course:
                     state, loss = self._step(state, step)
                     bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                     bar.update()
-                    if step == self.steps or time.monotonic() >= due:
-                        saved.save(step, args=ocp.args.StandardSave(state))
+                    if step < self.steps and time.monotonic() >= due:
+                        _save(saved, step, state)
                         due = time.monotonic() + self._options.save_seconds
                     if step == self.steps or step % self._measured_every == 0:
                         bar.write(self._report(state, step), sys.stderr)
-        self._student.export(state.values, self._frozen, output, scratch)
+            folder.publish(self._student.config, self._student.tensors(state.values, self._frozen))
+            if done < self.steps:
+                _save(saved, self.steps, state)
 
     @property
     def _measured_every(self) -> int:
@@ -92,8 +96,8 @@ class Course:
         state, loss = self._learner.learn(state, lessons, self._padded(anchors))
         if not math.isfinite(loss):
             raise JspecError(
-                f"The loss is {loss} at step {step}. Train again with a lower --learning-rate, or "
-                "in another dtype than float16."
+                f"The loss is {loss} at step {step}. Train again with a lower --learning-rate. "
+                "In a new folder, --data can name this run's training/responses.jsonl."
             )
         return state, loss
 
@@ -124,6 +128,13 @@ class Course:
 
     def _random(self, *stream: int) -> np.random.Generator:
         return np.random.default_rng([(self._plan.config.seed or 0) % 2**64, *stream])
+
+
+def _save(saved: Any, step: int, state: Progress) -> None:
+    try:
+        saved.save(step, args=ocp.args.StandardSave(state))
+    except ValueError as error:  # How TensorStore reports a write that failed.
+        raise OSError(str(error)[:200]) from error
 
 
 def _decode(row: Row, runs: np.ndarray, drafts: int) -> Speculation:

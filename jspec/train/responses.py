@@ -1,14 +1,15 @@
 """Has the target answer the prompts: a drafter must learn its words, not the data set's."""
 
+import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jspec.console import logger, progress
+from jspec.console import logger, notice, progress
 from jspec.errors import RequestError, SetupError
 from jspec.llm import LLM
 from jspec.plan import Plan
@@ -26,9 +27,10 @@ _CHECKED = 1000
 
 def check_prompts(plan: Plan, entries: list[Entry]) -> None:
     """Refuse data of which nothing can be used, before the target is loaded."""
-    talks = (Talk(plan, number, entry) for number, entry in enumerate(entries[:_CHECKED]))
-    if not any(talk.prompt or talk.turns for talk in talks):
-        problem = Talk(plan, 0, entries[0]).problem or "They are too long, or for another model."
+    if not any(
+        talk.prompt or talk.turns for talk in itertools.islice(_talks(plan, entries), _CHECKED)
+    ):
+        problem = next(_talks(plan, entries)).problem or "They are too long, or for another model."
         raise SetupError(f"None of the first prompts can be used. {problem}")
 
 
@@ -42,8 +44,8 @@ def regenerate(
         path.open("a") as file,
         progress("Answering", total=len(entries), initial=len(answered)) as bar,
     ):
-        for first in range(len(answered), len(entries), size):
-            talks = [Talk(plan, n, e) for n, e in enumerate(entries[first : first + size], first)]
+        waiting = _talks(plan, entries, len(answered))
+        while talks := list(itertools.islice(waiting, size)):
             while asking := [talk for talk in talks if talk.prompt]:
                 _answer(llm, asking, config)
             file.writelines(json.dumps({"turns": talk.turns}) + "\n" for talk in talks)
@@ -53,7 +55,12 @@ def regenerate(
     if unused := [number for number, turns in enumerate(answered, 1) if not turns]:
         logger.warning(
             f"{len(unused):,} of the prompts are left out, the first being number {unused[0]}: "
-            "they are too long for max_model_len, or the model cannot read them."
+            "they are too long for max_model_len, ask nothing, or the model cannot answer them."
+        )
+    if len(answered) - len(unused) < 2:
+        path.unlink()  # So that it does not bind the next attempt to these settings.
+        raise SetupError(
+            "Fewer than two prompts could be used. Correct them, or raise max_model_len."
         )
     return answered
 
@@ -61,9 +68,9 @@ def regenerate(
 class Talk:
     """A conversation in which the target gives every reply itself. It ends when it is too long."""
 
-    def __init__(self, plan: Plan, number: int, entry: Entry) -> None:
+    def __init__(self, plan: Plan, reader: PromptReader, number: int, entry: Entry) -> None:
         self._plan, self.seed = plan, hash((plan.config.seed or 0, number)) % 2**63
-        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._reader = reader
         self.turns = [turn for turn in entry.get("turns", ()) if self._fits([*turn[0], *turn[1]])]
         self._said: list[dict[str, Any]] = []
         self._unsaid: list[dict[str, Any]] = list(entry.get("messages", ()))
@@ -76,8 +83,6 @@ class Talk:
     def reply(self, tokens: list[int], text: str) -> None:
         self.turns.append([self.prompt, tokens])
         self._said.append({"role": "assistant", "content": text})
-        while self._unsaid and self._unsaid[0]["role"] != "user":
-            del self._unsaid[0]  # The data set's own reply, with its calls to tools.
         self._ask({})
 
     def _ask(self, entry: Entry) -> None:
@@ -104,6 +109,11 @@ class Talk:
         return known and len(tokens) <= self._plan.memory.max_model_len
 
 
+def _talks(plan: Plan, entries: list[Entry], first: int = 0) -> Iterator[Talk]:
+    reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+    return (Talk(plan, reader, number, entries[number]) for number in range(first, len(entries)))
+
+
 def _answer(llm: LLM, talks: list[Talk], config: TrainConfig) -> None:
     options = {"temperature": config.temperature, "max_tokens": config.max_tokens}
     results = llm.generate(
@@ -112,8 +122,10 @@ def _answer(llm: LLM, talks: list[Talk], config: TrainConfig) -> None:
     )
     for talk, result in zip(talks, results, strict=True):
         if result.error:
-            raise RequestError(result.error)
-        talk.reply(result.outputs[0].token_ids, result.outputs[0].text)
+            notice(f"Some prompts cannot be answered. {result.error}")
+            talk.prompt = []
+        else:
+            talk.reply(result.outputs[0].token_ids, result.outputs[0].text)
 
 
 def _read_back(path: Path) -> list[list[Turn]]:

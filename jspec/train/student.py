@@ -1,6 +1,5 @@
-"""The drafter being trained: its shape for a target, its first values, and its files."""
+"""The drafter being trained: its shape for a target, its first values, and its tensors."""
 
-import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array
-from safetensors.numpy import save_file
 
 from convert.drafters import speculators
 from convert.drafters.description import Settings, eagle3_taps, spread_taps
@@ -19,7 +17,7 @@ from jspec.errors import SetupError
 from jspec.layers import Placement
 from jspec.models import Model
 from jspec.plan import Plan
-from jspec.plan.learned import build_learned
+from jspec.plan.drafters.learned import build_learned
 from jspec.plan.matching import EMBEDDING, HEAD, parameters
 from jspec.train.options import TrainConfig
 from jspec.train.teacher import values_of
@@ -55,6 +53,11 @@ class Student:
             _keys(plan.target, options, drafts) | {"dtype": plan.place.dtype.name},
         )
         described = speculators.describe(Settings("to train", config), {}, plan.target.num_layers)
+        if (lent := plan.target.embed_tokens.weight.stored_shape[1]) != plan.target.hidden_size:
+            raise SetupError(
+                f"{name} has an embedding of width {lent} and layers of {plan.target.hidden_size}. "
+                "Training needs a target in which they are equal."
+            )
         described = replace(described, own_embedding=True, own_head=True)
         half = plan.hardware.platform != "cpu" and plan.place.dtype == jnp.bfloat16
         dtype = np.dtype(jnp.bfloat16 if half else np.float32)
@@ -100,8 +103,8 @@ class Student:
             weight.set_value(values[name])
         return drafter
 
-    def export(self, learned: Values, frozen: Values, folder: Path, scratch: Path) -> None:
-        """config.json comes last, so a folder that has one is whole."""
+    def tensors(self, learned: Values, frozen: Values) -> dict[str, np.ndarray]:
+        """What its checkpoint holds."""
         dtype, reduced = jnp.dtype(self.config["dtype"]), "d2t" in frozen
         # The `speculators` library takes the target's tables for every method but EAGLE-3.
         copies = [EMBEDDING, HEAD] if isinstance(self.drafter, Eagle3) else [HEAD] * reduced
@@ -113,10 +116,7 @@ class Student:
             offsets = tensors["d2t"] = np.asarray(frozen["d2t"], np.int64)
             kept = offsets + np.arange(len(offsets))
             tensors["t2d"] = np.isin(np.arange(self.drafter.vocab_size), kept)
-        save_file(tensors, scratch / "model.safetensors", {"format": "pt"})
-        (scratch / "config.json").write_text(json.dumps(self.config, indent=2) + "\n")
-        for name in ("model.safetensors", "config.json"):
-            (scratch / name).replace(folder / name)
+        return tensors
 
 
 def _keys(target: Model, options: TrainConfig, drafts: int) -> dict[str, Any]:

@@ -101,7 +101,9 @@ def test_so_do_those_of_learned_drafters(p_value, checkpoint, tmp_path, name):
 def test_so_do_those_whose_drafts_dspark_cuts_short(p_value, checkpoint, tmp_path, rule):
     folder = learned.save(tmp_path, "dspark-rnn", checkpoint(**SMALL))
     assert p_value(model=folder, confidence_threshold=CUT, rejection_sample_method=rule) > LEVEL
-    print(p_value.speculation.drafted_by_position)
+    # The first round of every sample has room for three drafts.
+    first, _, third = p_value.speculation.drafted_by_position
+    assert 0 < third < SAMPLES < first
 
 
 @pytest.mark.slow

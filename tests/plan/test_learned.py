@@ -73,6 +73,10 @@ def test_a_drafter_named_as_the_model_brings_its_target(deep, tmp_path):
     folder = learned.save(tmp_path, "dspark-glm", deep)
     assert str(plan(folder)).split("memory")[0] == str(plan(deep, model=folder)).split("memory")[0]
     assert plan(folder, num_speculative_tokens=2).settings.num_drafts == 2
+    with pytest.raises(SetupError, match="method 'suffix' uses none"):
+        plan(folder, method="suffix")
+    with pytest.raises(SetupError, match="--no-speculation contradicts --model"):
+        engine_keywords({"model": str(folder), "no_speculation": True})
     # The command line's default number of drafts gives way to the checkpoint's.
     keywords = engine_keywords({"model": deep, "spec_model": folder})
     assert make_plan(EngineConfig.from_keywords(keywords)).settings.num_drafts == 5
@@ -126,6 +130,17 @@ def test_refusals(deep, tmp_path, name, config, keys, message):
     folder = tiny.copy(learned.save(tmp_path / "a", name, deep), tmp_path / "b", **config)
     with pytest.raises(SetupError, match=message):
         plan(deep, model=folder, **keys)
+
+
+def test_heads_need_not_divide_the_hidden_size(deep, tmp_path):
+    learned.save(tmp_path, "eagle3-specforge", deep, heads=6, head_dim=8)
+    assert plan(deep, model=tmp_path).drafting.drafter.layers[0].self_attn.head_dim == 8
+
+
+def test_a_mask_embedding_is_not_ignored(deep, tmp_path):
+    (learned.save(tmp_path, "dflash", deep) / "mask_embedding.pt").touch()
+    with pytest.raises(SetupError, match=r"has a mask_embedding\.pt"):
+        plan(deep, model=tmp_path)
 
 
 def test_a_reduced_vocabulary_needs_its_map(deep, tmp_path):

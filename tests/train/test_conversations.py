@@ -31,7 +31,7 @@ def test_every_form_gives_the_same(tmp_path, name, content):
     [
         ("a.jsonl", b'"one"\n{"prompt": ', "line 2, is not valid JSON"),
         ("a.jsonl", b'"one"\n\n{"text": "two"}', "line 3: .* is no prompt"),
-        ("a.jsonl", b'{"messages": [{"role": "system", "content": "x"}]}', "is no prompt"),
+        ("a.jsonl", b'{"messages": [{"content": "x"}]}', "is no prompt"),
         ("a.json", b'"one"\n"two"', "name JSON Lines .jsonl"),
         ("a.txt", "one\ntwo".encode("utf-16"), "not UTF-8"),
         ("a.txt", b"one\none\n", "1 distinct prompts"),
@@ -42,6 +42,13 @@ def test_refusals(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SetupError, match=message):
         read_entries(tmp_path / name)
+
+
+def test_conversations_that_differ_only_in_their_replies_count_once(tmp_path):
+    asked = {"role": "user", "content": "a"}
+    talks = [[asked, {"role": "assistant", "content": reply}] for reply in "xy"]
+    (tmp_path / "a.json").write_text(json.dumps([*talks, {"conversations": []}]))
+    assert read_entries(tmp_path / "a.json") == [{"messages": [asked]}, {"messages": []}]
 
 
 def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, caplog, monkeypatch):

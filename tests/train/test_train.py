@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -44,6 +45,13 @@ def prompt(seed):
     return np.random.default_rng(seed).integers(1, 48, 4 + seed % 3).tolist()
 
 
+def tokens_per_round(model, **options):
+    llm = LLM(model, skip_tokenizer_init=True, max_model_len=32, **options)
+    unseen = [prompt(seed) for seed in range(1000, 1064)]
+    outputs = tiny.run(llm, unseen, tiny.params(26, ignore_eos=False))
+    return sum((output.speculation for output in outputs), Speculation()).tokens_per_round
+
+
 def reported(text):
     return [float(figure) for figure in re.findall(r"([\d.]+) tokens per round on held-out", text)]
 
@@ -56,12 +64,14 @@ def test_a_drafter_learns(teacher, tmp_path, capsys, method, vocab):
     assert main(command(teacher, tmp_path, *flags)) == 0
     before, *_, after = reported(capsys.readouterr().err)
 
-    llm = LLM(tmp_path / "drafter", skip_tokenizer_init=True, max_model_len=32)
-    unseen = [prompt(seed) for seed in range(1000, 1064)]
-    outputs = tiny.run(llm, unseen, tiny.params(26, ignore_eos=False))
-    measured = sum((output.speculation for output in outputs), Speculation()).tokens_per_round
+    measured = tokens_per_round(tmp_path / "drafter")
     assert before < 1.2 and measured > 2
     assert after == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_drafter_of_version_1_still_opens(teacher):
+    assert tokens_per_round(teacher, spec_model=Path(__file__).parent / "version_1") > 2
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.suffix import SuffixDrafter
 from jspec.drafters.takeover import Combined
 from jspec.layers import Placement
-from jspec.plan.drafter import DrafterPlan, Target, plan_drafter
+from jspec.plan.drafters.base import DrafterPlan, Target
+from jspec.plan.drafters.choice import plan_drafter
 
 _SUFFIX_DRAFTS = 8
 

@@ -3,13 +3,42 @@
 import re
 from typing import Any
 
-from convert import CheckpointError, Repository, tensor_names
+from convert import (
+    CheckpointError,
+    Repository,
+    tensor_names,
+)
+from jspec.config import EngineConfig, SpeculativeConfig
+from jspec.drafters.mtp import MTPDrafter
 from jspec.errors import SetupError
+from jspec.layers import Placement
 from jspec.models import MTPHead
+from jspec.plan.drafters.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.plan.matching import some
 from jspec.plan.model import text_setting
+from jspec.plan.weights import plan_weights
 
 USE_MTP = """speculative_config={"method": "mtp", "num_speculative_tokens": K}"""
+
+
+def plan_mtp(
+    head: MTPHead,
+    repository: Repository,
+    speculative: SpeculativeConfig,
+    config: EngineConfig,
+    place: Placement,
+    target: Target,
+) -> DrafterPlan:
+    refuse_inapplicable(speculative, "mtp")
+    _locate_head(repository, head, config.load_format)
+    inherited = config.quantization if repository is target.repository else None
+    quantization = speculative.quantization or inherited
+    weights = plan_weights(head, repository, config.load_format, quantization, place)
+    drafter = MTPDrafter(head, speculative.max_model_len or target.model.max_positions)
+    suspects = "the head comes from another model, or was not fine-tuned or quantised with this one"
+    return DrafterPlan(
+        f"the MTP head in {repository.name}", drafter, head, weights, suspects=suspects
+    )
 
 
 def check_name(name: str, error: CheckpointError) -> None:
@@ -34,7 +63,7 @@ def holds_head(
     return alike and (load_format == "dummy" or head.locate(tensor_names(repository, load_format)))
 
 
-def locate_head(repository: Repository, head: MTPHead, load_format: str) -> None:
+def _locate_head(repository: Repository, head: MTPHead, load_format: str) -> None:
     if load_format == "dummy" or head.locate(tensor_names(repository, load_format)):
         return
     names = ["embedding_norm", "hidden_norm", "projection"]

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from convert import CheckpointError, DrafterFormat, Repository, named_target, open_repository
+from convert import (
+    CheckpointError,
+    DrafterFormat,
+    Repository,
+    named_target,
+    open_repository,
+)
 from jspec.config import EngineConfig, SpeculativeConfig
+from jspec.config.speculative import LOOKUPS, MAX_DRAFTS
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.dflash2 import DFlash2
 from jspec.drafters.dspark import DSpark
@@ -15,8 +22,10 @@ from jspec.drafters.medusa import Medusa
 from jspec.errors import SetupError
 from jspec.layers import Placement
 from jspec.models import Model
+from jspec.plan.drafters.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.plan.hf import parse_config
 from jspec.plan.model import blaming
+from jspec.plan.weights import plan_weights
 
 _DRAFTERS: dict[str, type[LearnedDrafter]] = {
     "eagle": Eagle,
@@ -26,6 +35,7 @@ _DRAFTERS: dict[str, type[LearnedDrafter]] = {
     "dspark": DSpark,
     "medusa": Medusa,
 }
+_CHAINED_DRAFTS = 3  # For EAGLE's checkpoints that name no number.
 _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of a token.
 
 
@@ -36,6 +46,11 @@ def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
     speculative = config.speculative_config or SpeculativeConfig()
     if not target or speculative.model not in (None, config.model):
         return config, repository
+    if speculative.method in LOOKUPS:
+        raise SetupError(
+            f"{config.model} is a drafter, and method {speculative.method!r} uses none. Name its "
+            f"target, {target}, as the model, or leave method out."
+        )
     try:
         repository = open_repository(target, None, config.download_dir)
     except CheckpointError as error:
@@ -45,6 +60,40 @@ def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
         ) from error
     speculative = replace(speculative, model=config.model, revision=config.revision)
     return replace(config, model=target, revision=None, speculative_config=speculative), repository
+
+
+def plan_learned(
+    stored: DrafterFormat,
+    repository: Repository,
+    speculative: SpeculativeConfig,
+    config: EngineConfig,
+    place: Placement,
+    target: Target,
+) -> DrafterPlan:
+    name, method = repository.name, "dflash" if stored.method == "dflash2" else stored.method
+    # DeepSpec's DFlash drafters are stored as DSpark without its heads.
+    headless = method == "dspark" and not stored.options["markov_rank"]
+    if speculative.method not in (None, method, "dflash" if headless else None):
+        raise SetupError(
+            f"{name} is a drafter for method {method!r}, not {speculative.method!r}. "
+            "Leave method out."
+        )
+    refuse_inapplicable(speculative, method)
+    drafter = build_learned(name, stored, place, target.model, speculative.max_model_len)
+    _apply_options(drafter, name, speculative)
+    weights = plan_weights(drafter, repository, config.load_format, speculative.quantization, place)
+    made_for = named_target(repository.read_json("config.json") or {})
+    states = f"the inputs of layers {list(stored.taps)}" if stored.taps else "the last hidden state"
+    suspects = (
+        f"it was trained for {made_for or 'a model'} and {config.model} has other weights; it "
+        f"should read other states than {states}; or the prompts lack the chat template that it "
+        "was trained with"
+    )
+    description = f"{name}, {type(drafter).__name__} in {stored.layout} layout, on {states}"
+    num_drafts = min(
+        stored.num_drafts or _CHAINED_DRAFTS, drafter.most_drafts or MAX_DRAFTS, MAX_DRAFTS
+    )
+    return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects)
 
 
 def build_learned(
@@ -68,7 +117,7 @@ def build_learned(
         return _DRAFTERS[stored.method](blueprint, **stored.options)
 
 
-def apply_options(drafter: LearnedDrafter, name: str, speculative: SpeculativeConfig) -> None:
+def _apply_options(drafter: LearnedDrafter, name: str, speculative: SpeculativeConfig) -> None:
     asked, threshold = speculative.enable_adaptive_verification, speculative.confidence_threshold
     if isinstance(drafter, DSpark) and drafter.confidence_head is not None:
         least = _LEAST_SURVIVAL if threshold is None else threshold

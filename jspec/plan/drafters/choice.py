@@ -1,0 +1,99 @@
+"""Finds out which kind of drafter is meant, and how far it can be divided."""
+
+import contextlib
+from dataclasses import replace
+
+from convert import (
+    CheckpointError,
+    Repository,
+    is_drafter,
+    open_repository,
+    read_drafter,
+)
+from jspec.config import EngineConfig, SpeculativeConfig
+from jspec.config.speculative import LEARNED
+from jspec.drafters import Drafter
+from jspec.drafters.none import NoDrafter
+from jspec.errors import SetupError
+from jspec.layers import Indivisible, Placement
+from jspec.plan.drafters import mtp
+from jspec.plan.drafters.base import DrafterPlan, Target, refuse_inapplicable
+from jspec.plan.drafters.draft_model import plan_draft_model
+from jspec.plan.drafters.learned import plan_learned
+from jspec.plan.model import build_head
+
+
+def plan_drafter(
+    config: EngineConfig, place: Placement, target: Target | None
+) -> DrafterPlan | None:
+    """Without a `target`, what can be checked is, and the result may be None."""
+    speculative = config.speculative_config
+    if speculative is None:
+        return DrafterPlan("none", NoDrafter())
+    if isinstance(speculative.model, Drafter):
+        suspects = "it has a fault, or does not suit this text"
+        return DrafterPlan(type(speculative.model).__name__, speculative.model, suspects=suspects)
+    if speculative.model is None and speculative.method != "mtp":
+        raise SetupError(
+            "Speculation needs a drafter. Name a model, or use method 'mtp', 'ngram' or 'suffix'."
+        )
+
+    ways, chosen = config.tensor_parallel_size, speculative.draft_tensor_parallel_size
+    if chosen == 1:  # A whole copy on every device, which needs no communication.
+        place = replace(place, split=replace(place.split, pooled=()))
+    *wider, least = [chosen] if chosen else [n for n in range(ways, 0, -1) if ways % n == 0]
+    for size in wider:  # Left to choose, take the widest split that the drafter allows.
+        with contextlib.suppress(Indivisible):
+            return _plan_loaded(speculative, config, _narrowed(place, size), target)
+    return _plan_loaded(speculative, config, _narrowed(place, least), target)
+
+
+def _narrowed(place: Placement, ways: int) -> Placement:
+    return replace(place, split=place.split.narrowed(ways))
+
+
+def _plan_loaded(
+    speculative: SpeculativeConfig, config: EngineConfig, place: Placement, target: Target | None
+) -> DrafterPlan | None:
+    own = speculative.model in (None, config.model) and speculative.revision is None
+    if own and target is None:
+        return None
+    repository = target.repository if own and target else _open(speculative, config)
+    asked = speculative.method if speculative.method in LEARNED else None
+    if target is None and (asked or is_drafter(repository.read_json("config.json") or {})):
+        return None
+    if target and (not own or asked):
+        if stored := read_drafter(repository, config.load_format, target.model.num_layers, asked):
+            return plan_learned(stored, repository, speculative, config, place, target)
+        if asked:
+            raise SetupError(
+                f"{repository.name} is no drafter for method {asked!r}: it is an ordinary model. "
+                "Name such a drafter, or leave method out."
+            )
+    if speculative.method != "draft_model" and target is not None:
+        sharing = {"index_share_for_mtp_iteration": speculative.index_share_for_mtp_iteration}
+        settings = target.config | {k: v for k, v in sharing.items() if v is not None}
+        head = build_head(target.model, config.model, settings, place)
+        if head is None and speculative.method == "mtp":
+            raise SetupError(
+                f"Models of type {target.config['model_type']!r} have no MTP head. Use a draft "
+                "model, or method 'ngram'."
+            )
+        chosen = own or speculative.method == "mtp"
+        if head and (chosen or mtp.holds_head(repository, head, target.config, config.load_format)):
+            return mtp.plan_mtp(head, repository, speculative, config, place, target)
+    if speculative.method == "mtp":
+        return None
+    refuse_inapplicable(speculative, "draft_model")
+    if own and config.revision:  # A draft model's revision is its own.
+        repository = _open(speculative, config)
+    return plan_draft_model(repository, speculative, config, place, target)
+
+
+def _open(speculative: SpeculativeConfig, config: EngineConfig) -> Repository:
+    name = str(speculative.model or config.model)
+    try:
+        return open_repository(name, speculative.revision, config.download_dir)
+    except CheckpointError as error:
+        mtp.check_name(name, error)
+        raise
