@@ -48,14 +48,15 @@ class Folder:
                 yield folder
         except filelock.Timeout:
             raise SetupError(f"Another `jspec train` is writing {path}. Wait for it.") from None
-        except (OSError, safetensors.SafetensorError) as error:
+        except OSError as error:
             raise SetupError(
                 f"Cannot write in {path} ({error}). Make room and run this again, or name another."
             ) from error
 
     def publish(self, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """config.json comes last, so a folder that has one is whole."""
-        safetensors.numpy.save_file(tensors, self._partial, {"format": "pt"})
+        # `save_file` would leave it readable by its owner alone.
+        self._partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         self._partial.replace(self._path / "model.safetensors")
         self._write(self._path / "config.json", config)
 

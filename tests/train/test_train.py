@@ -87,14 +87,14 @@ def test_training_and_decoding_and_the_library_agree(
     checkpoint, make_llm, monkeypatch, tmp_path, method, model_type, flags
 ):
     """On draft logits, for any kind of target and mesh. Training's are those of its last report."""
-    folder, trained = checkpoint(model_type), {}
+    folder, trained = checkpoint(model_type), []
     rounds = getattr(objectives, name := "_chain" if method == "eagle3" else "_block")
 
     def note(row, anchors, ids, logits):
         for anchor, own in zip(anchors, np.swapaxes(logits, 0, 1), strict=True):
             if row.anchors[anchor] and anchor + 3 <= row.end[anchor]:
                 text = tuple(row.tokens[row.first[anchor] : anchor + 3].tolist())
-                trained[text] = np.asarray(ids), np.asarray(own)
+                trained.append((text, np.asarray(ids), np.asarray(own)))
 
     def watched(drafter, lesson, anchors, previous):
         result = rounds(drafter, lesson, anchors, previous)
@@ -109,7 +109,7 @@ def test_training_and_decoding_and_the_library_agree(
     jax.effects_barrier()
 
     oracle = learned.Packaged(tmp_path / "drafter", None, folder)
-    for text, (ids, logits) in list(trained.items())[-12:]:
+    for text, ids, logits in trained[-12:]:
         for step in range(3):  # The target's states are kept in bfloat16 for training.
             expected = oracle.logits(list(text[:-2]), list(text[-2:][:step]))
             np.testing.assert_allclose(logits[step], expected[ids], atol=0.1)
