@@ -11,9 +11,10 @@ import numpy as np
 
 from jspec.config import EngineConfig
 from jspec.console import progress
-from jspec.engine.engine import start_engine
 from jspec.engine.job import Job
 from jspec.engine.on_ray import spread_on_ray
+from jspec.engine.request import make_sequences
+from jspec.engine.start import start_engine
 from jspec.errors import JspecError, RequestError
 from jspec.outputs import RequestOutput
 from jspec.plan.text import Tokenizer
@@ -100,6 +101,31 @@ class LLM:
             return self._reader.completion(prompt)
 
         return self._stream(self._job(_as_list(prompts), read, sampling_params), use_tqdm)
+
+    def warm_up(
+        self,
+        sampling_params: Params = None,
+        *,
+        batch_sizes: Iterable[int] | None = None,
+        use_tqdm: bool = True,
+    ) -> None:
+        """Compile now all that such requests can need, so that none of them waits for it later.
+
+        By default that is for greedy and sampled requests, in batches of any size.
+        """
+        if sampling_params is None:
+            sampling_params = [SamplingParams(temperature=0), self.get_default_sampling_params()]
+            sampling_params.append(SamplingParams())
+        each = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params]
+        if not all(isinstance(params, SamplingParams) for params in each):
+            raise RequestError("sampling_params must be one SamplingParams, or a list of them.")
+        possible = range(1, self._plan.memory.layout.num_slots + 1)
+        sizes = list(possible if batch_sizes is None else batch_sizes)
+        if not all(size in possible for size in sizes):
+            raise RequestError(f"batch_sizes must be from 1 to max_num_seqs, {possible[-1]}.")
+        entropy, prompt = np.random.default_rng(0), Prompt(None, [0])
+        kinds = [make_sequences(prompt, params, self._plan, entropy)[0] for params in each]
+        self._engine.warm_up(kinds, map(int, sizes), show_progress=use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         if self._plan.text.tokenizer is None:

@@ -63,6 +63,7 @@ class SamplingParams:
     prediction: str | Sequence[int] | Mapping[str, Any] | None = option(
         None, "what the output will resemble, such as the file to edit; it changes only speed"
     )
+    speculate: bool = option(True, "draft for this request; it changes only speed")
 
     def __init__(self, **options: Any) -> None:
         kept, problems = _KEYS.sort(options)

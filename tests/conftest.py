@@ -17,7 +17,9 @@ import pytest
 from hypothesis import settings
 
 from jspec import LLM
+from jspec.config import SpeculativeConfig
 from jspec.console import notice
+from jspec.engine import shapes
 from tests import mtp, tiny
 
 jax.config.update("jax_num_cpu_devices", 16)
@@ -26,20 +28,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+_patches = pytest.MonkeyPatch()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    """This comes before any fixture, since an engine starts compiling as soon as it is made."""
     notice.cache_clear()
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def quick_programs(request, monkeypatch):
-    """Compiling is most of a test's time. So pad batches to their limit, and do not optimise."""
-    if request.node.get_closest_marker("as_shipped"):
+    _patches.undo()
+    if not item.get_closest_marker("adaptive"):  # Or counts of rounds would depend on timing.
+        _patches.setattr(SpeculativeConfig, "adapts", False)
+        _patches.setattr(shapes.Shapes, "_is_pinned", lambda *_: True)
+    if item.get_closest_marker("as_shipped"):
         return
-    monkeypatch.setattr("jspec.engine.runner.bucket", lambda count, limit: limit)
+    # Compiling is most of a test's time. So pad batches to their limit, and do not optimise.
+    _patches.setattr(shapes, "burst_rows", lambda sequences, most: most)
+    _patches.setattr(shapes, "pass_rows", lambda pieces, least, most: most)
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+        _patches.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
 
 
 @pytest.fixture(params=["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])

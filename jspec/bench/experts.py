@@ -11,7 +11,6 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jspec import LLM, SamplingParams
-from jspec.engine.runner import Runner
 
 _IN_USE = 8
 _CONFIG = {
@@ -32,11 +31,12 @@ def _engine(experts: int) -> LLM:
         config = json.dumps(_CONFIG | {"num_local_experts": experts})
         Path(folder, "config.json").write_text(config)
         lookup = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 1}
+        lookup["adaptive"] = False
         llm = LLM(folder, load_format="dummy", max_model_len=256, speculative_config=lookup)
     for layer in llm._plan.target.layers:
         bias = layer.mlp.gate.bias
         bias.set_value(jnp.where(jnp.arange(experts) < _IN_USE, bias.get_value(), -1e4))
-    llm._engine.runner = Runner(llm._plan)
+    del llm._engine.runner.weights  # It will gather them again.
     return llm
 
 

@@ -83,6 +83,14 @@ class EngineConfig:
     def num_devices(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
+    @property
+    def couples_samples(self) -> bool:
+        """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
+        speculative = self.speculative_config
+        if self.seed is None or speculative is None:
+            return False
+        return speculative.adapts and speculative.rejection_sample_method is None
+
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
         """Check the keywords of `LLM`, and report everything wrong with them at once."""
@@ -115,6 +123,11 @@ class EngineConfig:
                 "Raise a parallel size."
             ]
         ways, speculative = self.tensor_parallel_size, self.speculative_config
+        if speculative and speculative.synthetic_acceptance_length and self.load_format != "dummy":
+            return [
+                "synthetic_acceptance_length changes the output, so it is only for timing. Set "
+                'load_format="dummy", or leave it out.'
+            ]
         if speculative is None or ways % (speculative.draft_tensor_parallel_size or 1) == 0:
             return []
         sizes = ", ".join(str(size) for size in range(1, ways + 1) if ways % size == 0)

@@ -1,8 +1,9 @@
 """`speculative_config`, and the separate keywords that stand for its keys."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, Self
 
 from jspec.config.options import Keys, at_least, between, check_fields, field_names, option
@@ -46,8 +47,17 @@ class SpeculativeConfig:
     method: Method | None = option(None, "inferred from model if unset")
     num_speculative_tokens: int | None = option(
         None,
-        "drafts per round (default: what a learned drafter was made for)",
+        "most drafts per round (default: what a learned drafter was made for)",
         between(1, MAX_DRAFTS),
+    )
+    adaptive: bool | None = option(
+        None, "make fewer drafts, or none, when that is faster (default: yes)"
+    )
+    num_speculative_tokens_per_batch_size: Sequence[Any] | None = option(
+        None, "[smallest, largest, drafts] for each range of batch sizes that is to make fewer"
+    )
+    disable_by_batch_size: int | None = option(
+        None, "make no drafts for this many requests or more", at_least(2)
     )
     revision: str | None = option(None, "the drafter's branch, tag or commit")
     quantization: str | None = option(None, "fp8 or int8, to quantise the drafter while loading")
@@ -87,9 +97,26 @@ class SpeculativeConfig:
     draft_sample_method: Literal["probabilistic", "greedy"] = option(
         "probabilistic", "whether the drafter samples for requests that do"
     )
-    rejection_sample_method: Literal["block", "standard"] = option(
-        "block", "how unseeded samples are verified: as a block, or token by token"
+    rejection_sample_method: Literal["block", "standard", "synthetic"] | None = option(
+        None, "how unseeded samples are verified: as a block, or token by token"
     )
+    synthetic_acceptance_length: float | None = option(
+        None, "for timing random weights: force this many tokens per round", at_least(1)
+    )
+
+    @property
+    def adapts(self) -> bool:
+        return self.adaptive is not False
+
+    @property
+    def rule(self) -> Literal["block", "standard"]:
+        return "standard" if self.rejection_sample_method == "standard" else "block"
+
+    def drafts_for_batch(self, size: int, most: int) -> int:
+        if self.disable_by_batch_size and size >= self.disable_by_batch_size:
+            return 0
+        ranges = self.num_speculative_tokens_per_batch_size or ()
+        return min([most, *(int(drafts) for low, high, drafts in ranges if low <= size <= high)])
 
     @property
     def ngram_range(self) -> tuple[int, int]:
@@ -143,6 +170,16 @@ class SpeculativeConfig:
         return config
 
     def _conflicts(self) -> list[str]:
+        if not all(map(_is_range, self.num_speculative_tokens_per_batch_size or ())):
+            return [
+                "num_speculative_tokens_per_batch_size must list [smallest, largest, drafts], "
+                "like [[1, 8, 4], [9, 256, 0]]."
+            ]
+        if self.rejection_sample_method == "synthetic" and not self.synthetic_acceptance_length:
+            return [
+                "rejection_sample_method='synthetic' needs synthetic_acceptance_length. Add it, "
+                "or use 'block' or 'standard'."
+            ]
         if self.method in LOOKUPS and self.model is not None:
             key = "prompt_lookup_min" if self.method == "ngram" else _SUFFIX_KEYS[0]
             return [
@@ -181,6 +218,13 @@ class SpeculativeConfig:
             for key, own in _KEY_METHODS.items()
             if getattr(self, key) not in _UNSET.get(key, (None,)) and not {*own} & {*methods}
         ]
+
+
+def _is_range(entry: Any) -> bool:
+    match entry:
+        case [Integral() as low, Integral() as high, Integral() as drafts]:
+            return 0 <= int(low) <= int(high) and int(drafts) >= 0
+    return False
 
 
 def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -233,16 +277,13 @@ _KEYS = Keys(
         use_local_argmax_reduction""".split()
     ),
     unsupported={
-        "adaptive": (False,),
         "draft_decode_context_parallel_size": (1,),
         "kv_cache_dtype": ("auto",),
         "prefill_context_kv_only": (False,),
         **dict.fromkeys(
-            """disable_by_batch_size draft_lm_head_quantization draft_load_config
+            """draft_lm_head_quantization draft_load_config
             dspark_draft_topk fly_entropy_threshold fly_entropy_top_k fly_window_size
-            num_speculative_tokens_per_batch_size
-            speculator_options subfolder
-            synthetic_acceptance_length synthetic_acceptance_rates tensor_parallel_size
+            speculator_options subfolder synthetic_acceptance_rates tensor_parallel_size
             xpress_topc""".split(),
             (),
         ),

@@ -26,6 +26,7 @@ def burst(
     settings: Settings,
 ) -> tuple[State, Round]:
     """Run up to `rounds` rounds. The scan's other steps, and those after all rows end, are idle."""
+    rows = _resumed(rows, state.progress)
     tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
     carry = Carry(state, rows, tally)
     work = functools.partial(jax.jit(run_round, static_argnames="settings"), settings=settings)
@@ -38,5 +39,21 @@ def burst(
         wanted = (index < rounds) & target.split.anywhere(carry.rows.active.any())
         return lax.cond(wanted, functools.partial(work, target, drafter), idle, carry)
 
-    carry, outputs = lax.scan(step, carry, jnp.arange(MAX_ROUNDS))
-    return carry.state, outputs
+    (state, rows, _), outputs = lax.scan(step, carry, jnp.arange(MAX_ROUNDS))
+    cursors = rows.predictions.cursors if rows.predictions else jnp.full_like(rows.lengths, -1)
+    reached = jnp.stack([rows.lengths, rows.max_lengths, cursors], axis=1)
+    return state._replace(progress=state.progress.at[rows.slots].set(reached, mode="drop")), outputs
+
+
+def _resumed(rows: Rows, progress: Int[Array, "slots 3"]) -> Rows:
+    """The host launches a burst before it has read the last, so the device may know better."""
+    lengths, limits, cursors = progress.at[rows.slots].get(mode="fill", fill_value=0).T
+    known = lengths > 0
+    if predictions := rows.predictions:
+        cursors = jnp.where(known & (cursors >= 0), cursors, predictions.cursors)
+        predictions = predictions._replace(cursors=cursors)
+    return rows._replace(
+        lengths=jnp.where(known, lengths, rows.lengths),
+        max_lengths=jnp.where(known, limits, rows.max_lengths),
+        predictions=predictions,
+    )

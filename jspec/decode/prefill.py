@@ -30,19 +30,36 @@ def prefill(
     target: Model, drafter: Drafter, state: State, pieces: Pieces, *, width: int, settings: Settings
 ) -> tuple[State, Logprobs | None]:
     """Cache the pieces. The log-probabilities, if asked for, are of each position's next token."""
-    positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]
-    known = read_history(state.history, pieces.slots, positions)
-    tokens, next_tokens = known[:, :-1], known[:, 1:]
-    block = Block(tokens, kernels=settings.kernels, **pieces._asdict())
+    block, next_tokens = _read(state, pieces, width, settings)
     output = target(block, state.cache, drafter.taps, overlap=True)
-    drafter_state = drafter.observe(
-        state.drafter,
-        Observation(target, pieces.slots, block, next_tokens, output.hidden, output.taps, False),
-    )
-    state = State(state.history, output.cache, drafter_state)
+    state = state._replace(cache=output.cache)
+    if not settings.lagging:
+        seen = Observation(
+            target, pieces.slots, block, next_tokens, output.hidden, output.taps, False
+        )
+        state = state._replace(drafter=drafter.observe(state.drafter, seen))
     if not settings.logprobs:
         return state, None
     # Row by row, since logits for a whole pass could outgrow the weights.
     return state, lax.map(
         lambda row: logprobs_of(row[0], target.logits(row[1])), (next_tokens, output.hidden)
     )
+
+
+def catch_up(
+    target: Model, drafter: Drafter, state: State, pieces: Pieces, *, width: int, settings: Settings
+) -> tuple[State, None]:
+    """Show the pieces to a drafter that reads none of the target's states."""
+    block, next_tokens = _read(state, pieces, width, settings)
+    unread = jnp.zeros((*next_tokens.shape, target.hidden_size))
+    seen = Observation(target, pieces.slots, block, next_tokens, unread, (), False)
+    return state._replace(drafter=drafter.observe(state.drafter, seen)), None
+
+
+def _read(
+    state: State, pieces: Pieces, width: int, settings: Settings
+) -> tuple[Block, Int[Array, "rows width"]]:
+    """The pieces' tokens, and the token after each."""
+    positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]
+    known = read_history(state.history, pieces.slots, positions)
+    return Block(known[:, :-1], kernels=settings.kernels, **pieces._asdict()), known[:, 1:]

@@ -13,6 +13,7 @@ from jspec.decode.sampler import Sampler
 from jspec.decode.state import Rows, Settings, State, read_history
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
 from jspec.drafters.base import ask
+from jspec.drafters.none import NoDrafter
 from jspec.drafters.prediction import advance, align
 from jspec.drafters.takeover import observe_beside, propose_beside
 from jspec.models import Model
@@ -46,12 +47,14 @@ def run_round(
 ) -> tuple[Carry, Round]:
     state, rows, tally = carry
     sampler, predictions = Sampler(rows, tally, settings), rows.predictions
-    steps = jnp.arange(settings.num_drafts + 1)[None]
+    steps, resting = jnp.arange(settings.num_drafts + 1)[None], not settings.num_drafts
 
     with jax.named_scope("propose"):
         context = _context(target, state, sampler)
         if predictions is None:
-            proposal, drafter_state = ask(drafter, state.drafter, context)
+            proposal, drafter_state = ask(
+                NoDrafter() if resting else drafter, state.drafter, context
+            )
         else:
             match, predicted, sure = align(predictions, context)
             proposal, drafter_state, replaced = propose_beside(
@@ -59,6 +62,8 @@ def run_round(
             )
         drafts, drafted, _ = proposal = _usable(proposal, context)
         assert drafted is not None
+        if settings.forced_length:
+            drafted = context.limits
 
     with jax.named_scope("score"):
         anchor = read_history(state.history, rows.slots, rows.lengths[:, None] - 1)
@@ -72,6 +77,8 @@ def run_round(
 
     with jax.named_scope("accept"):
         (accepted, own_token), broken, logits = _judge(target, output.hidden, proposal, sampler)
+        if settings.forced_length:
+            accepted = jnp.minimum(_forced(settings.forced_length - 1, rows.lengths), drafted)
         tokens = jnp.where(
             steps < accepted[:, None], jnp.roll(block.tokens, -1, axis=1), own_token[:, None]
         )
@@ -85,16 +92,16 @@ def run_round(
         history = state.history.at[rows.slots[:, None], positions].set(tokens, mode="drop")
         committed, previous = replace(block, counts=counts), context.last_tokens(2)[:, 0]
         seen = Observation(
-            target, rows.slots, committed, tokens, output.hidden, output.taps, True, previous
+            target, rows.slots, committed, tokens, output.hidden, output.taps, not resting, previous
         )
-        if predictions is None:
-            drafter_state = drafter.observe(drafter_state, seen)
-        else:
+        if predictions is not None:
             drafter_state = observe_beside(drafter, drafter_state, seen, replaced, len(history))
             predictions = advance(predictions, match, tokens, kept)
+        elif not (resting and settings.lagging):
+            drafter_state = drafter.observe(drafter_state, seen)
         lengths = rows.lengths + counts
         carry = Carry(
-            State(history, output.cache, drafter_state),
+            state._replace(history=history, cache=output.cache, drafter=drafter_state),
             rows._replace(
                 lengths=lengths,
                 max_lengths=jnp.where(stopped | failed, lengths, rows.max_lengths),
@@ -110,13 +117,14 @@ def run_round(
 
 def _context(target: Model, state: State, sampler: Sampler) -> DraftContext:
     rows, settings = sampler.rows, sampler.settings
+    most = settings.num_drafts * rows.speculating
     return DraftContext(
         target=target,
         num_drafts=settings.num_drafts,
         slots=rows.slots,
         lengths=rows.lengths,
         # The target adds a token of its own, so a row with room for n more can use n - 1 drafts.
-        limits=jnp.clip(rows.max_lengths - rows.lengths - 1, 0, settings.num_drafts),
+        limits=jnp.clip(rows.max_lengths - rows.lengths - 1, 0, most),
         _history=state.history,
         _sampler=sampler,
     )
@@ -149,6 +157,12 @@ def _judge(
     broken = ~jnp.isfinite(logits).all(-1)
     logits = jnp.where(broken[..., None], 0, logits)
     return sampler.verify(logits, drafts, drafted, draft_probs), broken, logits
+
+
+def _forced(mean: float, lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """Whole numbers with that mean, as random as the lengths that they are drawn from."""
+    keys = jax.vmap(jax.random.key)(lengths)
+    return int(mean) + (jax.vmap(jax.random.uniform)(keys) < mean % 1)
 
 
 def _cut(

@@ -30,6 +30,10 @@ class Settings:
     logprobs: bool = False
     prediction_width: int = 0
     """The length that predictions are padded to, if some row has one."""
+    lagging: bool = False
+    """The drafter needs only tokens, so it observes nothing at rest, and catches up later."""
+    forced_length: float = 0
+    """For timing random weights: tokens per round, whatever the drafts are."""
 
 
 class State(NamedTuple):
@@ -37,6 +41,8 @@ class State(NamedTuple):
 
     history: Int[Array, "slots max_len"]
     """Each running sequence's tokens: prompt, then output."""
+    progress: Int[Array, "slots 3"]
+    """Its length, limit and prediction's cursor after its last burst, or zeros before the first."""
     cache: PyTree
     drafter: PyTree
 
@@ -86,6 +92,7 @@ class Rows(NamedTuple):
     randomness: Randomness | None
     adjustments: Adjustments | None
     predictions: Predictions | None = None
+    speculating: Bool[Array, " rows"] | bool = True
 
     @property
     def active(self) -> Bool[Array, " rows"]:

@@ -100,7 +100,7 @@ class Observation:
     taps: tuple[Float[Array, "rows width embed"], ...]
     proposed: bool
     """The block is the anchor and the accepted drafts of this drafter's last proposal. False in
-    prefill, and for rows whose drafts came from lookup or a prediction instead."""
+    prefill, in rounds without drafts, and for rows drafted by lookup or a prediction."""
     previous_tokens: Int[Array, " rows"] | None = None
     """After a round, the token before each row's block, or -1. None in prefill."""
 

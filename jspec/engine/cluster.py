@@ -21,11 +21,11 @@ _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 # All that a message may refer to. Anything else in a pickle could run code.
 _SHIPPED = {
     "jspec.decode.burst": {"burst"},
-    "jspec.decode.prefill": {"prefill", "Pieces"},
+    "jspec.decode.prefill": {"catch_up", "prefill", "Pieces"},
     "jspec.decode.state": {"Adjustments", "Predictions", "Randomness", "Rows", "Settings"},
     "jspec.drafters.suffix": {"CorpusUpdate"},
+    "jspec.engine.compiler": {"Program"},
     "jspec.engine.programs": {"allocate", "write_corpus", "write_history"},
-    "jspec.layers.block": {"CacheLayout"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},
 }

@@ -12,6 +12,12 @@ from jspec.drafters.suffix import CorpusUpdate
 _UPDATE_TOKENS = 4096
 
 
+def blank_update() -> CorpusUpdate:
+    """Only its shapes matter."""
+    arrays: Any = *np.zeros((2, _UPDATE_TOKENS), np.int32), np.int32(0), np.int32(0)
+    return CorpusUpdate(*arrays)
+
+
 class Responses:
     """The newest responses that fit. Positions count all that was ever added, and never wrap."""
 

@@ -7,6 +7,7 @@ from jspec.plan import Plan
 # A working drafter has well over half of its first drafts accepted.
 _COLLAPSED = 0.1
 _ROUNDS_JUDGED = 64
+_ROUNDS_JUDGED_AT_REST = 12  # A drafter that rests would take long to reach the other number.
 
 
 def tally(rounds: list[tuple[int, int]]) -> Speculation:
@@ -29,15 +30,22 @@ class Watch:
         self._recent = Speculation()
 
     def add(self, speculation: Speculation) -> None:
-        if self._suspects is None or not speculation.drafted:
-            return
-        recent = self._recent = self._recent + speculation
-        if recent.drafted_by_position[0] < _ROUNDS_JUDGED:
+        if self._suspects is not None and speculation.drafted:
+            self._recent += speculation
+            self._judge(_ROUNDS_JUDGED)
+
+    def rest(self) -> None:
+        """Drafting has stopped, because it did not pay."""
+        self._judge(_ROUNDS_JUDGED_AT_REST)
+
+    def _judge(self, rounds: int) -> None:
+        recent = self._recent
+        if not recent.drafted or recent.drafted_by_position[0] < rounds:
             return
         if (share := recent.acceptance_by_position[0]) < _COLLAPSED:
             logger.warning(
                 f"Only {share:.0%} of the drafter's first drafts were accepted in the last "
-                f"{recent.rounds} rounds ({self._drafter}). Output is unaffected, but slower. "
+                f"{recent.rounds} rounds ({self._drafter}). Output is unaffected, but no faster. "
                 f"Likely causes: {self._suspects}. A high temperature also lowers acceptance."
             )
             self._suspects = None

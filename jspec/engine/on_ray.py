@@ -14,7 +14,7 @@ import jax
 
 from jspec.config import EngineConfig
 from jspec.engine.cluster import check_jax_has_not_started
-from jspec.engine.engine import start_engine
+from jspec.engine.start import start_engine
 from jspec.errors import SetupError
 
 _START_SECONDS = 120

@@ -1,12 +1,16 @@
 """Sequences as the padded arrays that the device programs take."""
 
 import functools
+import math
+import operator
 from array import array
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jspec.decode.prefill import Pieces
 from jspec.decode.state import (
@@ -21,13 +25,20 @@ from jspec.decode.state import (
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
+from jspec.plan.memory import Memory
 
 _SHORT_PREDICTION = 4096
 
 
-def bucket(count: int, limit: int) -> int:
-    """Row counts are rounded up to a power of two, so that few programs are compiled."""
-    return min(1 << (count - 1).bit_length(), limit)
+def join_replicas(inputs: list[PyTree]) -> PyTree:
+    """Several replicas' arrays get a leading axis."""
+    return jax.tree.map(lambda *each: np.stack(each), *inputs) if len(inputs) > 1 else inputs[0]
+
+
+def split_replicas(outputs: PyTree, replicas: int) -> list[PyTree]:
+    if replicas == 1:
+        return [outputs]
+    return [jax.tree.map(operator.itemgetter(index), outputs) for index in range(replicas)]
 
 
 def prediction_width(sequences: list[Sequence], limit: int) -> int:
@@ -62,6 +73,10 @@ class Packer:
     layout: CacheLayout
     max_pages: int
 
+    @classmethod
+    def of(cls, rows: int, memory: Memory) -> Self:
+        return cls(rows, memory.layout, math.ceil(memory.max_model_len / memory.layout.page_size))
+
     def pieces(self, pieces: list[Piece]) -> Pieces:
         return Pieces(
             slots=self._column((piece.sequence.slot for piece in pieces), self.layout.num_slots),
@@ -80,6 +95,7 @@ class Packer:
             randomness=self._randomness(sequences) if settings.sampled else None,
             adjustments=self._adjustments(sequences) if settings.adjusted else None,
             predictions=self._predictions(sequences, settings.prediction_width),
+            speculating=self._column((s.params.speculate for s in sequences), False),
         )
 
     def _page_tables(self, sequences: list[Sequence]) -> dict[str, Any]:
@@ -95,7 +111,7 @@ class Packer:
             top_p=self._column((p.top_p if p.temperature else 1 for p in options), 1.0),
             min_p=self._column((p.min_p for p in options), 0.0),
             keys=self._table((s.key for s in sequences), 2, np.uint32(0)),
-            seeded=self._column((p.seed is not None for p in options), False),
+            seeded=self._column((s.coupled for s in sequences), False),
         )
 
     def _adjustments(self, sequences: list[Sequence]) -> Adjustments:

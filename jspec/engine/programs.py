@@ -1,4 +1,4 @@
-"""Compiles the device programs, and keeps them in memory and on disk."""
+"""Turns functions into programs for the mesh, which are kept on disk once compiled."""
 
 import functools
 import os
@@ -119,7 +119,8 @@ def allocate(
     target: Model, drafter: Drafter, _: None, *, layout: CacheLayout, max_length: int
 ) -> tuple[State, None]:
     history = jnp.zeros((layout.num_slots, max_length), jnp.int32)
-    return State(history, target.init_cache(layout), drafter.init_state(layout)), None
+    progress = jnp.zeros((layout.num_slots, 3), jnp.int32)
+    return State(history, progress, target.init_cache(layout), drafter.init_state(layout)), None
 
 
 def write_history(
@@ -129,7 +130,10 @@ def write_history(
     slot: Int[Array, ""],
     tokens: Int[Array, " max_len"],
 ) -> tuple[State, None]:
-    return state._replace(history=state.history.at[slot].set(tokens, mode="drop")), None
+    history = state.history.at[slot].set(tokens, mode="drop")
+    return state._replace(
+        history=history, progress=state.progress.at[slot].set(0, mode="drop")
+    ), None
 
 
 def write_corpus(

@@ -90,6 +90,7 @@ def make_sequences(
             stop_tokens=stop_tokens,
             prediction=prediction,
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
+            coupled=params.seed is not None or plan.config.couples_samples,
             detokenizer=None
             if tokenizer is None
             else Detokenizer(tokenizer, prompt.tokens, params),
@@ -127,6 +128,8 @@ def _problems(
         yield f"There are {len(stop_tokens)} stop tokens. Give at most {MAX_STOP_TOKENS}."
     if params.stop and plan.text.tokenizer is None:
         yield "Stop strings need a tokenizer. Load one, or use stop_token_ids."
+    if prediction and not params.speculate:
+        yield "prediction contradicts speculate=False. Drop one."
     if prediction and not plan.memory.predicted_drafts:
         yield (
             "prediction needs speculation on this model: its recurrent layers can take back drafts "

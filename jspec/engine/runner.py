@@ -4,27 +4,27 @@ Arguments and results come as one entry for each replica: each share of the requ
 """
 
 import contextlib
-import math
-import operator
+import functools
+import os
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from jspec.console import notice, progress
+from jspec.console import progress
 from jspec.decode.burst import burst
 from jspec.decode.logprobs import Logprobs
-from jspec.decode.prefill import prefill
 from jspec.decode.round import Round
-from jspec.decode.state import Settings, State
+from jspec.decode.state import State
 from jspec.engine.cluster import Cluster
+from jspec.engine.compiler import Compiler, Program
 from jspec.engine.corpus import Responses
 from jspec.engine.interrupts import uninterrupted
-from jspec.engine.packing import Packer, bucket, prediction_width, settings_for
+from jspec.engine.packing import Packer, join_replicas, split_replicas
 from jspec.engine.programs import Programs, allocate, write_corpus, write_history
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
@@ -32,34 +32,76 @@ from jspec.errors import JspecError
 from jspec.plan import Plan
 from jspec.plan.drafters.lookup import corpus_keeper
 
+_MOST_THREADS = 8
+
 
 class Runner:
+    """It can compile at once, and run once the plan's weights have loaded."""
+
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
-        self._memory, self._settings = plan.memory, plan.settings
+        self._plan, self._memory = plan, plan.memory
         self._replicas, self._cluster = plan.config.data_parallel_size, cluster
-        self._programs = Programs(plan.target, plan.drafting.drafter, plan.place)
-        self._compiled: dict[Hashable, Any] = {}
+        # Hosts tune kernels together, so they have to compile in the same order.
+        self.compiler = Compiler(plan, 1 if cluster else min(os.cpu_count() or 1, _MOST_THREADS))
+        self.ready: dict[Program, jax.stages.Compiled] = {}
         self._state: State | None = None
+        self._reader = ThreadPoolExecutor(1, "jspec-read")
+        self._last_read = 0.0
         keeper = corpus_keeper(plan.drafting.drafter)
         self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
+        self.upkeep = [
+            Program(f) for f in (allocate, write_history, write_corpus)[: 2 + bool(keeper)]
+        ]
+        """The small programs that every request needs."""
+        self.clock = time.perf_counter
         self.show_progress = True
-        self.seconds = 0.0
-        """How long the last program ran, compilation aside."""
         self.compile_seconds = 0.0
+        """Spent waiting for the compiler."""
+
+    @functools.cached_property
+    def weights(self) -> list[Array]:
+        return Programs(self._plan.target, self._plan.drafting.drafter, self._plan.place).weights
+
+    def prepare(self, programs: Iterable[Program]) -> None:
+        """Start compiling, and do not wait."""
+        for program in programs:
+            if program not in self.compiler.started:
+                self._announce("prepare", [program])
+                self.compiler.start(program)
+
+    def make_ready(self, program: Program) -> None:
+        """A burst is also run once on padding, since its first call would be timed as too slow."""
+        if program in self.ready:
+            return
+        self.prepare([program])
+        began, (function, rows, _) = time.perf_counter(), program
+        name = f"Compiling {function.__name__} ({rows} row{'s' * (rows > 1)})"
+        with progress(name, show=self.show_progress and rows > 0, bar_format="{desc}"):
+            self.ready[program] = self.compiler.result(program)
+        if function is burst:
+            self._call(program, self.compiler.blank_inputs(program))
+            self._wait()
+        self.compile_seconds += time.perf_counter() - began
 
     def allocate(self) -> None:
         """Make an empty state, unless there is one."""
         if self._state is None:
-            layout, length = self._memory.layout, self._memory.max_model_len
-            self._run(allocate, 0, [()] * self._replicas, layout=layout, max_length=length)
+            self._run(Program(allocate), [()] * self._replicas)
 
     def free(self) -> None:
         self._announce("free")
+        if self._cluster is not None:  # No host may leave while another needs it for a collective.
+            with contextlib.suppress(JspecError):
+                self._wait()
         state, self._state = self._state, None
         if self._responses is not None:
             self._responses.resend()
         for leaf in jax.tree.leaves(state):
             leaf.delete()
+
+    def close(self) -> None:
+        self.compiler.close()
+        self._reader.shutdown()
 
     def start(self, sequence: Sequence, replica: int) -> None:
         """Put a sequence's tokens in its slot."""
@@ -67,92 +109,74 @@ class Runner:
         tokens[: len(sequence.tokens)] = sequence.tokens
         slots = np.full(self._replicas, self._memory.layout.num_slots, np.int32)
         slots[replica] = sequence.slot or 0
-        self._run(write_history, 0, [(slot, tokens) for slot in slots])
+        self._run(Program(write_history), [(slot, tokens) for slot in slots])
 
     def remember(self, sequence: Sequence) -> None:
         """Add a response to the corpus, if there is one. Every replica gets it."""
         if self._responses is not None:
             self._responses.add(sequence.tokens[sequence.prompt_length :])
 
-    def prefill(
-        self, pieces: list[list[Piece]], width: int, max_pieces: int
-    ) -> list[Logprobs | None]:
-        wanted = any(p.sequence.prompt_logprobs is not None for own in pieces for p in own)
-        settings = Settings(self._settings.kernels, logprobs=wanted)
-        packer = self._packer(bucket(max(map(len, pieces)), max_pieces))
-        inputs = [(packer.pieces(own),) for own in pieces]
-        return self._run(prefill, packer.rows, inputs, width=width, settings=settings)
+    def run_pass(
+        self, program: Program, pieces: list[list[Piece]]
+    ) -> tuple[list[Logprobs | None], float]:
+        """Prefill, or the drafter's catching up. Also gives the seconds that it took."""
+        self.make_ready(program)
+        packer, began = Packer.of(program.rows, self._memory), self.clock()
+        outputs = self._run(program, [(packer.pieces(own),) for own in pieces])
+        self._wait()
+        return self._read(outputs, began)
 
-    def burst(self, sequences: list[list[Sequence]], rounds: int) -> list[Round]:
+    def launch(
+        self, program: Program, sequences: list[list[Sequence]], rounds: int
+    ) -> Future[tuple[list[Round], float]]:
+        """Queue a burst. A thread awaits it, so its time is right however late it is collected."""
+        assert program.settings is not None
         for update in self._responses.updates() if self._responses else ():
-            self._run(write_corpus, 0, [(update,)] * self._replicas)
-        packer = self._packer(bucket(max(map(len, sequences)), self._memory.layout.num_slots))
-        settings = self._settings_for([s for own in sequences for s in own], packer.rows)
-        inputs = [(packer.burst(own, settings), np.int32(rounds)) for own in sequences]
-        return self._run(burst, packer.rows, inputs, settings=settings)
+            self._run(Program(write_corpus), [(update,)] * self._replicas)
+        self.make_ready(program)
+        packer, began = Packer.of(program.rows, self._memory), self.clock()
+        inputs = [(packer.burst(own, program.settings), np.int32(rounds)) for own in sequences]
+        return self._reader.submit(self._read, self._run(program, inputs), began)
 
     def follow(self) -> None:
         """On any host but the first: repeat that one's calls until it closes."""
         assert self._cluster is not None
-        methods: dict[str, Any] = {"free": self.free, "compile": self._compile, "call": self._call}
-        self.show_progress = False
+        methods: dict[str, Any] = {"free": self.free, "prepare": self.prepare, "call": self._call}
+        previous = None
         for name, *arguments in self._cluster.calls():
-            methods[name](*arguments)
+            outputs = methods[name](*arguments)
+            with self._across_hosts():
+                jax.block_until_ready(previous)  # One behind, as the first host is.
+            previous = outputs
 
-    def _settings_for(self, sequences: list[Sequence], rows: int) -> Settings:
-        settings = settings_for(sequences, self._settings)
-        if not (width := prediction_width(sequences, self._memory.max_predicted_tokens)):
-            return settings
-        if not (drafts := self._memory.drafts_with_predictions(rows)):
-            notice(
-                f"Predictions rest in batches of {rows} rows, whose drafts would need more memory "
-                'than is planned. Lower max_num_seqs, or set speculative_config={"method": '
-                '"suffix"} to plan for them.'
-            )
-            return settings
-        return replace(settings, num_drafts=drafts, prediction_width=width)
+    def _run(self, program: Program, inputs: list[Any]) -> PyTree:
+        self.make_ready(program)
+        return self._call(program, join_replicas(inputs))
 
-    def _packer(self, rows: int) -> Packer:
-        layout = self._memory.layout
-        max_pages = math.ceil(self._memory.max_model_len / layout.page_size)
-        return Packer(rows, layout, max_pages)
+    def _call(self, program: Program, inputs: PyTree) -> PyTree:
+        compiled = self.compiler.result(program)
+        # A host that stopped between these two would leave the others in a collective.
+        with self._across_hosts(), uninterrupted() if self._cluster else contextlib.nullcontext():
+            self._announce("call", program, inputs)
+            self._state, outputs = compiled(self.weights, self._state, *inputs)
+        return outputs
 
-    def _run(
-        self, function: Callable[..., Any], rows: int, inputs: list[Any], **static: Any
-    ) -> list[Any]:
-        key = (function, rows, *static.values())
-        joined = (
-            jax.tree.map(lambda *each: np.stack(each), *inputs) if len(inputs) > 1 else inputs[0]
-        )
-        if key not in self._compiled:
-            self._compile(key, joined, static)
-        began = time.perf_counter()
-        outputs = self._call(key, joined)
-        self.seconds = time.perf_counter() - began
-        if len(inputs) == 1:
-            return [outputs]
-        return [jax.tree.map(operator.itemgetter(i), outputs) for i in range(len(inputs))]
+    def _wait(self) -> None:
+        if self._state is not None and not self._state.history.is_deleted():
+            with self._across_hosts():
+                self._state.history.block_until_ready()
 
-    def _compile(self, key: tuple[Any, ...], inputs: PyTree, static: dict[str, Any]) -> None:
-        self._announce("compile", key, inputs, static)
-        began, (function, rows, *_) = time.perf_counter(), key
-        name = f"Compiling {function.__name__} ({rows} row{'s' * (rows > 1)})"
-        with progress(name, show=self.show_progress and rows > 0, total=2) as bar:
-            lowered = self._programs.lower(function, self._state, *inputs, **static)
-            bar.update()
-            self._compiled[key] = lowered.compile()
-            bar.update()
-        self.compile_seconds += time.perf_counter() - began
+    def _read(self, outputs: PyTree, began: float) -> tuple[list[Any], float]:
+        """A program that was queued began when the one before it ended."""
+        with self._across_hosts():
+            outputs = jax.device_get(outputs)
+        began, self._last_read = max(began, self._last_read), self.clock()
+        return split_replicas(outputs, self._replicas), max(self._last_read - began, 1e-6)
 
-    def _call(self, key: Hashable, inputs: PyTree) -> PyTree:
+    @contextlib.contextmanager
+    def _across_hosts(self) -> Iterator[None]:
         try:
-            # A host that stopped between these two would leave the others in a collective.
-            with uninterrupted() if self._cluster else contextlib.nullcontext():
-                self._announce("call", key, inputs)
-                self._state, outputs = self._compiled[key](
-                    self._programs.weights, self._state, *inputs
-                )
-            return jax.device_get(outputs)
+            yield
         except jax.errors.JaxRuntimeError as error:
             if self._cluster is None:
                 raise

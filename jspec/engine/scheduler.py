@@ -1,13 +1,14 @@
 """Who runs next: first come, first served, within the slots and pages there are."""
 
+import itertools
+import math
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jspec.engine.pages import GONE, PagePool
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
-
-_PIECE_WIDTH = 32
 
 
 class Piece(NamedTuple):
@@ -31,42 +32,51 @@ class Scheduler:
         num_drafts: int,
         window: int = 0,
         predicted_drafts: int = 0,
+        piece_width: int = 32,
     ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
         self.window_pool = PagePool(layout.window_pages, layout.page_size)
         self.window = window
         self.num_slots = layout.num_slots
-        self.piece_width = min(_PIECE_WIDTH, max_prefill_tokens)
-        self.max_pieces = max_prefill_tokens // self.piece_width
+        self.piece_width = min(piece_width, max_prefill_tokens)
         self.num_drafts, self.predicted_drafts = num_drafts, max(predicted_drafts, num_drafts)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.free_slots = list(reversed(range(layout.num_slots)))
         self.preemptions = 0
 
+    def can_admit(self) -> bool:
+        """A page is left for each running sequence, or they would thrash."""
+        if not (self.waiting and self.free_slots):
+            return False
+        needed = self.pool.shortfall([], self._reach(self.waiting[0], 1))
+        return self.waiting[0].finished or needed + len(self.running) <= len(self.pool.free)
+
     def admit(self) -> list[Sequence]:
-        """Start waiting sequences. A page is left for each running one, or they would thrash."""
+        """Start waiting sequences."""
         admitted = []
-        while self.waiting and self.free_slots:
-            sequence = self.waiting[0]
-            if not sequence.finished:
-                needed = self.pool.shortfall([], self._reach(sequence, 1))
-                if needed + len(self.running) > len(self.pool.free):
-                    break
+        while self.can_admit():
+            if not (sequence := self.waiting.popleft()).finished:
                 self.pool.resize(sequence.pages, len(sequence.tokens))
                 sequence.slot = self.free_slots.pop()
                 self.running.append(sequence)
                 admitted.append(sequence)
-            self.waiting.popleft()
         return admitted
 
-    def next_pieces(self) -> list[Piece]:
-        """The next pass of prefill, which stops short of each sequence's last token."""
-        pieces: list[Piece] = []
-        for sequence in self.running:
-            end = len(sequence.tokens) - 1
-            starts = range(sequence.cached, end, self.piece_width)[: self.max_pieces - len(pieces)]
-            pieces += [Piece(sequence, at, min(self.piece_width, end - at)) for at in starts]
+    def count_pieces(self) -> int:
+        """How many are still to be prefilled."""
+        lacking = (len(sequence.tokens) - 1 - sequence.cached for sequence in self.running)
+        return sum(math.ceil(tokens / self.piece_width) for tokens in lacking)
+
+    def missed_pieces(self) -> list[Piece]:
+        """What a lagging drafter must see before it drafts. It runs the newest two itself."""
+        lagging = (s for s in self.running if s.observed < s.cached - 1 and s.params.speculate)
+        return [piece for s in lagging if s.prefilled for piece in self._cut(s, s.observed)]
+
+    def next_pieces(self, most: int) -> list[Piece]:
+        """The next pass of prefill."""
+        everything = (piece for s in self.running for piece in self._cut(s, s.cached))
+        pieces = list(itertools.islice(everything, most))
         for sequence, start, size in pieces:
             self._slide(sequence, start + size)
         return pieces
@@ -83,10 +93,14 @@ class Scheduler:
                 rounds //= 2
             else:
                 self.preempt()
-        for sequence in rows:
-            self.pool.resize(sequence.pages, self._reach(sequence, rounds))
-            self._slide(sequence, self._reach(sequence, rounds))
+        self._reserve(rows, rounds)
         return rows, rounds
+
+    def reserve_ahead(self, rounds: int) -> bool:
+        """For a burst behind one in flight, which must not preempt. False if there is no room."""
+        if has_room := self._has_room(self.running, rounds):
+            self._reserve(self.running, rounds)
+        return has_room
 
     def preempt(self) -> None:
         """Send the youngest running sequence back to the queue, to be prefilled again."""
@@ -102,8 +116,8 @@ class Scheduler:
             if sequence.finished:
                 self._release(sequence)
             else:
-                self.pool.resize(sequence.pages, len(sequence.tokens))
-                self._slide(sequence, sequence.cached)
+                self.pool.resize(sequence.pages, self._reach(sequence, 0))
+                self._slide(sequence, min(sequence.cached + sequence.ahead, sequence.max_length))
                 running.append(sequence)
         self.running = running
         while self.waiting and self.waiting[0].finished:
@@ -119,6 +133,17 @@ class Scheduler:
         assert len(slots) == self.num_slots and set(slots) == set(range(self.num_slots))
         assert not any(s.pages or s.cached or s.slot is not None for s in self.waiting)
         assert not any(self.pool.shortfall(s.pages, s.cached) for s in self.running)
+
+    def _cut(self, sequence: Sequence, start: int) -> Iterator[Piece]:
+        """From `start`, to just short of the last token."""
+        end = len(sequence.tokens) - 1
+        for at in range(start, end, self.piece_width):
+            yield Piece(sequence, at, min(self.piece_width, end - at))
+
+    def _reserve(self, rows: list[Sequence], rounds: int) -> None:
+        for sequence in rows:
+            self.pool.resize(sequence.pages, self._reach(sequence, rounds))
+            self._slide(sequence, self._reach(sequence, rounds))
 
     def _has_room(self, rows: list[Sequence], rounds: int) -> bool:
         pools = [(self.pool, [s.pages for s in rows])]
@@ -139,13 +164,15 @@ class Scheduler:
             self.window_pool.resize(sequence.window_pages, end)
 
     def _reach(self, sequence: Sequence, rounds: int) -> int:
-        """The longest that a sequence can be after `rounds` rounds."""
+        """The longest that a sequence can be after those in flight, and `rounds` more rounds."""
         drafts = self.predicted_drafts if sequence.prediction else self.num_drafts
-        return min(len(sequence.tokens) + rounds * (drafts + 1), sequence.max_length)
+        growth = sequence.ahead + rounds * (drafts + 1)
+        return min(len(sequence.tokens) + growth, sequence.max_length)
 
     def _release(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.pool.resize(sequence.pages, 0)
         self.window_pool.resize(sequence.window_pages, 0)
         self.free_slots.append(sequence.slot)
-        sequence.slot, sequence.cached = None, 0
+        sequence.slot = None
+        sequence.cached = sequence.observed = sequence.ahead = 0

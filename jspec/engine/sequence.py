@@ -19,6 +19,8 @@ class Sequence:
     params: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: frozenset[int] = frozenset()
     key: tuple[int, int] = (0, 0)
+    coupled: bool = False
+    """Drafter and target share their noise, so its text does not depend on what is drafted."""
     detokenizer: Detokenizer | None = None
     prediction: "array[int]" = field(default_factory=lambda: array("i"))
     cursor: int = 0
@@ -34,6 +36,10 @@ class Sequence:
     window_pages: list[int] = field(default_factory=list)
     cached: int = 0
     """How many tokens the target has run on."""
+    observed: int = 0
+    """How many a lagging drafter has."""
+    ahead: int = 0
+    """The most tokens that bursts in flight can add."""
 
     # The result so far.
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)

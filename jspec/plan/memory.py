@@ -22,6 +22,7 @@ from pallas_kernels import Packed, is_addressable
 # Host memory is shared with everything else, so on a CPU the pages stay under this unless
 # `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
 _CPU_CACHE = 2 * 2**30
+_PIECE_WIDTH, _PIECE_WIDTH_ON_CPU = 32, 16  # A CPU pays in full for every token of padding.
 _LOGIT_COPIES = 8  # Logits, draft probabilities, noise, counts and their working copies.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 # Drafts per round for predictions, where no drafter sets the number. A CPU multiplies six rows in
@@ -37,6 +38,8 @@ class Memory:
     """How far back the layout's window pages have to reach, if it has any."""
     max_model_len: int
     max_prefill_tokens: int
+    piece_width: int
+    """Prompts are cut into pieces of this many tokens, one to a row."""
     page_bytes: int
     slot_bytes: int
     """Recurrent state and sliding windows, which do not grow with a sequence."""
@@ -140,16 +143,17 @@ class _Sizer:
             "target cache": paged,
             **({"target state": fixed} if fixed else {}),
             "drafter cache": size_of(drafter_state),
-            "token history": slots * length * 4,
+            "token history": slots * (length + 3) * 4,
             "temporaries": self._temporaries(slots),
         }
-        sizes = length, self.prefill_tokens, self.page_bytes, self.slot_bytes
+        width = min(_PIECE_WIDTH_ON_CPU if self.on_cpu else _PIECE_WIDTH, self.prefill_tokens)
+        sizes = length, self.prefill_tokens, width, self.page_bytes, self.slot_bytes
         drafts = self.predicted_drafts, self._working(slots) // self.scoring
         return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget, *drafts)
 
     def cost_of(self, slots: int) -> int:
         """All the memory that depends on the number of slots."""
-        return slots * (self.slot_bytes + 4 * self.length) + self._temporaries(slots)
+        return slots * (self.slot_bytes + 4 * (self.length + 3)) + self._temporaries(slots)
 
     def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""

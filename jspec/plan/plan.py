@@ -13,7 +13,7 @@ from jspec.layers import Placement
 from jspec.models import Model
 from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_drafts
 from jspec.plan.drafters.learned import open_target
-from jspec.plan.drafters.lookup import plan_drafting
+from jspec.plan.drafters.lookup import can_lag, plan_drafting
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
@@ -49,10 +49,12 @@ class Plan:
             and f"{config.pipeline_parallel_size} stages of {len(pipeline.schedule)} slots",
         ]
         target = [type(self.target).__name__, f"{count:,} parameters", self.weights.quantization]
+        adapts = config.speculative_config is not None and config.speculative_config.adapts
         drafter = [
             self.drafting.description,
             self.drafting.weights and self.drafting.weights.quantization,
-            settings.num_drafts and f"{settings.num_drafts} drafts per round",
+            settings.num_drafts and f"{'up to ' * adapts}{settings.num_drafts} drafts per round",
+            settings.forced_length and f"synthetic acceptance length {settings.forced_length}",
         ]
         cache = [
             f"{layout.num_pages:,} pages of {layout.page_size} tokens",
@@ -130,7 +132,9 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     settings = Settings(
         place.kernels,
         num_drafts,
-        rule=speculative.rejection_sample_method if speculative else "block",
+        rule=speculative.rule if speculative else "block",
         greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
+        lagging=can_lag(drafting.drafter, memory.window > 0),
+        forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,
     )
     return Plan(config, hardware, place, target.model, weights, drafting, text, settings, memory)

@@ -37,6 +37,8 @@ def drafter(**keys):
         (drafter(suffix_decoding_max_cached_requests=-1), "at least 0"),
         (drafter(model="ngram", prompt_lookup_min=4, prompt_lookup_max=2), "is above"),
         (drafter(rejection_sample_method="synthetic"), "'block' or 'standard'"),
+        (drafter(synthetic_acceptance_length=2), 'load_format="dummy"'),
+        (drafter(num_speculative_tokens_per_batch_size=[[4, 1, 2]]), "smallest, largest, drafts"),
         (drafter(model="ngram", quantization="fp8"), "applies only to method 'draft_model' or"),
         (drafter(subfolder="x"), "subfolder='x' is not supported"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "must be 'auto' or 'fp8' or 'fp8_e4m3'"),
@@ -65,7 +67,7 @@ def test_every_spelling_of_a_drafter_is_the_same():
     assert config(spec_model="d", spec_tokens=3) == expected
     older = {"speculative_model": "d", "speculative_draft_tensor_parallel_size": None}
     assert config(**older, num_speculative_tokens=np.int64(3)) == expected
-    assert config(**drafter(adaptive=False, quantization=None), tensor_parallel_size=1) == expected
+    assert config(**drafter(adaptive=None, quantization=None), tensor_parallel_size=1) == expected
 
 
 @pytest.mark.parametrize("method", ["mtp", "deepseek_mtp", "qwen3_next_mtp", "glm4_moe_mtp"])

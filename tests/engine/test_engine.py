@@ -3,13 +3,14 @@
 import gc
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import pytest
 
 from jspec import JspecError, RequestError
 from jspec.engine import engine, runner
+from jspec.engine.compiler import Compiler
 from jspec.engine.sequence import Sequence
 from jspec.plan import load
 from tests import tiny
@@ -25,7 +26,7 @@ def solo(oracle):
 
 @pytest.fixture
 def short_bursts(monkeypatch):
-    monkeypatch.setattr(engine.Engine, "_burst_length", lambda _: 1)
+    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 1)
 
 
 def tokens_of(results):
@@ -41,7 +42,7 @@ def test_requests_come_and_go_in_one_batch(speculative, solo):
 
 
 def test_a_burst_runs_many_rounds_in_one_call(speculative, solo, monkeypatch):
-    monkeypatch.setattr(engine.Engine, "_burst_length", lambda _: 16)
+    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 16)
     first = next(speculative.stream(IDS[0], tiny.params(60))).outputs[0]
     assert first.speculation.rounds == 16
     assert first.token_ids[:30] == solo[0][: len(first.token_ids)]
@@ -93,26 +94,27 @@ def test_closing_a_stream_frees_its_pages_and_spares_another(speculative, solo, 
 
 
 def test_cancelling_while_the_burst_is_in_flight(speculative, solo, short_bursts, monkeypatch):
-    dropped, burst, held = speculative.stream(IDS[2], tiny.params(30)), runner.Runner.burst, []
+    dropped, burst, held = speculative.stream(IDS[2], tiny.params(30)), runner.Runner.launch, []
     next(dropped)
 
-    def cancel_during(self, sequences, rounds):
+    def cancel_during(self, program, sequences, rounds):
         dropped.close()
         held.extend(sequence.pages != [] for sequence in sequences[0] if sequence.finished)
-        return burst(self, sequences, rounds)
+        return burst(self, program, sequences, rounds)
 
-    monkeypatch.setattr(runner.Runner, "burst", cancel_during)
+    monkeypatch.setattr(runner.Runner, "launch", cancel_during)
     assert tiny.run_one(speculative, PROMPTS[0], tiny.params(30)).token_ids == solo[0]
-    assert held == [True]
+    assert held and all(held)
     tiny.assert_idle(speculative)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(jax, "device_get"), (Sequence, "append"), (runner.Runner, "start")]
+    ("owner", "name"), [(Future, "result"), (Sequence, "append"), (runner.Runner, "start")]
 )
 def test_ctrl_c_leaves_the_llm_and_its_other_streams_usable(
     speculative, solo, short_bursts, monkeypatch, owner, name
 ):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     bystander = speculative.stream(IDS[0], tiny.params(30))
     first, original = next(bystander), getattr(owner, name)
 
@@ -181,15 +183,43 @@ def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatc
     assert live_bytes() == before
 
 
-@pytest.mark.as_shipped
-def test_new_lengths_and_option_values_compile_nothing(make_llm, sibling, caplog):
-    llm = make_llm(sibling, max_num_seqs=1)
-    tiny.run_one(llm, tiny.prompt(20), tiny.params(temperature=1))
-    with jax.log_compiles():
-        tiny.run_one(
-            llm, tiny.prompt(31), tiny.params(55, temperature=0.5, top_k=3, seed=1, stop="x")
-        )
-        tiny.run_one(llm, [4], tiny.params(2, temperature=2, top_p=0.5, stop_token_ids=[3]))
-        assert "Compiling" not in caplog.text
-        jax.jit(lambda: 1)()
-        assert "Compiling" in caplog.text
+def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, monkeypatch):
+    """Rows end by their limit, a stop token and a stop string, all unknown to the next launch."""
+    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 2)
+    monkeypatch.setattr(engine, "_AWAITED_BURST", 1e9)  # No round is too slow for it.
+    launch, unread = runner.Runner.launch, []
+
+    def spy(self, program, sequences, rounds):
+        unread.append(any(sequence.ahead for sequence in sequences[0]))
+        return launch(self, program, sequences, rounds)
+
+    monkeypatch.setattr(runner.Runner, "launch", spy)
+    text = speculative.get_tokenizer().decode(solo[3][:14], skip_special_tokens=True)
+    requests = [tiny.params(30)] * len(PROMPTS)
+    requests[0], requests[2] = tiny.params(7), tiny.params(30, stop_token_ids=[solo[2][9]])
+    requests[3] = tiny.params(30, stop=text)
+    outputs = tiny.run(speculative, PROMPTS, requests)
+    assert sum(unread) > len(unread) / 2
+    assert [o.token_ids for o in outputs] == [
+        tokens[: len(o.token_ids)] for o, tokens in zip(outputs, solo, strict=True)
+    ]
+    assert [o.finish_reason for o in outputs[2:4]] == ["stop"] * 2
+    assert [len(o.token_ids) for o in outputs[:3]] == [7, 30, solo[2].index(solo[2][9]) + 1]
+    tiny.assert_idle(speculative)
+
+
+def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
+    compiled, compile_, load_weights = threading.Event(), Compiler.compile, engine.load_weights
+
+    def spy(self, program):
+        result = compile_(self, program)
+        if program.function.__name__ == "prefill":
+            compiled.set()
+        return result
+
+    monkeypatch.setattr(Compiler, "compile", spy)
+    monkeypatch.setattr(
+        engine, "load_weights", lambda plan: compiled.wait(300) and load_weights(plan)
+    )
+    make_llm(sibling).close()
+    assert compiled.is_set()

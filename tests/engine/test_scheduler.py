@@ -1,5 +1,7 @@
 """Page accounting under random arrivals, cancellations and preemptions, with no device."""
 
+from collections import Counter
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,6 +33,20 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
                 {place(pool, sequence, p): (sequence, p) for p in range(start, start + count)}
             )
 
+    def launch(rows, rounds):
+        """The device goes on from where it is, which the host learns later."""
+        counts = {}
+        for sequence in rows:
+            start = length = lengths[sequence] if sequence.ahead else len(sequence.tokens)
+            for _ in range(rounds):
+                if width := min(num_drafts + 1, sequence.max_length - length):
+                    write(sequence, length - 1, width)
+                    length += int(rng.integers(1, width + 1))
+            lengths[sequence], counts[sequence] = length, length - start
+            sequence.ahead += rounds * (num_drafts + 1)
+        return counts
+
+    lengths, events = {}, Counter()
     for step in range(5000):
         if step < 40 and rng.random() < 0.5:
             length = int(rng.integers(1, 40))
@@ -38,7 +54,7 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
             everyone.append(Sequence(tokens=[0] * length, prompt_length=length, max_length=limit))
             scheduler.waiting.append(everyone[-1])
         scheduler.admit()
-        pieces = scheduler.next_pieces()
+        pieces = scheduler.next_pieces(budget // scheduler.piece_width)
         assert sum(piece.size for piece in pieces) <= budget
         for sequence, start, size in pieces:
             assert start == sequence.cached
@@ -46,22 +62,26 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
             sequence.cached += size
 
         rows, rounds = scheduler.reserve_burst(int(rng.integers(1, 17)))
-        scheduler.check()
-        if everyone and rng.random() < 0.1:  # While the burst is in flight.
-            everyone[rng.integers(len(everyone))].finish("abort")
-        for sequence in rows:
-            for _ in range(rounds):
-                if not sequence.finished:
-                    width = min(num_drafts + 1, sequence.max_length - len(sequence.tokens))
-                    write(sequence, sequence.cached, width)
-                    for _ in range(rng.integers(1, width + 1)):
+        flights = [launch(rows, rounds)]
+        while flights:
+            if rows == scheduler.running and rng.random() < 0.6 and scheduler.reserve_ahead(rounds):
+                flights.append(launch(rows, rounds))
+                events["overlaps"] += bool(rows)
+            scheduler.check()
+            if everyone and rng.random() < 0.1:  # While bursts are in flight.
+                everyone[rng.integers(len(everyone))].finish("abort")
+            for sequence, count in flights.pop(0).items():
+                for _ in range(count):
+                    if not sequence.finished:
                         sequence.append(1)
-        scheduler.sweep()
-        scheduler.check()
+                sequence.ahead -= rounds * (num_drafts + 1)
+            scheduler.sweep()
+            scheduler.check()
+            rows = [sequence for sequence in rows if not sequence.finished]
         if step >= 40 and all(sequence.finished for sequence in everyone):
             assert len(scheduler.pool.free) == layout.num_pages
             assert not scheduler.waiting
-            return scheduler.preemptions
+            return scheduler.preemptions, events["overlaps"]
     raise AssertionError("The scheduler stopped making progress.")
 
 
@@ -77,5 +97,5 @@ def test_no_page_is_lost_shared_or_missing(seed, page_size, num_slots, num_draft
     simulate(seed, page_size, num_slots, num_drafts, budget, window)
 
 
-def test_the_simulation_does_preempt():
-    assert simulate(0, 4, 6, 4, 64) > 0
+def test_the_simulation_does_preempt_and_overlap():
+    assert min(simulate(0, 4, 6, 4, 64)) > 0

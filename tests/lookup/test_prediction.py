@@ -86,7 +86,7 @@ def test_an_edit_costs_few_rounds(prediction, answer, lost):
 
 
 def bursts(llm):
-    return [key[2] for key in llm._engine.runner._compiled if key[0].__name__ == "burst"]
+    return [key[2] for key in llm._engine.runner.ready if key[0].__name__ == "burst"]
 
 
 @pytest.mark.parametrize(

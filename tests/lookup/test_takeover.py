@@ -122,6 +122,6 @@ def test_taking_over_copies_no_cache_and_no_corpus(make_llm, target):
     make = functools.partial(make_llm, target, dtype="bfloat16", max_num_seqs=1)
     llm = make(speculative={"suffix_decoding_max_tree_depth": 4}, num_gpu_blocks_override=8192)
     tiny.run_one(llm, [5], tiny.params(2, prediction=[5]))
-    [compiled] = [c for k, c in llm._engine.runner._compiled.items() if k[0].__name__ == "burst"]
+    [compiled] = [c for k, c in llm._engine.runner.ready.items() if k[0].__name__ == "burst"]
     smallest = min(a.nbytes for a in jax.tree.leaves(llm._engine.runner._state) if a.size > 999)
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20 < smallest

@@ -39,7 +39,7 @@ def mesh(tensor=1, stages=1, experts=False, replicas=1):
 def held(llm):
     """The bytes that are really on each device."""
     runner, sizes = llm._engine.runner, collections.Counter()
-    for array in jax.tree.leaves((runner._programs.weights, runner._state)):
+    for array in jax.tree.leaves((runner.weights, runner._state)):
         for shard in array.addressable_shards:
             sizes[shard.device] += shard.data.nbytes
     return sizes
@@ -47,7 +47,7 @@ def held(llm):
 
 def burst_text(llm):
     return next(
-        c for k, c in llm._engine.runner._compiled.items() if k[0].__name__ == "burst"
+        c for k, c in llm._engine.runner.ready.items() if k[0].__name__ == "burst"
     ).as_text()
 
 

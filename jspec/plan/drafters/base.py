@@ -62,6 +62,11 @@ def count_drafts(speculative: SpeculativeConfig | None, drafting: DrafterPlan) -
             f"num_speculative_tokens={asked} is more than the {most} drafts that "
             f"{speculative.model} can make. Lower it, or leave it out."
         )
+    if (forced := speculative.synthetic_acceptance_length or 0) > asked + 1:
+        raise SetupError(
+            f"synthetic_acceptance_length={forced} is more than {asked} drafts and one more token. "
+            "Lower it, or raise num_speculative_tokens."
+        )
     return int(asked)
 
 

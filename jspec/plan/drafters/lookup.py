@@ -5,6 +5,7 @@ from dataclasses import replace
 from jspec.config import EngineConfig, SpeculativeConfig
 from jspec.config.speculative import LOOKUPS
 from jspec.drafters import Drafter
+from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.suffix import SuffixDrafter
 from jspec.drafters.takeover import Combined
@@ -36,6 +37,12 @@ def corpus_keeper(drafter: Drafter) -> SuffixDrafter | None:
     """The part of a drafter that searches earlier responses, if any does."""
     lookup = drafter.lookup if isinstance(drafter, Combined) else drafter
     return lookup if isinstance(lookup, SuffixDrafter) else None
+
+
+def can_lag(drafter: Drafter, has_window_pool: bool) -> bool:
+    """A draft model can catch up from tokens alone, unless its old pages have been given back."""
+    inner = drafter.inner if isinstance(drafter, Combined) else drafter
+    return isinstance(inner, DraftModel) and not (has_window_pool and inner.model.window)
 
 
 def _lookup(speculative: SpeculativeConfig) -> tuple[str, NgramDrafter]:

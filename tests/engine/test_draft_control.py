@@ -1,0 +1,65 @@
+"""The controller alone, against made-up costs and acceptance."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jspec.engine.draft_control import DraftControl
+
+LENGTHS = (0, 2, 4)
+
+
+class Machine:
+    """A round takes `1 + slope * drafts` tenths of a second, give or take 10%."""
+
+    def __init__(self, slope, rows=1, price=0.0, seed=0):
+        self.slope, self.rows, self.price = slope, rows, price
+        self.control, self.rng = DraftControl(4, 0.15), np.random.default_rng(seed)
+        self.compiled = set()
+
+    def cost(self, drafts):
+        return 0.1 * (1 + self.slope * drafts)
+
+    def speeds(self, rate):
+        return [sum(rate**i for i in range(k + 1)) / self.cost(k) for k in LENGTHS]
+
+    def run(self, rate, rounds):
+        """Tokens per row and second, and each round's length."""
+        tokens, seconds, lengths = 0, 0, []
+        for _ in range(rounds):
+            choice = self.control.choose(
+                self.rows, LENGTHS, 1.0, lambda k: self.price * (k not in self.compiled)
+            )
+            self.compiled.add(choice.drafts)
+            counts = np.minimum(self.rng.geometric(1 - rate, (1, self.rows)), choice.drafts + 1)
+            taken = self.cost(choice.drafts) * self.rng.uniform(0.9, 1.1)
+            self.control.record(self.rows, choice, counts, counts > 0, taken, 0)
+            tokens, seconds = tokens + counts.mean(), seconds + taken
+            lengths.append(choice.drafts)
+        return tokens / seconds, lengths
+
+
+@settings(max_examples=25)
+@given(st.floats(0, 0.95), st.floats(0.02, 1.2), st.sampled_from([1, 32]), st.integers(0, 99))
+def test_it_is_never_much_slower_than_plain_or_than_the_best_length(rate, slope, rows, seed):
+    machine = Machine(slope, rows, seed=seed)
+    speed, _ = machine.run(rate, 1500)
+    assert speed > 0.95 * machine.speeds(rate)[0]
+    assert speed > 0.9 * max(machine.speeds(rate))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_it_falls_to_zero_and_comes_back(rows):
+    machine = Machine(0.25, rows)
+    for rate, best in ((0.9, 4), (0, 0), (0.9, 4)):
+        _, lengths = machine.run(rate, 400)
+        assert lengths[200:].count(best) > 180
+
+
+def test_it_compiles_only_what_the_time_lost_would_have_paid_for():
+    good, bad = Machine(0.25, price=20), Machine(0.25, price=20)
+    assert set(good.run(0.9, 1000)[1]) == {4}
+    lengths = bad.run(0, 1000)[1]
+    assert 20 < lengths.index(0) * bad.cost(4) < 60
+    assert lengths[-500:].count(0) > 480
