@@ -4,6 +4,7 @@ import os
 import tempfile
 
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve other workers.
 os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

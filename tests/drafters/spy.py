@@ -17,7 +17,7 @@ SIZES = {
 }
 
 
-def draft_logits(make_llm, monkeypatch, texts):
+def draft_logits(make_llm, monkeypatch, texts, at_least=50):
     """Each verified draft's text, earlier drafts and logits, where `texts` continue `PROMPTS`."""
     truths, seen = jnp.array([np.resize(text, 2 * tiny.CONTEXT) for text in texts]), []
 
@@ -43,5 +43,5 @@ def draft_logits(make_llm, monkeypatch, texts):
         for text, length, limit, drafts, logits in zip(*rows, strict=True)
         if step < limit and length > 1
     ]
-    assert len(records) > 50
+    assert len(records) > at_least
     return records, outputs

@@ -1,11 +1,13 @@
 """Drafters that read the target's states, in every layout, against independent oracles."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 import pytest
 
+from jspec.engine.draft_control import Choice, DraftControl
 from tests import learned, tiny
 from tests.drafters import spy
 
@@ -43,6 +45,23 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
     shifted = learned.Restated(folder, name, target, shift_tap=True)
     assert not any(np.allclose(r[2], shifted.logits(*r[:2]), atol=2e-4) for r in records[::10])
+
+
+@pytest.mark.slow
+@pytest.mark.adaptive
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_and_after_rounds_with_fewer_drafts_or_none(
+    make_llm, checkpoint, monkeypatch, tmp_path, name
+):
+    target, turns = checkpoint(num_hidden_layers=7), itertools.cycle([-1, 0, 0, 1, -1])
+    monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, *___: Choice(ks[next(turns)]))
+    folder = learned.save(tmp_path, name, target)
+    make = functools.partial(make_llm, model=target, spec_model=folder)
+    records, outputs = spy.draft_logits(make, monkeypatch, texts_of(target), at_least=20)
+    speculation, oracle = outputs[0].speculation, learned.Restated(folder, name, target)
+    assert speculation.rounds > speculation.drafted_by_position[0] + 1
+    for text, drafts, logits in records:
+        np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=2e-4)
 
 
 @pytest.mark.slow
