@@ -87,10 +87,15 @@ def _without_replies(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _message(item: Any) -> dict[str, Any]:
     match item:
         case {"role": str(role)}:
-            return {**item, "role": _ROLES.get(role, role)}
+            return {**item, "role": _role(role)}
         case {"from": str(role), "value": str(content)}:
-            return {"role": _ROLES.get(role, role), "content": content}
+            return {"role": _role(role), "content": content}
     return {}
+
+
+def _role(name: str) -> str:
+    name = name.strip().lower()
+    return _ROLES.get(name, name)
 
 
 def _ids(tokens: Any) -> bool:

@@ -14,7 +14,8 @@ from pallas_kernels.precision import einsum
 # XLA's dot repacks the weights. Streaming stays level with it to about 20 rows, but every pass is
 # one more loop to compile.
 _STREAMED_ROWS = 12
-_ROWS_PER_PASS = 6  # Two bands of six rows fill twelve of AVX2's sixteen registers.
+_SUMS = 12  # Of AVX2's sixteen registers, one for each row and band.
+_ROWS_PER_PASS = _SUMS // 2
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
@@ -33,7 +34,7 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
     widens the weights in registers. It is vectorised under `compiler_options("cpu")`.
     """
     outputs = weight.shape[0]
-    count = 4 if len(x) <= 2 else 2
+    count = min(_SUMS // len(x), 4)
     size = math.ceil(outputs / count)
     starts = [min(band * size, outputs - size) for band in range(count)]  # The last may overlap.
     slices = [operator.itemgetter(slice(start, start + size)) for start in starts]

@@ -52,7 +52,7 @@ def test_conversations_that_differ_only_in_their_replies_count_once(tmp_path):
 
 
 def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, caplog, monkeypatch):
-    said = [("system", "s"), ("human", "a"), ("gpt", "THEIRS"), ("human", "b"), ("gpt", "THEIRS")]
+    said = [("system", "s"), ("human", "a"), ("gpt", "THEIRS"), ("Human", "b"), ("gpt", "THEIRS")]
     lines = [
         {"conversations": [{"from": who, "value": text} for who, text in said]},
         "x" * 200,
