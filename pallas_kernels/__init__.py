@@ -22,7 +22,7 @@ from pallas_kernels.backend import (
 from pallas_kernels.delta_rule import DeltaInputs, delta_rule
 from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
 from pallas_kernels.precision import batched_einsum
-from pallas_kernels.storage import from_storage, storage_dtype, take, to_storage
+from pallas_kernels.storage import from_storage, storage_dtype, storage_width, take, to_storage
 
 __all__ = [
     "DeltaInputs",
@@ -51,6 +51,7 @@ __all__ = [
     "select_positions",
     "sparse_latent_attention",
     "storage_dtype",
+    "storage_width",
     "take",
     "to_storage",
     "unpack",

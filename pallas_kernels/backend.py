@@ -1,11 +1,53 @@
 """What a device can run, and the compiler settings that these operations are tuned for."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
-Kernels = Literal["reference", "pallas", "interpret"]
-"""Which implementation runs: plain `jnp`, the GPU kernels, or those kernels interpreted."""
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+Kernels = Literal[
+    "reference", "pallas", "interpret", "mosaic_gpu", "mosaic_gpu_interpret", "tpu", "tpu_interpret"
+]
+"""Which implementation runs: plain `jnp`, or one of three sets of kernels, compiled or interpreted.
+
+"pallas" and "interpret" are the Triton kernels. "mosaic_gpu" is those with another paged attention.
+"""
 
 Device = Any  # `jax.Device` is not a type to checkers.
+
+
+def is_interpreted(kernels: Kernels) -> bool:
+    return kernels.endswith("interpret")
+
+
+def is_for_tpu(kernels: Kernels) -> bool:
+    return kernels in ("tpu", "tpu_interpret")
+
+
+def is_for_gpu(kernels: Kernels) -> bool:
+    return kernels != "reference" and not is_for_tpu(kernels)
+
+
+def tpu_call(
+    kernel: Callable[..., None],
+    grid: pltpu.PrefetchScalarGridSpec,
+    results: Any,
+    *,
+    parallel_axes: int,
+    interpret: bool,
+    name: str,
+) -> Callable[..., Any]:
+    """Programs run in any order along the first `parallel_axes`, and in order along the rest."""
+    order = [pltpu.PARALLEL] * parallel_axes + [pltpu.ARBITRARY] * (len(grid.grid) - parallel_axes)
+    return pl.pallas_call(
+        kernel,
+        results,
+        grid_spec=grid,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=order),
+        interpret=pltpu.InterpretParams() if interpret else False,
+        name=name,
+    )
 
 
 def _cuda_capability(device: Device) -> float | None:
@@ -14,7 +56,7 @@ def _cuda_capability(device: Device) -> float | None:
 
 
 def has_pallas(device: Device) -> bool:
-    """The kernels need an NVIDIA GPU of compute capability 8.0 or later."""
+    """The Triton kernels need an NVIDIA GPU of compute capability 8.0 or later."""
     return (_cuda_capability(device) or 0) >= 8
 
 

@@ -12,6 +12,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 _FP8_MAX = 448
+LANES = 128  # The width of a TPU's registers, and of the tiles in its memory.
+
+
+def storage_width(size: int, platform: str) -> int:
+    """The last axis of a cache. Unless it is whole lanes, a TPU spreads each page over them all."""
+    return size + -size % LANES if platform == "tpu" else size
+
+
+def pad_to(values: Shaped[Array, "*batch size"], width: int) -> Shaped[Array, "*batch width"]:
+    extra = width - values.shape[-1]
+    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)]) if extra else values
 
 
 def storage_dtype(dtype: DTypeLike, platform: str) -> np.dtype:

@@ -1,27 +1,20 @@
 """Whole programs, at full size, compiled for GPUs that need not be present."""
 
-import json
+import functools
 import math
 import re
 
-import numpy as np
 import pytest
 from jax.experimental.topologies import get_topology_desc
 
-from jspec.config import EngineConfig
 from jspec.decode.burst import burst
 from jspec.decode.prefill import prefill
-from jspec.decode.state import Settings
-from jspec.engine.packing import Packer
-from jspec.engine.programs import Programs, allocate
-from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
-from jspec.plan.memory import size_of
 from tests import tiny
+from tests.compiling import INT4, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
-INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 GPUS = {  # Compute capability, shared memory per block, memory.
     "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
     "NVIDIA B200": ("major:10 feature_extension:ACCELERATED_FEATURES", 232448, 180e9),
@@ -62,33 +55,8 @@ def absent_gpu(name, count=1):
     return Hardware(devices[0], int(0.9 * memory), count=count, devices=tuple(devices))
 
 
-def compile_program(plan, function, rows, **features):
-    programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
-    layout = memory.layout
-    state, _ = programs.lower(
-        allocate, None, layout=layout, max_length=memory.max_model_len
-    ).out_info
-    packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
-    settings = Settings(**vars(plan.settings) | features)
-    if function is prefill:
-        lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)
-    else:
-        lowered = programs.lower(
-            burst, state, packer.burst([], settings), np.int32(1), settings=settings
-        )
-    compiled = lowered.compile()
-
-    used = compiled.memory_analysis()
-    assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.
-    assert used.temp_size_in_bytes <= memory.parts["temporaries"]
-    return compiled
-
-
 def plan_for(gpu, target, drafter, **options):
-    keywords = {"model": tiny.CONFIGS / target, "load_format": "dummy", "spec_tokens": 5, **options}
-    drafter = drafter if drafter == "ngram" else tiny.CONFIGS / drafter
-    config = EngineConfig.from_keywords({**keywords, "spec_model": drafter})
-    return make_plan(config, absent_gpu(gpu, config.num_devices))
+    return plan_on(functools.partial(absent_gpu, gpu), target, drafter, **options)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +97,7 @@ def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
 def test_four_real_layers_compile_with_their_kernels(
     tmp_path, gpu, function, rows, target, changes, kernels
 ):
-    config = json.loads((tiny.CONFIGS / target / "config.json").read_text())
-    per_layer = {k: v[:4] for k, v in config.items() if k.endswith("_types")}
-    folder = tiny.copy(tiny.CONFIGS / target, tmp_path, num_hidden_layers=4, **per_layer, **changes)
+    folder = first_layers(target, tmp_path, **changes)
     cache = "fp8" if "A100" in gpu else "auto"
     plan = plan_for(
         gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache, max_num_seqs=64

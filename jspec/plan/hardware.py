@@ -120,11 +120,13 @@ class Hardware:
         return jnp.dtype(name)
 
     def choose_kernels(self, config: EngineConfig) -> Kernels:
+        if self.platform == "tpu" and config.kernels in ("auto", "pallas"):
+            return "tpu"
         if config.kernels == "auto":
             return "pallas" if has_pallas(self.device) else "reference"
         if config.kernels == "pallas" and not has_pallas(self.device):
             raise SetupError(
-                f"The Pallas kernels need an NVIDIA GPU from the A100 on, and this device is a "
-                f'{self.device.device_kind}. Set kernels to "auto".'
+                f"The Pallas kernels need an NVIDIA GPU from the A100 on, or a TPU, and this "
+                f'device is a {self.device.device_kind}. Set kernels to "auto".'
             )
         return config.kernels

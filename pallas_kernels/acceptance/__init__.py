@@ -2,19 +2,18 @@
 
 Position `j` of `logits` is the target's prediction for the slot of draft `j`; the last position
 follows the last draft. Only the first `lengths` drafts of a row count. The passes over the
-vocabulary are in `reference` and `gpu`; the rules here see a few numbers per position.
+vocabulary are in `reference`, `gpu` and `tpu`; the rules here see a few numbers per position.
 """
 
-import functools
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.acceptance import gpu, reference
+from pallas_kernels.acceptance import gpu, reference, tpu
 from pallas_kernels.acceptance.reference import Residual
-from pallas_kernels.backend import Kernels
+from pallas_kernels.backend import Kernels, is_for_tpu, is_interpreted
 
 Rule = Literal["block", "standard"]
 
@@ -103,8 +102,10 @@ def _prefix_weights(ratios: Float[Array, "rows drafts"]) -> Float[Array, "rows d
 def _choose(
     logits: Array, noise: Array | None, residual: Residual | None, kernels: Kernels
 ) -> tuple[Array, Array]:
-    on_gpu = functools.partial(gpu.choose, interpret=kernels == "interpret")
-    return (reference.choose if kernels == "reference" else on_gpu)(logits, noise, residual)
+    if kernels == "reference":
+        return reference.choose(logits, noise, residual)
+    choose = tpu.choose if is_for_tpu(kernels) else gpu.choose
+    return choose(logits, noise, residual, interpret=is_interpreted(kernels))
 
 
 def _leading(keep: Bool[Array, "rows drafts"], lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import gpu, reference
+from pallas_kernels.attention import gpu, reference, tpu
 from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from pallas_kernels.attention.selection import Selection, select_positions
-from pallas_kernels.backend import Kernels, is_addressable
+from pallas_kernels.backend import Kernels, is_addressable, is_for_gpu, is_for_tpu, is_interpreted
 from pallas_kernels.precision import einsum
+from pallas_kernels.storage import pad_to
 
 __all__ = [
     "KVPages",
@@ -160,7 +161,15 @@ def _attend(
 
     With `past`, only positions before `starts` are seen.
     """
+    value_dim = (queries if latent_queries is None else latent_queries).shape[-1]
+    queries = pad_to(queries, pages.keys.shape[-1])
+    if latent_queries is not None:
+        latent_queries = pad_to(latent_queries, pages.values.shape[-1])
     arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window, past
-    if kernels == "reference" or not all(map(is_addressable, pages)):
-        return reference.attend(*arguments)
-    return gpu.attend(*arguments, kernels == "interpret")
+    if is_for_tpu(kernels) and tpu.fits(pages, queries.dtype, page_table.shape[1]):
+        mixed, log_total = tpu.attend(*arguments, is_interpreted(kernels))
+    elif is_for_gpu(kernels) and all(map(is_addressable, pages)):
+        mixed, log_total = gpu.attend(*arguments, is_interpreted(kernels))
+    else:
+        mixed, log_total = reference.attend(*arguments)
+    return mixed[..., :value_dim], log_total

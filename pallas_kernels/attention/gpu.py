@@ -17,8 +17,9 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.pages import KVPages
 from pallas_kernels.attention.reference import MASKED
+from pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
 from pallas_kernels.precision import dot
-from pallas_kernels.storage import from_storage
+from pallas_kernels.storage import from_storage, pad_to
 
 Ref = Any
 _MIN_DOT = 16  # Triton's smallest operand side.
@@ -59,17 +60,12 @@ def attend(
     tiling = choose_tiling(rows * kv_heads, real, dim * queries.dtype.itemsize)
     tiles = pl.cdiv(real, tiling.queries)
 
-    def by_key_head(part: Array) -> Array:
-        size = part.shape[-1]
-        part = part.reshape(rows, width, kv_heads, group, size).swapaxes(1, 2)
-        padding = (0, 0), (0, tiles * tiling.queries - real), (0, _padded(size) - size)
-        return jnp.pad(part.reshape(rows * kv_heads, real, size), padding)
-
-    def by_query_head(part: Array) -> Array:
-        part = part.reshape(rows, kv_heads, width, group, -1).swapaxes(1, 2)
-        return part.reshape(rows, width, heads, -1)
-
-    grouped = [by_key_head(part) for part in (queries, latent_queries) if part is not None]
+    grouped = [
+        pad_to(by_key_head(part, kv_heads, tiling.queries), _padded(part.shape[-1]))
+        for part in (queries, latent_queries)
+        if part is not None
+    ]
+    grouped = [part.reshape(rows * kv_heads, *part.shape[2:]) for part in grouped]
     tile_specs = [
         pl.BlockSpec((None, tiling.queries, part.shape[2]), lambda h, t, s: (h, t, 0))
         for part in grouped
@@ -102,24 +98,15 @@ def attend(
         name="paged_attention" if latent_queries is None else "latent_attention",
     )(grouped, *(part.reshape(-1, *part.shape[2:]) for part in pages), page_table, starts, counts)
 
-    mixed, log_total = _merge(mixed[:, :, :real, :value_dim], log_total[:, :, :real, None])
-    return by_query_head(mixed), by_query_head(log_total)[..., 0]
+    mixed, log_total = (
+        by_query_head(part.reshape(rows, kv_heads, real, -1), width, heads)
+        for part in merge_splits(mixed[:, :, :real, :value_dim], log_total[:, :, :real, None])
+    )
+    return mixed, log_total[..., 0]
 
 
 def _padded(size: int) -> int:
     return max(pl.next_power_of_2(size), _MIN_DOT)
-
-
-def _merge(
-    mixed: Float[Array, "splits *shape value_dim"], log_total: Float[Array, "splits *shape 1"]
-) -> tuple[Float[Array, "*shape value_dim"], Float[Array, "*shape 1"]]:
-    """Weigh each split by its share of the softmax. Unrolled, XLA makes this a single kernel."""
-    if len(mixed) == 1:
-        return mixed[0], log_total[0]
-    peak = functools.reduce(jnp.maximum, log_total)
-    weights = [jnp.exp(split - peak) for split in log_total]
-    total = sum(weights, jnp.zeros(()))
-    return sum(map(jnp.multiply, weights, mixed)) / total, peak + jnp.log(total)
 
 
 def _kernel(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.storage import to_storage
+from pallas_kernels.storage import pad_to, to_storage
 
 
 class KVPages(NamedTuple):
@@ -13,6 +13,8 @@ class KVPages(NamedTuple):
 
     Values are always finite. Attention gives a masked position zero weight, and zero times a NaN
     left by a rejected draft, or by the page's last owner, would be NaN.
+
+    The last axis may be wider than a key or a value, as `storage_width` says. The rest is zero.
     """
 
     keys: Shaped[Array, "pages page_size kv_heads key_dim"]
@@ -50,4 +52,5 @@ def write_entries(
     index, offset = jnp.divmod(starts[:, None] + steps, page_size)
     page = jnp.take_along_axis(page_table, index, axis=1, mode="clip")
     page = jnp.where(steps < counts[:, None], page, num_pages)  # Out of range, so dropped.
-    return pages.at[page, offset].set(to_storage(entries, pages.dtype), mode="drop")
+    stored = to_storage(pad_to(entries, pages.shape[-1]), pages.dtype)
+    return pages.at[page, offset].set(stored, mode="drop")

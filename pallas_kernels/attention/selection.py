@@ -45,8 +45,8 @@ def select_positions(
 
         def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             ids = jnp.take(table, index * step_pages + jnp.arange(step_pages), mode="clip")
-            held = take(keys, ids).reshape(step_tokens, -1).astype(queries.dtype)
-            scores = jax.nn.relu(batched_einsum("whd,td->wht", queries, held))
+            held = take(keys, ids).reshape(step_tokens, -1)[:, : queries.shape[-1]]
+            scores = jax.nn.relu(batched_einsum("whd,td->wht", queries, held.astype(queries.dtype)))
             scores = (scores * head_weights[..., None]).sum(1)
             seen = index * step_tokens + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
             scores = jnp.where(seen <= positions[:, None], scores, -jnp.inf)

@@ -1,10 +1,12 @@
 """Activations times weights, plain or packed. Sums are in float32, and so are the results."""
 
+from types import ModuleType
+
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import Kernels, is_addressable
-from pallas_kernels.matmul import gpu, reference
+from pallas_kernels.backend import Kernels, is_addressable, is_for_gpu, is_for_tpu, is_interpreted
+from pallas_kernels.matmul import gpu, reference, tpu
 from pallas_kernels.matmul.groups import Groups, group_by_expert
 from pallas_kernels.matmul.packed import Matrix, Packed, unpack
 
@@ -18,8 +20,9 @@ def matmul(
 ) -> Float[Array, "*batch outputs"]:
     """`x @ weight.T`."""
     rows = x.reshape(-1, x.shape[-1])
-    if kernels != "reference" and isinstance(weight, Packed) and len(rows) <= _PACKED_ROWS:
-        product = gpu.multiply(rows, weight, kernels == "interpret")
+    kernel = _kernel_for(x, weight, kernels)
+    if kernel and isinstance(weight, Packed) and len(rows) <= _PACKED_ROWS:
+        product = kernel.multiply(rows, weight, is_interpreted(kernels))
     else:
         product = reference.multiply(rows, weight)
     return product.reshape(*x.shape[:-1], -1)
@@ -37,8 +40,16 @@ def grouped_matmul(
     Only the chosen experts are read. The result for a choice that is in no tile means nothing.
     """
     rows, fan_out = x.reshape(-1, x.shape[-1]), choices // x.shape[1]
-    if kernels == "reference" or not all(map(is_addressable, jax.tree.leaves(weights))):
-        products = reference.multiply_groups(rows, weights, groups, fan_out)
+    if kernel := _kernel_for(x, weights, kernels):
+        products = kernel.multiply_groups(rows, weights, groups, fan_out, is_interpreted(kernels))
     else:
-        products = gpu.multiply_groups(rows, weights, groups, fan_out, kernels == "interpret")
+        products = reference.multiply_groups(rows, weights, groups, fan_out)
     return products.reshape(len(x), choices, -1)
+
+
+def _kernel_for(x: Array, weights: Matrix, kernels: Kernels) -> ModuleType | None:
+    if is_for_tpu(kernels) and tpu.fits(weights, x.dtype):
+        return tpu
+    if is_for_gpu(kernels) and all(map(is_addressable, jax.tree.leaves(weights))):
+        return gpu
+    return None

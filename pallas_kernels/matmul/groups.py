@@ -26,7 +26,7 @@ def group_by_expert(
 ) -> Groups:
     """A choice of `num_experts` or more joins no tile. Choices were made `among` so many."""
     size, flat = chosen.size, chosen.ravel()
-    # Tiles are about twice an expert's mean load. A GPU multiplies no fewer than 16 rows.
+    # Tiles are about twice an expert's mean load. A kernel multiplies no fewer than 16 rows.
     smallest = min(len(chosen), 2) if kernels == "reference" else 16
     tile = min(max(1 << (size // (among or num_experts)).bit_length(), smallest), 64)
     tiles = jnp.arange(min(size, size // tile + num_experts))

@@ -7,6 +7,8 @@ from scipy.special import softmax
 
 from pallas_kernels import accept_greedy, accept_sampled
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
+
 ROWS, DRAFTS = 40, 3
 
 
@@ -39,7 +41,7 @@ def match_one(scores, drafts):
     return accepted, choices[accepted]
 
 
-@pytest.mark.parametrize("vocab", [5, 2049])
+@pytest.mark.parametrize("vocab", [5, 4097])
 def test_greedy_takes_the_first_of_tied_tokens(kernels, vocab):
     rng = np.random.default_rng(vocab)
     logits = rng.integers(0, 900, (ROWS, DRAFTS + 1, vocab)).astype(np.float32)

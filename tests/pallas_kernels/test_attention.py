@@ -14,8 +14,16 @@ from pallas_kernels import (
     select_positions,
     sparse_latent_attention,
     storage_dtype,
+    storage_width,
     write_pages,
 )
+
+
+def empty_pages(kernels, shape, dims, dtype):
+    """As they are held where these kernels run."""
+    platform = "tpu" if "tpu" in kernels else jax.default_backend()
+    storage = storage_dtype(dtype, platform)
+    return KVPages(*(jnp.zeros((*shape, storage_width(dim, platform)), storage) for dim in dims))
 
 
 def dense_attention(queries, keys, values, start):
@@ -37,7 +45,11 @@ def dense_attention(queries, keys, values, start):
         (32, 4, 2, 8, 128, jnp.float16, 4e-3),
     ],
 )
-def test_matches_dense_attention(kernels, width, heads, kv_heads, dim, page_size, dtype, tolerance):
+def test_matches_dense_attention(
+    request, kernels, width, heads, kv_heads, dim, page_size, dtype, tolerance
+):
+    if "tpu" not in kernels or (page_size % 8 == 0 and dtype != jnp.float16):
+        request.getfixturevalue("no_fallback")
     rng = np.random.default_rng(0)
     starts = np.array([0, 63, 1100, 5, 128 - width], np.int32)
     counts = np.array([width, width, max(width - 2, 1), 0, width], np.int32)
@@ -49,8 +61,7 @@ def test_matches_dense_attention(kernels, width, heads, kv_heads, dim, page_size
 
     @jax.jit
     def attend(queries, keys, values):
-        storage = storage_dtype(dtype, jax.default_backend())
-        pages = KVPages(*jnp.zeros((2, table.size, page_size, kv_heads, dim), storage))
+        pages = empty_pages(kernels, (table.size, page_size, kv_heads), (dim, dim), dtype)
         # An earlier owner leaves NaN in every page, and none of it may show.
         stale, zero = jnp.full_like(keys, jnp.nan), jnp.zeros_like(starts)
         pages = write_pages(pages, stale, stale, table, zero, zero + length)
@@ -65,12 +76,45 @@ def test_matches_dense_attention(kernels, width, heads, kv_heads, dim, page_size
         np.testing.assert_allclose(actual[row, real], expected[real], atol=tolerance)
 
 
-def test_an_overflowed_value_reaches_only_the_queries_that_see_it(kernels):
+@pytest.mark.parametrize("kernels", ["tpu_interpret"])
+@pytest.mark.parametrize(
+    ("width", "group", "kv_heads", "dim", "dtype", "window", "tolerance"),
+    [
+        (7, 3, 8, 128, jnp.float8_e4m3fn, 300, 2e-5),  # Four heads to a word, in two steps.
+        (13, 3, 2, 256, jnp.bfloat16, None, 3e-2),  # Two lines to a head, and several tiles.
+        (1, 2, 3, 128, jnp.bfloat16, None, 3e-2),  # Head by head.
+    ],
+)
+def test_each_layout_of_a_tpus_pages(
+    kernels, no_fallback, width, group, kv_heads, dim, dtype, window, tolerance
+):
+    rng = np.random.default_rng(0)
+    starts, counts = np.int32([9, 530, 0, 31]), np.int32([0, width, 1, width])
+    table = rng.permutation(4 * 17).reshape(4, 17).astype(np.int32)
+    number = jnp.float32 if dtype == jnp.float8_e4m3fn else dtype
+    queries = (0.3 * rng.normal(size=(4, width, kv_heads * group, dim))).astype(number)
+    keys, values = rng.normal(size=(2, 4, 544, kv_heads, dim)).astype(dtype).astype(number)
+    pages = empty_pages(kernels, (table.size, 32, kv_heads), (dim, dim), dtype)
+    pages = jax.jit(write_pages)(pages, keys, values, table, 0 * starts, starts + counts)
+    # The interpreter raises if a page is read that the row does not need.
+    positions, oldest = np.arange(17)[None] * 32, starts - (window or 999) + 1
+    unread = (positions >= (starts + counts)[:, None]) | (positions + 32 <= oldest[:, None])
+    table[unread | (counts == 0)[:, None]] = table.size
+
+    attend = functools.partial(paged_attention, scale=0.3, kernels=kernels, window=window)
+    actual = np.asarray(jax.jit(attend)(queries, pages, table, starts, counts), float)
+    for row, i in zip(*np.nonzero(np.arange(width) < counts[:, None]), strict=True):
+        seen = slice(max(oldest[row] + i, 0), starts[row] + i + 1)
+        exact = queries[row, i : i + 1], keys[row, seen], values[row, seen]
+        expected = dense_attention(*(x.astype(float) for x in exact), 999)
+        np.testing.assert_allclose(actual[row, i], expected[0], atol=tolerance)
+
+
+def test_an_overflowed_value_reaches_only_the_queries_that_see_it(kernels, no_fallback):
     ones, table = jnp.ones((1, 4, 1, 16)), jnp.zeros((1, 1), jnp.int32)
     where = table, jnp.array([0]), jnp.array([4])
-    pages = write_pages(
-        KVPages(*jnp.zeros((2, 1, 4, 1, 16))), ones, ones.at[0, 2].set(jnp.inf), *where
-    )
+    pages = empty_pages(kernels, (1, 8, 1), (16, 16), jnp.float32)
+    pages = write_pages(pages, ones, ones.at[0, 2].set(jnp.inf), *where)
     attend = jax.jit(functools.partial(paged_attention, scale=1.0, kernels=kernels))
     finite = np.isfinite(attend(ones, pages, *where)).all((0, 2, 3))
     assert finite.tolist() == [True, True, False, False]
@@ -84,13 +128,13 @@ def test_padding_is_never_written():
     assert np.argwhere(written.keys[..., 0, 0]).tolist() == [[1, 0], [3, 1]]
 
 
-def filled(rng, key_dim, value_dim, kv_heads=1, storage=jnp.float32):
+def filled(kernels, rng, key_dim, value_dim, kv_heads=1, dtype=jnp.float32):
     """Three rows of 400 positions, in shuffled pages of 8."""
     table = rng.permutation(150).reshape(3, 50).astype(np.int32)
     keys, values = (
         rng.normal(size=(3, 400, kv_heads, d)).astype(np.float32) for d in (key_dim, value_dim)
     )
-    empty = KVPages(*(jnp.zeros((150, 8, kv_heads, d), storage) for d in (key_dim, value_dim)))
+    empty = empty_pages(kernels, (150, 8, kv_heads), (key_dim, value_dim), dtype)
     where = table, np.zeros(3, np.int32), np.full(3, 400, np.int32)
     return jax.jit(write_pages)(empty, keys, values, *where), table, keys, values
 
@@ -99,9 +143,9 @@ STARTS, COUNTS = np.int32([0, 68, 395]), np.int32([5, 5, 3])
 QUERIES = [(row, i) for row in range(3) for i in range(COUNTS[row])]
 
 
-def test_a_window_and_sinks_over_an_fp8_cache(kernels):
+def test_a_window_and_sinks_over_an_fp8_cache(kernels, no_fallback):
     rng = np.random.default_rng(0)
-    pages, table, *exact = filled(rng, 16, 16, kv_heads=2, storage=jnp.uint8)
+    pages, table, *exact = filled(kernels, rng, 16, 16, kv_heads=2, dtype=jnp.float8_e4m3fn)
     keys, values = (x.astype(jnp.float8_e4m3fn).astype(float).repeat(2, 2) for x in exact)
     queries, sinks = np.float32(rng.normal(size=(3, 5, 4, 16))), np.float32([-9, 0, 3, 6])
     table[2, : (395 - 69) // 8] = -1  # Given back.
@@ -116,10 +160,12 @@ def test_a_window_and_sinks_over_an_fp8_cache(kernels):
 
 
 @pytest.mark.parametrize("limit", [None, 70])
-def test_latent_attention_dense_and_sparse(kernels, limit):
+def test_latent_attention_dense_and_sparse(request, kernels, limit):
+    if "tpu" not in kernels or limit is None:
+        request.getfixturevalue("no_fallback")
     rng = np.random.default_rng(0)
-    pages, table, keys, latents = filled(rng, 8, 48)
-    index_pages, _, index_keys, _ = filled(np.random.default_rng(0), 16, 1)
+    pages, table, keys, latents = filled(kernels, rng, 8, 48)
+    index_pages, _, index_keys, _ = filled(kernels, np.random.default_rng(0), 16, 1)
     rope, absorbed, index_queries = (
         np.float32(rng.normal(size=(3, 5, 20, d))) for d in (8, 48, 16)
     )
@@ -147,9 +193,11 @@ def test_latent_attention_dense_and_sparse(kernels, limit):
     ("causal", "window", "anchored"),
     [(False, None, False), (True, 70, False), (False, 3, False), (True, 9, True)],
 )
-def test_a_block_attends_to_what_precedes_it_and_to_itself(kernels, causal, window, anchored):
+def test_a_block_attends_to_what_precedes_it_and_to_itself(
+    kernels, no_fallback, causal, window, anchored
+):
     rng = np.random.default_rng(4)
-    pages, table, keys, values = filled(rng, 16, 16, kv_heads=2)
+    pages, table, keys, values = filled(kernels, rng, 16, 16, kv_heads=2)
     queries = rng.normal(size=(3, 5, 6, 16)).astype(np.float32)
     own = rng.normal(size=(2, 3, 5, 2, 16)).astype(np.float32)
     options = {"causal": causal, "window": window, "anchored": anchored}

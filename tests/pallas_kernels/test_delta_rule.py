@@ -22,6 +22,9 @@ def token_by_token(state, inputs, kept):
 
 
 @pytest.mark.parametrize(("tokens", "key_dim", "value_dim"), [(1, 16, 16), (39, 24, 40)])
+@pytest.mark.parametrize(
+    "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
+)
 def test_matches_the_recurrence(kernels, tokens, key_dim, value_dim):
     rng = np.random.default_rng(0)
     slots, fresh = np.int32([2, 2, 0, 3, 1, 4]), np.array([1, 0, 0, 0, 0, 0], bool)

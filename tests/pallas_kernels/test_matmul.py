@@ -71,7 +71,9 @@ def compiled(function):
         ("mxfp4", 256, 32),
     ],
 )
-def test_packed_weights_match_float64(kernels, kind, inputs, group_size):
+def test_packed_weights_match_float64(request, kernels, kind, inputs, group_size):
+    if "tpu" not in kernels or inputs % 256 == 0:
+        request.getfixturevalue("no_fallback")
     rng = np.random.default_rng(0)
     weight, values = packed(kind, (37, inputs), group_size, rng)
     batches = [rng.normal(size=(rows, inputs)).astype(np.float32) for rows in (2, 19)]
@@ -80,18 +82,33 @@ def test_packed_weights_match_float64(kernels, kind, inputs, group_size):
         np.testing.assert_allclose(product, x @ values.T, atol=2e-4)
 
 
+@pytest.mark.parametrize("kernels", ["tpu_interpret"])
+@pytest.mark.parametrize(
+    ("kind", "shape", "group_size"),
+    [("int8", (515, 128), 128), ("int8", (3, 1152), 1152), ("fp8", (9, 1280), 128)],
+)
+def test_a_matrix_of_several_blocks(kernels, no_fallback, kind, shape, group_size):
+    rng = np.random.default_rng(0)
+    weight, values = packed(kind, shape, group_size, rng)
+    x = (0.3 * rng.normal(size=(3, shape[1]))).astype(np.float32)
+    product = compiled(lambda x, weight: matmul(x, weight, kernels))(x, weight)
+    np.testing.assert_allclose(product, x @ values.T, atol=2e-4)
+
+
 @pytest.mark.parametrize(
     ("tokens", "experts", "kind", "fan_out"),
     [(1, 5, None, 3), (5, 40, "int4", 1), (70, 6, None, 1), (40, 3, "nvfp4", 3)],
 )
-def test_grouped_products_read_only_the_chosen_experts(kernels, tokens, experts, kind, fan_out):
-    rng = np.random.default_rng(0)
-    weights, values = packed(kind or "int8", (experts, 37, 48), 16, rng)
+def test_grouped_products_read_only_the_chosen_experts(
+    kernels, no_fallback, tokens, experts, kind, fan_out
+):
+    rng, inputs = np.random.default_rng(0), 256 if "tpu" in kernels else 48
+    weights, values = packed(kind or "int8", (experts, 37, inputs), 16, rng)
     chosen = np.array([rng.permutation(experts + 1)[:3] for _ in range(tokens)], np.int32)
     if kind is None:
         weights = np.float32(values)
         weights[np.setdiff1d(range(experts), chosen)] = np.nan
-    x = rng.normal(size=(tokens, 3 // fan_out, 48)).astype(np.float32)
+    x = rng.normal(size=(tokens, 3 // fan_out, inputs)).astype(np.float32)
 
     def multiply(x, weights, chosen):
         groups = group_by_expert(chosen, experts, kernels)

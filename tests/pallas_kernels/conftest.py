@@ -1,0 +1,31 @@
+"""These tests need nothing from the folder above, so they also run without torch."""
+
+import jax
+import pytest
+
+from pallas_kernels import acceptance, attention
+from pallas_kernels.matmul import reference as matmul_reference
+
+ON_GPU = pytest.mark.gpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(
+    params=["reference", "interpret", "tpu_interpret", pytest.param("pallas", marks=ON_GPU)]
+)
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture
+def no_fallback(kernels, monkeypatch):
+    """Fails a test in which a kernel hands its work to the reference."""
+    if kernels != "reference":
+        monkeypatch.delattr(attention.reference, "attend")
+        monkeypatch.delattr(acceptance.reference, "choose")
+        monkeypatch.delattr(matmul_reference, "multiply")
+        monkeypatch.delattr(matmul_reference, "multiply_groups")
