@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from jspec.errors import SetupError
-from pallas_kernels import Kernels, storage_dtype
+from pallas_kernels import Kernels, storage_dtype, storage_width
 from sharding import Axes, Split
 
 
@@ -72,4 +72,5 @@ class Placement:
     def pages(self, shape: tuple[int, ...], entry_axes: Axes) -> Array:
         """An empty cache of `[pages, page_size, *entry]`."""
         place = self if self.cache_dtype is None else replace(self, dtype=self.cache_dtype)
+        shape = (*shape[:-1], storage_width(shape[-1], self.platform))
         return place.zeros(shape, ("pages", None, *entry_axes))
