@@ -73,8 +73,8 @@ class EngineConfig:
     distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] | None = option(
         None, "ray, or external_launcher to have JAX find a Slurm or Kubernetes job or TPU pod"
     )
-    kernels: Literal["auto", "pallas", "reference", "interpret"] = option(
-        "auto", "GPU kernels, plain jnp, or the GPU kernels interpreted (slow, for debugging)"
+    kernels: Literal["auto", "pallas", "mosaic_gpu", "reference", "interpret"] = option(
+        "auto", "GPU or TPU kernels, Hopper's own attention, plain jnp, or GPU kernels interpreted"
     )
     disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
     speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
