@@ -13,9 +13,11 @@ from pallas_kernels.attention import (
     write_pages,
 )
 from pallas_kernels.backend import (
+    HAS_TRITON,
     Kernels,
     compiler_options,
     has_bfloat16,
+    has_mosaic_gpu,
     has_pallas,
     is_addressable,
 )
@@ -25,6 +27,7 @@ from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import from_storage, storage_dtype, storage_width, take, to_storage
 
 __all__ = [
+    "HAS_TRITON",
     "DeltaInputs",
     "Groups",
     "KVPages",
@@ -43,6 +46,7 @@ __all__ = [
     "group_by_expert",
     "grouped_matmul",
     "has_bfloat16",
+    "has_mosaic_gpu",
     "has_pallas",
     "is_addressable",
     "latent_attention",

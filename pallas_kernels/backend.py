@@ -1,5 +1,6 @@
 """What a device can run, and the compiler settings that these operations are tuned for."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,6 +15,10 @@ Kernels = Literal[
 "pallas" and "interpret" are the Triton kernels. "mosaic_gpu" is those with another paged attention.
 """
 
+_TRITON = "jax.experimental.pallas.triton"
+HAS_TRITON = importlib.util.find_spec(_TRITON) is not None  # Until jax 0.12.1.
+triton: Any = importlib.import_module(_TRITON) if HAS_TRITON else None
+
 Device = Any  # `jax.Device` is not a type to checkers.
 
 
@@ -21,12 +26,12 @@ def is_interpreted(kernels: Kernels) -> bool:
     return kernels.endswith("interpret")
 
 
-def is_for_tpu(kernels: Kernels) -> bool:
+def uses_tpu(kernels: Kernels) -> bool:
     return kernels in ("tpu", "tpu_interpret")
 
 
-def is_for_gpu(kernels: Kernels) -> bool:
-    return kernels != "reference" and not is_for_tpu(kernels)
+def uses_triton(kernels: Kernels) -> bool:
+    return HAS_TRITON and kernels != "reference" and not uses_tpu(kernels)
 
 
 def tpu_call(
@@ -57,7 +62,12 @@ def _cuda_capability(device: Device) -> float | None:
 
 def has_pallas(device: Device) -> bool:
     """The Triton kernels need an NVIDIA GPU of compute capability 8.0 or later."""
-    return (_cuda_capability(device) or 0) >= 8
+    return HAS_TRITON and (_cuda_capability(device) or 0) >= 8
+
+
+def has_mosaic_gpu(device: Device) -> bool:
+    """That kernel multiplies with an instruction that only Hopper GPUs have."""
+    return _cuda_capability(device) == 9
 
 
 def is_addressable(array: Any) -> bool:
@@ -67,7 +77,7 @@ def is_addressable(array: Any) -> bool:
 
 
 def has_bfloat16(device: Device) -> bool:
-    return _cuda_capability(device) is None or has_pallas(device)
+    return (_cuda_capability(device) or 8) >= 8
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -90,5 +100,11 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_disable_hlo_passes": "rematerialization",
             # Merging two products of one input would copy both weights on every pass.
             "xla_gpu_dot_merger_threshold_mb": 0,
+            # A burst is one command buffer, so the host neither launches its kernels one by one
+            # nor waits for its conditions. Loops are left out by default, and so are short bodies.
+            "xla_gpu_enable_command_buffer": (
+                "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+            ),
+            "xla_gpu_graph_min_graph_size": 1,
         }
     return {}

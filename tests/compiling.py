@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 
+import jax
 import numpy as np
 
 from jspec.config import EngineConfig
@@ -51,4 +53,45 @@ def compile_program(plan, function, rows, **features):
     used = compiled.memory_analysis()
     assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.
     assert used.temp_size_in_bytes <= memory.parts["temporaries"]
+    text = compiled.as_text()
+    assert not host_transfers(text)
+    assert not copied_caches(text, state)
+    if function is burst:  # Prefill's activations can have the shape of a matrix.
+        assert not copied_weights(text, programs.weights)
+        assert not [s for s in results_of("sort|topk", text) if plan.target.vocab_size in s]
     return compiled
+
+
+def host_transfers(text):
+    """Feeds, callbacks, and arrays in the host's memory, which is space 5."""
+    return re.findall(r" (?:in|out)feed\(|is_host_transfer=true|_python_\w*callback|S\(5\)", text)
+
+
+def results_of(opcodes, text):
+    """The shape of each such instruction's first result, as `_sides` gives it.
+
+    Those in space 1 are left out: that is a TPU reading an array ahead, into the chip's memory.
+    """
+    found = re.findall(rf"= \(?\w+\[([\d,]+)\](\S*)[^=\n]*? (?:{opcodes})\(", text)
+    return {_sides(map(int, shape.split(","))) for shape, layout in found if "S(1)" not in layout}
+
+
+def copied_caches(text, state):
+    caches = {math.prod(_on_device(a)) for a in jax.tree.leaves(state) if a.ndim >= 4}
+    return {s for s in results_of("copy", text) if math.prod(s) in caches and math.prod(s) > 2**22}
+
+
+def copied_weights(text, weights):
+    """Matrices that something writes to memory, whether as they are, transposed or widened."""
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
+    outer = "\n".join(part for part in text.split("\n\n") if part.split(" ")[0] not in fused)
+    written = results_of("copy|transpose|convert|fusion", outer)
+    return {s for w in weights if math.prod(s := _on_device(w)) > 2**21} & written
+
+
+def _on_device(array):
+    return _sides(array.sharding.shard_shape(array.shape))
+
+
+def _sides(shape):
+    return tuple(sorted(side for side in shape if side > 1))

@@ -15,11 +15,15 @@ from jspec.config import EngineConfig
 from jspec.console import format_bytes, notice
 from jspec.errors import SetupError
 from jspec.plan.catalogue import Accelerator, read_hardware
-from pallas_kernels import Kernels, has_bfloat16, has_pallas
+from pallas_kernels import HAS_TRITON, Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
 from sharding import Split, make_mesh
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
+_NO_TRITON = (
+    f"jax {jax.__version__} has no Triton backend, which most of the GPU kernels need. To use "
+    'them, install "jax[cuda13]<0.12.2".'
+)
 
 
 def claim_memory(utilization: float, cpu_devices: int) -> float | None:
@@ -120,13 +124,25 @@ class Hardware:
         return jnp.dtype(name)
 
     def choose_kernels(self, config: EngineConfig) -> Kernels:
-        if self.platform == "tpu" and config.kernels in ("auto", "pallas"):
+        wanted = config.kernels
+        if self.platform == "tpu" and wanted in ("auto", "pallas"):
             return "tpu"
-        if config.kernels == "auto":
-            return "pallas" if has_pallas(self.device) else "reference"
-        if config.kernels == "pallas" and not has_pallas(self.device):
+        if wanted == "auto":
+            if has_pallas(self.device):
+                return "pallas"
+            if self.platform == "gpu" and not HAS_TRITON:
+                notice(f"{_NO_TRITON} Without them, a GPU is slower.")
+            return "mosaic_gpu" if has_mosaic_gpu(self.device) else "reference"
+        if wanted in ("pallas", "interpret") and not HAS_TRITON:
+            raise SetupError(f'{_NO_TRITON} Or set kernels to "auto".')
+        if wanted == "pallas" and not has_pallas(self.device):
             raise SetupError(
-                f"The Pallas kernels need an NVIDIA GPU from the A100 on, or a TPU, and this "
+                "The Pallas kernels need an NVIDIA GPU from the A100 on, or a TPU, and this "
                 f'device is a {self.device.device_kind}. Set kernels to "auto".'
             )
-        return config.kernels
+        if wanted == "mosaic_gpu" and not has_mosaic_gpu(self.device):
+            raise SetupError(
+                "The Mosaic GPU kernel needs a Hopper GPU, such as the H100, and this device is a "
+                f'{self.device.device_kind}. Set kernels to "auto".'
+            )
+        return wanted

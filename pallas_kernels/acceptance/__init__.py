@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.acceptance import gpu, reference, tpu
 from pallas_kernels.acceptance.reference import Residual
-from pallas_kernels.backend import Kernels, is_for_tpu, is_interpreted
+from pallas_kernels.backend import Kernels, is_interpreted, uses_tpu, uses_triton
 
 Rule = Literal["block", "standard"]
 
@@ -102,10 +102,11 @@ def _prefix_weights(ratios: Float[Array, "rows drafts"]) -> Float[Array, "rows d
 def _choose(
     logits: Array, noise: Array | None, residual: Residual | None, kernels: Kernels
 ) -> tuple[Array, Array]:
-    if kernels == "reference":
-        return reference.choose(logits, noise, residual)
-    choose = tpu.choose if is_for_tpu(kernels) else gpu.choose
-    return choose(logits, noise, residual, interpret=is_interpreted(kernels))
+    if uses_tpu(kernels):
+        return tpu.choose(logits, noise, residual, interpret=is_interpreted(kernels))
+    if uses_triton(kernels):
+        return gpu.choose(logits, noise, residual, interpret=is_interpreted(kernels))
+    return reference.choose(logits, noise, residual)
 
 
 def _leading(keep: Bool[Array, "rows drafts"], lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:

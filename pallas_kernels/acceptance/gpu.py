@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.acceptance.reference import Residual, subtract
+from pallas_kernels.backend import triton
 
 Ref = Any
 _STRETCH = 2048
@@ -35,7 +35,7 @@ def choose(
         tokens = part * stretch + jnp.arange(stretch)
 
         def load(ref: Ref, step: Array, other: float) -> Array:
-            return plgpu.load(ref.at[row, step, tokens], mask=tokens < vocab, other=other)
+            return triton.load(ref.at[row, step, tokens], mask=tokens < vocab, other=other)
 
         scores, mass = load(logits_ref, step, -jnp.inf), jnp.float32(0)
         if residual_ref is not None:
@@ -60,7 +60,7 @@ def choose(
         out_shape=[
             jax.ShapeDtypeStruct(grid, dtype) for dtype in (jnp.float32, jnp.int32, jnp.float32)
         ],
-        compiler_params=plgpu.CompilerParams(num_warps=4),
+        compiler_params=triton.CompilerParams(num_warps=4),
         interpret=interpret,
         name="acceptance",
     )((logits, noise, residual))

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import gpu, reference, tpu
+from pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
 from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from pallas_kernels.attention.selection import Selection, select_positions
-from pallas_kernels.backend import Kernels, is_addressable, is_for_gpu, is_for_tpu, is_interpreted
+from pallas_kernels.backend import Kernels, is_addressable, is_interpreted, uses_tpu, uses_triton
 from pallas_kernels.precision import einsum
 from pallas_kernels.storage import pad_to
 
@@ -165,11 +165,14 @@ def _attend(
     queries = pad_to(queries, pages.keys.shape[-1])
     if latent_queries is not None:
         latent_queries = pad_to(latent_queries, pages.values.shape[-1])
-    arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window, past
-    if is_for_tpu(kernels) and tpu.fits(pages, queries.dtype, page_table.shape[1]):
-        mixed, log_total = tpu.attend(*arguments, is_interpreted(kernels))
-    elif is_for_gpu(kernels) and all(map(is_addressable, pages)):
-        mixed, log_total = gpu.attend(*arguments, is_interpreted(kernels))
+    arguments = pages, page_table, starts, counts, scale, window, past
+    interpret, mosaic = is_interpreted(kernels), kernels.startswith("mosaic_gpu")
+    if uses_tpu(kernels) and tpu.fits(pages, queries.dtype, page_table.shape[1]):
+        mixed, log_total = tpu.attend(queries, latent_queries, *arguments, interpret)
+    elif mosaic and latent_queries is None and mosaic_gpu.fits(pages, queries.dtype):
+        mixed, log_total = mosaic_gpu.attend(queries, *arguments, interpret)
+    elif uses_triton(kernels) and all(map(is_addressable, pages)):
+        mixed, log_total = gpu.attend(queries, latent_queries, *arguments, interpret)
     else:
-        mixed, log_total = reference.attend(*arguments)
+        mixed, log_total = reference.attend(queries, latent_queries, *arguments)
     return mixed[..., :value_dim], log_total

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.pages import KVPages
 from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
+from pallas_kernels.backend import triton
 from pallas_kernels.precision import dot
 from pallas_kernels.storage import from_storage, pad_to
 
@@ -41,6 +41,7 @@ def choose_tiling(heads: int, queries: int, row_bytes: int) -> Tiling:
     return Tiling(tile, limit, splits=min(max(512 // programs, 1), 16), warps=4, stages=2)
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "interpret"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -93,7 +94,7 @@ def attend(
             ),
             jax.ShapeDtypeStruct(shape, jnp.float32),
         ],
-        compiler_params=plgpu.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=interpret,
         name="paged_attention" if latent_queries is None else "latent_attention",
     )(grouped, *(part.reshape(-1, *part.shape[2:]) for part in pages), page_table, starts, counts)
@@ -146,8 +147,8 @@ def _kernel(
         part = ref.at[slots[:, None], head, dims]
         if dims.size > ref.shape[2]:
             mask = jnp.broadcast_to(dims < ref.shape[2], (tiling.keys, dims.size))
-            return from_storage(plgpu.load(part, mask=mask, other=0)).astype(queries.dtype)
-        return from_storage(plgpu.load(part)).astype(queries.dtype)
+            return from_storage(triton.load(part, mask=mask, other=0)).astype(queries.dtype)
+        return from_storage(triton.load(part)).astype(queries.dtype)
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry

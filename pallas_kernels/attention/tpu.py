@@ -49,6 +49,7 @@ def fits(pages: KVPages, dtype: Any, max_pages: int) -> bool:
     )
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "interpret"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.backend import Kernels, is_for_gpu, is_interpreted
+from pallas_kernels.backend import Kernels, is_interpreted, uses_triton
 from pallas_kernels.delta_rule import gpu, reference
 from pallas_kernels.delta_rule.chunk import DeltaInputs
 
@@ -27,6 +27,6 @@ def delta_rule(
     nothing. Everything is float32, and must be finite.
     """
     inputs = inputs._replace(log_decays=jnp.cumsum(inputs.log_decays, -1))
-    if not is_for_gpu(kernels) or inputs.keys.shape[2] > gpu.MAX_TOKENS:
+    if not uses_triton(kernels) or inputs.keys.shape[2] > gpu.MAX_TOKENS:
         return reference.run(states, inputs, slots, fresh, kept)
     return gpu.run(states, inputs, slots, fresh, kept, is_interpreted(kernels))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels.backend import triton
 from pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
 from pallas_kernels.precision import dot
 
@@ -45,7 +45,7 @@ def run(
         grid=(rows, heads, pl.cdiv(value_dim, band)),
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.values, states)],
         input_output_aliases={0: 1},
-        compiler_params=plgpu.CompilerParams(num_warps=8 if tokens > 16 else 4, num_stages=1),
+        compiler_params=triton.CompilerParams(num_warps=8 if tokens > 16 else 4, num_stages=1),
         interpret=interpret,
         name="delta_rule",
     )(states, inputs, slots, fresh.astype(jnp.int32), kept, spans)
@@ -86,9 +86,9 @@ def _kernel(
     def _() -> None:
         where = slots_ref[first], head, lines, columns
         real = (lines < key_dim) & (columns < value_dim)
-        state = plgpu.load(states_ref.at[where], mask=real & (fresh_ref[first] == 0), other=0)
+        state = triton.load(states_ref.at[where], mask=real & (fresh_ref[first] == 0), other=0)
         state = lax.fori_loop(first, first + spans_ref[first], step, state)
-        plgpu.store(new_states_ref.at[where], state, mask=real)
+        triton.store(new_states_ref.at[where], state, mask=real)
 
 
 def _solve(lower: Array, right: Array) -> Array:

@@ -5,7 +5,7 @@ from types import ModuleType
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import Kernels, is_addressable, is_for_gpu, is_for_tpu, is_interpreted
+from pallas_kernels.backend import Kernels, is_addressable, is_interpreted, uses_tpu, uses_triton
 from pallas_kernels.matmul import gpu, reference, tpu
 from pallas_kernels.matmul.groups import Groups, group_by_expert
 from pallas_kernels.matmul.packed import Matrix, Packed, unpack
@@ -48,8 +48,8 @@ def grouped_matmul(
 
 
 def _kernel_for(x: Array, weights: Matrix, kernels: Kernels) -> ModuleType | None:
-    if is_for_tpu(kernels) and tpu.fits(weights, x.dtype):
+    if uses_tpu(kernels) and tpu.fits(weights, x.dtype):
         return tpu
-    if is_for_gpu(kernels) and all(map(is_addressable, jax.tree.leaves(weights))):
+    if uses_triton(kernels) and all(map(is_addressable, jax.tree.leaves(weights))):
         return gpu
     return None

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.backend import triton
 from pallas_kernels.matmul.groups import Groups
 from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales
 from pallas_kernels.precision import dot
@@ -44,7 +44,7 @@ def multiply_groups(
         functools.partial(_kernel, fan_out=fan_out, band=band, depth=depth),
         grid=(tiles, pl.cdiv(outputs, band)),
         out_shape=jax.ShapeDtypeStruct((len(x) * fan_out, outputs), jnp.float32),
-        compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=3),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=3),
         interpret=interpret,
         name="grouped_matmul",
     )(
@@ -65,8 +65,8 @@ def _kernel(
         inputs = start + jnp.arange(depth)[None]
         part = ref.at[*leading, inputs]
         if length % depth == 0:
-            return plgpu.load(part)
-        return plgpu.load(part, mask=jnp.broadcast_to(inputs < length, part.shape), other=0)
+            return triton.load(part)
+        return triton.load(part, mask=jnp.broadcast_to(inputs < length, part.shape), other=0)
 
     @pl.when(tile < groups.used[0])
     def _() -> None:
@@ -91,7 +91,7 @@ def _kernel(
         if isinstance(weights, Packed) and weights.gains is not None:
             total *= weights.gains[expert, held.reshape(band), 0][None]
         real = (members < size)[:, None] & (columns < outputs)[None]
-        plgpu.store(out_ref.at[members[:, None], columns[None]], total, mask=real)
+        triton.store(out_ref.at[members[:, None], columns[None]], total, mask=real)
 
 
 def _unpack(codes: Array, weights: Ref, expert: Array, rows: Array, start: Array) -> list[Array]:

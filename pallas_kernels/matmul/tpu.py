@@ -4,6 +4,7 @@ A program multiplies one tile of rows by one block of one expert's matrix, which
 chip. Only the tiles in use are run. A single packed matrix is a stack of one.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -39,6 +40,7 @@ def _depth(weights: Matrix) -> int:
     return max((d for d in depths if length % d == d % run == run % 8 == 0), default=0)
 
 
+@functools.partial(jax.jit, static_argnames="interpret")
 def multiply(
     x: Float[Array, "rows inputs"], weight: Packed, interpret: bool
 ) -> Float[Array, "rows outputs"]:
@@ -47,6 +49,7 @@ def multiply(
     return _multiply_tiles(tile, stack, jnp.zeros(1, jnp.int32), 1, interpret)[0, : len(x)]
 
 
+@functools.partial(jax.jit, static_argnames=("fan_out", "interpret"))
 def multiply_groups(
     x: Float[Array, "rows inputs"], weights: Matrix, groups: Groups, fan_out: int, interpret: bool
 ) -> Float[Array, "rows*fan_out outputs"]:
