@@ -4,6 +4,7 @@ from pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, a
 from pallas_kernels.attention import (
     KVPages,
     Selection,
+    attention_kernel,
     block_attention,
     latent_attention,
     paged_attention,
@@ -22,7 +23,15 @@ from pallas_kernels.backend import (
     is_addressable,
 )
 from pallas_kernels.delta_rule import DeltaInputs, delta_rule
-from pallas_kernels.matmul import Groups, Packed, group_by_expert, grouped_matmul, matmul, unpack
+from pallas_kernels.matmul import (
+    Groups,
+    Packed,
+    group_by_expert,
+    grouped_matmul,
+    matmul,
+    matmul_kernel,
+    unpack,
+)
 from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import from_storage, storage_dtype, storage_width, take, to_storage
 
@@ -38,6 +47,7 @@ __all__ = [
     "accept_greedy",
     "accept_matching",
     "accept_sampled",
+    "attention_kernel",
     "batched_einsum",
     "block_attention",
     "compiler_options",
@@ -51,6 +61,7 @@ __all__ = [
     "is_addressable",
     "latent_attention",
     "matmul",
+    "matmul_kernel",
     "paged_attention",
     "select_positions",
     "sparse_latent_attention",

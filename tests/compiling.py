@@ -78,15 +78,20 @@ def results_of(opcodes, text):
 
 def copied_caches(text, state):
     caches = {math.prod(_on_device(a)) for a in jax.tree.leaves(state) if a.ndim >= 4}
-    return {s for s in results_of("copy", text) if math.prod(s) in caches and math.prod(s) > 2**22}
+    copies = results_of("copy", text) | results_of("reshape|transpose", _unfused(text))
+    return {s for s in copies if math.prod(s) in caches and math.prod(s) > 2**22}
 
 
 def copied_weights(text, weights):
     """Matrices that something writes to memory, whether as they are, transposed or widened."""
-    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
-    outer = "\n".join(part for part in text.split("\n\n") if part.split(" ")[0] not in fused)
-    written = results_of("copy|transpose|convert|fusion", outer)
+    written = results_of("copy|reshape|transpose|convert|fusion", _unfused(text))
     return {s for w in weights if math.prod(s := _on_device(w)) > 2**21} & written
+
+
+def _unfused(text):
+    """Without the insides of fusions, whose results are never in memory."""
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
+    return "\n".join(part for part in text.split("\n\n") if part.split(" ")[0] not in fused)
 
 
 def _on_device(array):

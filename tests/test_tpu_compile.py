@@ -93,7 +93,7 @@ def test_four_quantised_layers_of_experts_compile_with_their_kernels(tmp_path, t
         (2, 256, jnp.bfloat16, 8),
         (2, 128, jnp.uint8, 16),
         (12, 64, jnp.bfloat16, 128),
-        (1, 256, jnp.float32, 24),
+        (1, 128, jnp.float32, 24),
     ],
 )
 def test_no_layout_of_pages_is_copied(heads, dim, storage, page_size):

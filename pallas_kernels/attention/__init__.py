@@ -1,8 +1,11 @@
 """Attention over a paged cache, for a block of queries per row."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
@@ -15,6 +18,7 @@ from pallas_kernels.storage import pad_to
 __all__ = [
     "KVPages",
     "Selection",
+    "attention_kernel",
     "block_attention",
     "latent_attention",
     "paged_attention",
@@ -144,6 +148,17 @@ def sparse_latent_attention(
     return mixed.reshape(latent_queries.shape)
 
 
+def attention_kernel(
+    pages: KVPages, dtype: DTypeLike, max_pages: int, kernels: Kernels
+) -> Literal["tpu", "mosaic_gpu", "triton", "reference"]:
+    """What attends to these pages, for queries of `dtype` and rows of `max_pages` pages."""
+    if uses_tpu(kernels) and tpu.fits(pages, dtype, max_pages):
+        return "tpu"
+    if kernels.startswith("mosaic_gpu") and mosaic_gpu.fits(pages, dtype):
+        return "mosaic_gpu"
+    return "triton" if uses_triton(kernels) and all(map(is_addressable, pages)) else "reference"
+
+
 def _attend(
     queries: Array,
     latent_queries: Array | None,
@@ -166,13 +181,14 @@ def _attend(
     if latent_queries is not None:
         latent_queries = pad_to(latent_queries, pages.values.shape[-1])
     arguments = pages, page_table, starts, counts, scale, window, past
-    interpret, mosaic = is_interpreted(kernels), kernels.startswith("mosaic_gpu")
-    if uses_tpu(kernels) and tpu.fits(pages, queries.dtype, page_table.shape[1]):
-        mixed, log_total = tpu.attend(queries, latent_queries, *arguments, interpret)
-    elif mosaic and latent_queries is None and mosaic_gpu.fits(pages, queries.dtype):
-        mixed, log_total = mosaic_gpu.attend(queries, *arguments, interpret)
-    elif uses_triton(kernels) and all(map(is_addressable, pages)):
-        mixed, log_total = gpu.attend(queries, latent_queries, *arguments, interpret)
-    else:
+    if latent_queries is not None and kernels.startswith("mosaic_gpu"):
+        kernels = "interpret" if is_interpreted(kernels) else "pallas"
+    kernel = attention_kernel(pages, queries.dtype, page_table.shape[1], kernels)
+    if kernel == "reference":
         mixed, log_total = reference.attend(queries, latent_queries, *arguments)
+    elif kernel == "mosaic_gpu":
+        mixed, log_total = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
+    else:
+        attend = tpu.attend if kernel == "tpu" else gpu.attend
+        mixed, log_total = attend(queries, latent_queries, *arguments, is_interpreted(kernels))
     return mixed[..., :value_dim], log_total

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from pallas_kernels.attention.tpu_pages import is_interleaved
 from pallas_kernels.storage import pad_to, to_storage
 
 
@@ -53,4 +55,16 @@ def write_entries(
     page = jnp.take_along_axis(page_table, index, axis=1, mode="clip")
     page = jnp.where(steps < counts[:, None], page, num_pages)  # Out of range, so dropped.
     stored = to_storage(pad_to(entries, pages.shape[-1]), pages.dtype)
-    return pages.at[page, offset].set(stored, mode="drop")
+
+    def by_token(pages: Array) -> Array:
+        return pages.at[page, offset].set(stored, mode="drop")
+
+    def by_head(pages: Array) -> Array:
+        """A TPU would reorder the whole cache to bring a token's heads together."""
+        heads = jnp.arange(pages.shape[2])[None, None]
+        where = page[..., None], heads, offset[..., None]
+        return pages.swapaxes(1, 2).at[where].set(stored, mode="drop").swapaxes(1, 2)
+
+    if pages.ndim == 3 or is_interleaved(pages):
+        return by_token(pages)
+    return lax.platform_dependent(pages, tpu=by_head, default=by_token)

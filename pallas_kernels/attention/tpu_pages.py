@@ -24,18 +24,22 @@ def is_readable(pages: Shaped[Array, "pages page_size heads dim"]) -> bool:
     _, page_size, heads, dim = pages.shape
     if pages.dtype not in (jnp.float32, jnp.bfloat16, jnp.uint8):
         return False
-    tiled_heads = heads > _SUBLANES and dim > LANES and _is_interleaved(pages)
-    return dim % LANES == 0 and page_size % _SUBLANES == 0 and not tiled_heads
+    if dim > LANES and is_interleaved(pages):  # For some of these, XLA copies to make the view.
+        one_word = heads * pages.dtype.itemsize == 4
+        if heads > _SUBLANES or (one_word and pages.dtype != jnp.bfloat16):
+            return False
+    return dim % LANES == 0 and page_size % _SUBLANES == 0
 
 
-def _is_interleaved(pages: Shaped[Array, "pages page_size heads dim"]) -> bool:
+def is_interleaved(pages: Shaped[Array, "pages page_size heads dim"]) -> bool:
+    """Whether a TPU holds a page token by token, rather than head by head."""
     heads = pages.shape[2]
     return heads % _SUBLANES == 0 or (heads in (1, 2, 4) and heads * pages.dtype.itemsize >= 4)
 
 
 def as_laid_out(pages: Shaped[Array, "pages page_size heads dim"]) -> Shaped[Array, "pages ..."]:
     """`[pages, lines, 128]` if heads are interleaved, or else `[pages, heads, page_size, dim]`."""
-    if not _is_interleaved(pages):
+    if not is_interleaved(pages):
         return pages.swapaxes(1, 2)
     lines = pages.reshape(*pages.shape[:3], -1, LANES).swapaxes(2, 3)
     return lines.reshape(len(pages), -1, LANES)

@@ -1,7 +1,8 @@
 """Grouped and quantised products for NVIDIA GPUs, on Pallas's Triton backend.
 
 A program multiplies one tile of rows by one band of one expert's outputs. It gathers its rows and
-unpacks its weights in registers. A single packed matrix is a stack of one.
+unpacks its weights in registers. A single packed matrix is a stack of one. When that makes too few
+programs to fill the GPU, each takes only a share of the inputs, and their products are added.
 """
 
 import functools
@@ -21,6 +22,8 @@ from pallas_kernels.precision import dot
 from pallas_kernels.storage import from_storage
 
 Ref = Any
+_PROGRAMS = 512  # About four for each core of an H100.
+_MIN_STEPS = 3  # Of a program's loop, which loads that far ahead.
 
 
 def multiply(
@@ -33,6 +36,7 @@ def multiply(
     return multiply_groups(x, jax.tree.map(lambda part: part[None], weight), groups, 1, interpret)
 
 
+@functools.partial(jax.jit, static_argnames=("fan_out", "interpret"))
 def multiply_groups(
     x: Float[Array, "rows inputs"], weights: Matrix, groups: Groups, fan_out: int, interpret: bool
 ) -> Float[Array, "rows*fan_out outputs"]:
@@ -40,10 +44,12 @@ def multiply_groups(
     planes = weights.codes_per_byte if isinstance(weights, Packed) else 1
     band = 32 if tiles * outputs < 2**14 else 64  # Narrower, if there would be few programs.
     depth = (256 if tile == 16 else 128) // x.dtype.itemsize
-    return pl.pallas_call(
+    bands, steps = pl.cdiv(outputs, band), pl.cdiv(x.shape[1] // planes, depth)
+    splits = max(min(_PROGRAMS // (tiles * bands), steps // _MIN_STEPS, 8), 1)
+    products = pl.pallas_call(
         functools.partial(_kernel, fan_out=fan_out, band=band, depth=depth),
-        grid=(tiles, pl.cdiv(outputs, band)),
-        out_shape=jax.ShapeDtypeStruct((len(x) * fan_out, outputs), jnp.float32),
+        grid=(tiles, bands, splits),
+        out_shape=jax.ShapeDtypeStruct((splits, len(x) * fan_out, outputs), jnp.float32),
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=3),
         interpret=interpret,
         name="grouped_matmul",
@@ -52,12 +58,14 @@ def multiply_groups(
         weights,
         groups._replace(used=groups.used[None]),
     )
+    return functools.reduce(jnp.add, products)  # Unrolled, it fuses into whatever reads it.
 
 
 def _kernel(
     x_ref: Ref, weights: Ref, groups: Ref, out_ref: Ref, *, fan_out: int, band: int, depth: int
 ) -> None:
-    tile, (size, outputs), length = pl.program_id(0), out_ref.shape, x_ref.shape[2]
+    tile, (splits, size, outputs), length = pl.program_id(0), out_ref.shape, x_ref.shape[2]
+    split, steps = pl.program_id(2), pl.cdiv(length, depth)
     columns = pl.program_id(1) * band + jnp.arange(band)
 
     def load(ref: Ref, *leading: Array | int, start: Array) -> Array:
@@ -87,11 +95,12 @@ def _kernel(
             return total
 
         total = jnp.zeros((len(members), band), jnp.float32)
-        total = lax.fori_loop(0, pl.cdiv(length, depth), step, total)
+        begin, end = (lax.div(edge * steps, splits) for edge in (split, split + 1))
+        total = lax.fori_loop(begin, end, step, total)
         if isinstance(weights, Packed) and weights.gains is not None:
             total *= weights.gains[expert, held.reshape(band), 0][None]
         real = (members < size)[:, None] & (columns < outputs)[None]
-        triton.store(out_ref.at[members[:, None], columns[None]], total, mask=real)
+        triton.store(out_ref.at[split, members[:, None], columns[None]], total, mask=real)
 
 
 def _unpack(codes: Array, weights: Ref, expert: Array, rows: Array, start: Array) -> list[Array]:

@@ -82,12 +82,11 @@ def test_packed_weights_match_float64(request, kernels, kind, inputs, group_size
         np.testing.assert_allclose(product, x @ values.T, atol=2e-4)
 
 
-@pytest.mark.parametrize("kernels", ["tpu_interpret"])
 @pytest.mark.parametrize(
     ("kind", "shape", "group_size"),
     [("int8", (515, 128), 128), ("int8", (3, 1152), 1152), ("fp8", (9, 1280), 128)],
 )
-def test_a_matrix_of_several_blocks(kernels, no_fallback, kind, shape, group_size):
+def test_a_matrix_of_several_blocks_and_splits(kernels, no_fallback, kind, shape, group_size):
     rng = np.random.default_rng(0)
     weight, values = packed(kind, shape, group_size, rng)
     x = (0.3 * rng.normal(size=(3, shape[1]))).astype(np.float32)

@@ -1,11 +1,15 @@
-"""How much of a GPU is ours, with a stand-in for one of 1000 bytes."""
+"""How much of a GPU is ours, with a stand-in for one of 1000 bytes, and which kernels run."""
 
 import os
 from types import SimpleNamespace
 
 import pytest
 
-from jspec.plan import hardware
+from jspec.config import EngineConfig
+from jspec.errors import SetupError
+from jspec.plan import hardware, make_plan
+from pallas_kernels import backend
+from tests import tiny
 
 SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -37,3 +41,41 @@ def test_the_first_llm_sets_the_limit_and_later_ones_stay_inside_it(find, caplog
 def test_a_limit_that_jax_has_fixed_is_used_and_reported(find, caplog):
     assert find(0.9, started=True) == 750
     assert "already limited to 75%" in caplog.text
+
+
+def choose(name, kernels):
+    config = EngineConfig(model="m", kernels=kernels)
+    return hardware.Hardware.named(name, 0.9).choose_kernels(config)
+
+
+def test_each_device_gets_its_own_kernels():
+    assert [choose(name, "auto") for name in ("H100", "v5e")] == ["pallas", "tpu"]
+    assert [choose("v6e", name) for name in ("pallas", "interpret")] == ["tpu", "interpret"]
+    assert choose("H100", "mosaic_gpu") == "mosaic_gpu"
+    with pytest.raises(SetupError, match=r"needs a Hopper GPU.* B200"):
+        choose("B200", "mosaic_gpu")
+
+
+def test_without_triton_a_gpu_gets_what_is_left_and_a_remedy(monkeypatch, caplog):
+    for module in hardware, backend:
+        monkeypatch.setattr(module, "HAS_TRITON", False)
+    assert [choose(name, "auto") for name in ("H100", "A100")] == ["mosaic_gpu", "reference"]
+    assert "<0.12.2" in caplog.text
+    with pytest.raises(SetupError, match="no Triton backend"):
+        choose("A100", "pallas")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "line"),
+    [
+        ("v6e", {}, "tpu (attention: tpu)"),
+        ("v6e", {"block_size": 4}, "tpu (attention: reference)"),
+        ("v6e", {"quantization": "int8"}, "tpu (attention: tpu; quantised weights: tpu)"),
+        ("H100", {"kernels": "mosaic_gpu"}, "mosaic_gpu (attention: mosaic_gpu)"),
+        ("H100", {"kernels": "mosaic_gpu", "kv_cache_dtype": "fp8"}, "(attention: triton)"),
+    ],
+)
+def test_the_plan_says_which_attention_runs(name, options, line):
+    model = tiny.CONFIGS / "meta-llama--Llama-3.2-1B-Instruct"  # Its heads are half a TPU's lanes.
+    config = EngineConfig(model=model, load_format="dummy", **options)
+    assert line in str(make_plan(config, hardware.Hardware.named(name, 0.9)))
