@@ -15,6 +15,7 @@ from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_draf
 from jspec.plan.drafters.learned import open_target
 from jspec.plan.drafters.lookup import can_lag, plan_drafting
 from jspec.plan.hardware import Hardware
+from jspec.plan.kernels import describe_kernels
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.problems import Problems
@@ -67,7 +68,7 @@ class Plan:
             "target": f"{self.config.model} ({_listing([*target, dummy])})",
             "drafter": _listing(drafter),
             "device": _listing(mesh),
-            "kernels": settings.kernels,
+            "kernels": describe_kernels(self.target, self.place, layout, memory.max_model_len),
             "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
             "cache": _listing(cache),
             "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
