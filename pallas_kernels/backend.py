@@ -96,8 +96,9 @@ def compiler_options(platform: str) -> dict[str, Any]:
         return {
             # Without this, jax 0.10 copies every cache on the way through a `cond`.
             "xla_gpu_copy_insertion_use_region_analysis": True,
-            # The plan has made room. This pass assumes 80% of the GPU, and would recompute in vain.
-            "xla_disable_hlo_passes": "rematerialization",
+            # The plan has made room. The first pass assumes 80% of the GPU, and would recompute in
+            # vain. The second has the host work out where a loop writes, so it cannot be captured.
+            "xla_disable_hlo_passes": "rematerialization,fusion-dynamic-memcpy-rewriter",
             # Merging two products of one input would copy both weights on every pass.
             "xla_gpu_dot_merger_threshold_mb": 0,
             # A burst is one command buffer, so the host neither launches its kernels one by one

@@ -34,7 +34,8 @@ def first_layers(name, folder, count=4, **changes):
     return tiny.copy(tiny.CONFIGS / name, folder, num_hidden_layers=count, **per_layer, **changes)
 
 
-def compile_program(plan, function, rows, **features):
+def compile_program(plan, function, rows, dump=None, **features):
+    """And check what must hold for every program. XLA's own files go to the folder `dump`."""
     programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
     layout = memory.layout
     state, _ = programs.lower(
@@ -48,7 +49,7 @@ def compile_program(plan, function, rows, **features):
         lowered = programs.lower(
             burst, state, packer.burst([], settings), np.int32(1), settings=settings
         )
-    compiled = lowered.compile()
+    compiled = lowered.compile(dump and {"xla_dump_to": str(dump)})
 
     used = compiled.memory_analysis()
     assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.

@@ -59,17 +59,25 @@ def plan_for(gpu, target, drafter, **options):
     return plan_on(functools.partial(absent_gpu, gpu), target, drafter, **options)
 
 
+def launches(dump):
+    """The kinds of step that the host runs, from XLA's list of them. Their insides are indented."""
+    [listing] = dump.glob("*burst*thunk_sequence_after_thunk_passes.txt")
+    return re.findall(r"^\d+: (\w+)", listing.read_text(), re.MULTILINE)
+
+
 @pytest.mark.parametrize(
-    ("function", "rows", "features"),
+    ("gpu", "function", "rows", "features"),
     [
-        (burst, 1, {}),
-        (burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
-        (prefill, 256, {}),
+        ("NVIDIA H100", burst, 1, {}),
+        ("NVIDIA B200", burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
+        ("NVIDIA H100", prefill, 256, {}),
     ],
 )
-def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
-    plan = plan_for("NVIDIA H100", "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
-    compiled = compile_program(plan, function, rows, **features)
+def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features):
+    plan = plan_for(gpu, "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
+    compiled = compile_program(plan, function, rows, tmp_path, **features)
+    if function is burst:
+        assert launches(tmp_path) == ["kCommandBuffer"]
     calls = [
         line
         for line in compiled.as_text().splitlines()
@@ -81,22 +89,33 @@ def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
 
 
+def test_mosaic_attention_compiles_for_an_h100_into_the_same_command_buffer(tmp_path):
+    folder = first_layers("Qwen--Qwen3-8B", tmp_path / "model", 2)
+    plan = plan_for("NVIDIA H100", folder, "ngram", kernels="mosaic_gpu")
+    text = compile_program(plan, burst, 32, tmp_path / "dump").as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 2
+    assert launches(tmp_path / "dump") == ["kCommandBuffer"]
+
+
+LAYERS = {  # What is changed in each config, and the kernel that its layers need.
+    "deepseek-ai--DeepSeek-R1": ({"n_routed_experts": 128}, "latent_attention"),
+    "nvidia--GLM-5.2-NVFP4": ({"max_position_embeddings": 131072}, "latent_attention"),
+    "Qwen--Qwen3-Next-80B-A3B-Instruct": ({"quantization_config": INT4}, "delta_rule"),
+    "openai--gpt-oss-20b": ({}, "paged_attention"),
+}
+R1, GLM, NEXT, OSS = LAYERS
+
+
 @pytest.mark.parametrize(
-    ("target", "changes", "kernels"),
-    [
-        ("deepseek-ai--DeepSeek-R1", {"n_routed_experts": 128}, ["latent_attention"]),
-        ("nvidia--GLM-5.2-NVFP4", {"max_position_embeddings": 131072}, ["latent_attention"]),
-        ("Qwen--Qwen3-Next-80B-A3B-Instruct", {"quantization_config": INT4}, ["delta_rule"]),
-        ("openai--gpt-oss-20b", {}, ["paged_attention"]),
+    ("target", "gpu", "function", "rows"),
+    [  # R1, GLM and NEXT also compile whole below, for a burst of many rows.
+        *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
+        *((target, "NVIDIA H100", prefill, 256) for target in (R1, GLM, NEXT)),
+        *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
     ],
 )
-@pytest.mark.parametrize(
-    ("gpu", "function", "rows"),
-    [("NVIDIA H100", burst, 1), ("NVIDIA H100", prefill, 256), ("NVIDIA A100", burst, 64)],
-)
-def test_four_real_layers_compile_with_their_kernels(
-    tmp_path, gpu, function, rows, target, changes, kernels
-):
+def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, function, rows):
+    changes, kernel = LAYERS[target]
     folder = first_layers(target, tmp_path, **changes)
     cache = "fp8" if "A100" in gpu else "auto"
     plan = plan_for(
@@ -104,7 +123,7 @@ def test_four_real_layers_compile_with_their_kernels(
     )
     compiled = compile_program(plan, function, rows)
     calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
-    assert all(any(f"/{name}/" in call for call in calls) for name in [*kernels, "grouped_matmul"])
+    assert all(any(f"/{name}/" in call for call in calls) for name in [kernel, "grouped_matmul"])
     if rows == 1:  # No cache is copied, and no stack of experts unpacked.
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
@@ -128,14 +147,14 @@ def gathered(compiled):
     return [math.prod(map(int, shape.split(","))) for shape in shapes]
 
 
-def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each():
+def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each(tmp_path):
     models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
     options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}
-    plan = plan_for("NVIDIA H100", *models, **options)
-    assert_as_planned(plan)
-    compiled = compile_program(plan, burst, 1)
+    assert_as_planned(plan_for("NVIDIA H100", *models, **options))
+    short = [first_layers(model, tmp_path / model, 3) for model in models]
+    compiled = compile_program(plan_for("NVIDIA H100", *short, **options), burst, 1)
     assert gathered(compiled) == [3 * 6 * 16]  # Each device's best token.
-    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 80 + 1
+    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 3 + 1
 
 
 def test_deepseek_r1_compiles_for_sixteen_h100s_with_its_head():
