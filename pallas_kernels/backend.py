@@ -1,11 +1,58 @@
 """What a device can run, and the compiler settings that these operations are tuned for."""
 
+import importlib.util
+from collections.abc import Callable
 from typing import Any, Literal
 
-Kernels = Literal["reference", "pallas", "interpret"]
-"""Which implementation runs: plain `jnp`, the GPU kernels, or those kernels interpreted."""
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+Kernels = Literal[
+    "reference", "pallas", "interpret", "mosaic_gpu", "mosaic_gpu_interpret", "tpu", "tpu_interpret"
+]
+"""Which implementation runs: plain `jnp`, or one of three sets of kernels, compiled or interpreted.
+
+"pallas" and "interpret" are the Triton kernels. "mosaic_gpu" is those with another paged attention.
+"""
+
+_TRITON = "jax.experimental.pallas.triton"
+HAS_TRITON = importlib.util.find_spec(_TRITON) is not None  # Until jax 0.12.1.
+triton: Any = importlib.import_module(_TRITON) if HAS_TRITON else None
 
 Device = Any  # `jax.Device` is not a type to checkers.
+
+
+def is_interpreted(kernels: Kernels) -> bool:
+    return kernels.endswith("interpret")
+
+
+def uses_tpu(kernels: Kernels) -> bool:
+    return kernels in ("tpu", "tpu_interpret")
+
+
+def uses_triton(kernels: Kernels) -> bool:
+    return HAS_TRITON and kernels != "reference" and not uses_tpu(kernels)
+
+
+def tpu_call(
+    kernel: Callable[..., None],
+    grid: pltpu.PrefetchScalarGridSpec,
+    results: Any,
+    *,
+    parallel_axes: int,
+    interpret: bool,
+    name: str,
+) -> Callable[..., Any]:
+    """Programs run in any order along the first `parallel_axes`, and in order along the rest."""
+    order = [pltpu.PARALLEL] * parallel_axes + [pltpu.ARBITRARY] * (len(grid.grid) - parallel_axes)
+    return pl.pallas_call(
+        kernel,
+        results,
+        grid_spec=grid,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=order),
+        interpret=pltpu.InterpretParams() if interpret else False,
+        name=name,
+    )
 
 
 def _cuda_capability(device: Device) -> float | None:
@@ -14,8 +61,13 @@ def _cuda_capability(device: Device) -> float | None:
 
 
 def has_pallas(device: Device) -> bool:
-    """The kernels need an NVIDIA GPU of compute capability 8.0 or later."""
-    return (_cuda_capability(device) or 0) >= 8
+    """The Triton kernels need an NVIDIA GPU of compute capability 8.0 or later."""
+    return HAS_TRITON and (_cuda_capability(device) or 0) >= 8
+
+
+def has_mosaic_gpu(device: Device) -> bool:
+    """That kernel multiplies with an instruction that only Hopper GPUs have."""
+    return _cuda_capability(device) == 9
 
 
 def is_addressable(array: Any) -> bool:
@@ -25,7 +77,7 @@ def is_addressable(array: Any) -> bool:
 
 
 def has_bfloat16(device: Device) -> bool:
-    return _cuda_capability(device) is None or has_pallas(device)
+    return (_cuda_capability(device) or 8) >= 8
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -44,9 +96,16 @@ def compiler_options(platform: str) -> dict[str, Any]:
         return {
             # Without this, jax 0.10 copies every cache on the way through a `cond`.
             "xla_gpu_copy_insertion_use_region_analysis": True,
-            # The plan has made room. This pass assumes 80% of the GPU, and would recompute in vain.
-            "xla_disable_hlo_passes": "rematerialization",
+            # The plan has made room. The first pass assumes 80% of the GPU, and would recompute in
+            # vain. The second has the host work out where a loop writes, so it cannot be captured.
+            "xla_disable_hlo_passes": "rematerialization,fusion-dynamic-memcpy-rewriter",
             # Merging two products of one input would copy both weights on every pass.
             "xla_gpu_dot_merger_threshold_mb": 0,
+            # A burst is one command buffer, so the host neither launches its kernels one by one
+            # nor waits for its conditions. Loops are left out by default, and so are short bodies.
+            "xla_gpu_enable_command_buffer": (
+                "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+            ),
+            "xla_gpu_graph_min_graph_size": 1,
         }
     return {}

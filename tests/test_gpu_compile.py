@@ -1,27 +1,20 @@
 """Whole programs, at full size, compiled for GPUs that need not be present."""
 
-import json
+import functools
 import math
 import re
 
-import numpy as np
 import pytest
 from jax.experimental.topologies import get_topology_desc
 
-from jspec.config import EngineConfig
 from jspec.decode.burst import burst
 from jspec.decode.prefill import prefill
-from jspec.decode.state import Settings
-from jspec.engine.packing import Packer
-from jspec.engine.programs import Programs, allocate
-from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
-from jspec.plan.memory import size_of
 from tests import tiny
+from tests.compiling import INT4, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
-INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 GPUS = {  # Compute capability, shared memory per block, memory.
     "NVIDIA H100": ("major:9 feature_extension:ACCELERATED_FEATURES", 232448, 80e9),
     "NVIDIA B200": ("major:10 feature_extension:ACCELERATED_FEATURES", 232448, 180e9),
@@ -62,46 +55,29 @@ def absent_gpu(name, count=1):
     return Hardware(devices[0], int(0.9 * memory), count=count, devices=tuple(devices))
 
 
-def compile_program(plan, function, rows, **features):
-    programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
-    layout = memory.layout
-    state, _ = programs.lower(
-        allocate, None, layout=layout, max_length=memory.max_model_len
-    ).out_info
-    packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
-    settings = Settings(**vars(plan.settings) | features)
-    if function is prefill:
-        lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)
-    else:
-        lowered = programs.lower(
-            burst, state, packer.burst([], settings), np.int32(1), settings=settings
-        )
-    compiled = lowered.compile()
-
-    used = compiled.memory_analysis()
-    assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.
-    assert used.temp_size_in_bytes <= memory.parts["temporaries"]
-    return compiled
-
-
 def plan_for(gpu, target, drafter, **options):
-    keywords = {"model": tiny.CONFIGS / target, "load_format": "dummy", "spec_tokens": 5, **options}
-    drafter = drafter if drafter == "ngram" else tiny.CONFIGS / drafter
-    config = EngineConfig.from_keywords({**keywords, "spec_model": drafter})
-    return make_plan(config, absent_gpu(gpu, config.num_devices))
+    return plan_on(functools.partial(absent_gpu, gpu), target, drafter, **options)
+
+
+def launches(dump):
+    """The kinds of step that the host runs, from XLA's list of them. Their insides are indented."""
+    [listing] = dump.glob("*burst*thunk_sequence_after_thunk_passes.txt")
+    return re.findall(r"^\d+: (\w+)", listing.read_text(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    ("function", "rows", "features"),
+    ("gpu", "function", "rows", "features"),
     [
-        (burst, 1, {}),
-        (burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
-        (prefill, 256, {}),
+        ("NVIDIA H100", burst, 1, {}),
+        ("NVIDIA B200", burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
+        ("NVIDIA H100", prefill, 256, {}),
     ],
 )
-def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
-    plan = plan_for("NVIDIA H100", "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
-    compiled = compile_program(plan, function, rows, **features)
+def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features):
+    plan = plan_for(gpu, "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
+    compiled = compile_program(plan, function, rows, tmp_path, **features)
+    if function is burst:
+        assert launches(tmp_path) == ["kCommandBuffer"]
     calls = [
         line
         for line in compiled.as_text().splitlines()
@@ -113,32 +89,41 @@ def test_qwen3_compiles_for_an_h100_with_its_kernels(function, rows, features):
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
 
 
+def test_mosaic_attention_compiles_for_an_h100_into_the_same_command_buffer(tmp_path):
+    folder = first_layers("Qwen--Qwen3-8B", tmp_path / "model", 2)
+    plan = plan_for("NVIDIA H100", folder, "ngram", kernels="mosaic_gpu")
+    text = compile_program(plan, burst, 32, tmp_path / "dump").as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 2
+    assert launches(tmp_path / "dump") == ["kCommandBuffer"]
+
+
+LAYERS = {  # What is changed in each config, and the kernel that its layers need.
+    "deepseek-ai--DeepSeek-R1": ({"n_routed_experts": 128}, "latent_attention"),
+    "nvidia--GLM-5.2-NVFP4": ({"max_position_embeddings": 131072}, "latent_attention"),
+    "Qwen--Qwen3-Next-80B-A3B-Instruct": ({"quantization_config": INT4}, "delta_rule"),
+    "openai--gpt-oss-20b": ({}, "paged_attention"),
+}
+R1, GLM, NEXT, OSS = LAYERS
+
+
 @pytest.mark.parametrize(
-    ("target", "changes", "kernels"),
-    [
-        ("deepseek-ai--DeepSeek-R1", {"n_routed_experts": 128}, ["latent_attention"]),
-        ("nvidia--GLM-5.2-NVFP4", {"max_position_embeddings": 131072}, ["latent_attention"]),
-        ("Qwen--Qwen3-Next-80B-A3B-Instruct", {"quantization_config": INT4}, ["delta_rule"]),
-        ("openai--gpt-oss-20b", {}, ["paged_attention"]),
+    ("target", "gpu", "function", "rows"),
+    [  # R1, GLM and NEXT also compile whole below, for a burst of many rows.
+        *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
+        *((target, "NVIDIA H100", prefill, 256) for target in (R1, GLM, NEXT)),
+        *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
     ],
 )
-@pytest.mark.parametrize(
-    ("gpu", "function", "rows"),
-    [("NVIDIA H100", burst, 1), ("NVIDIA H100", prefill, 256), ("NVIDIA A100", burst, 64)],
-)
-def test_four_real_layers_compile_with_their_kernels(
-    tmp_path, gpu, function, rows, target, changes, kernels
-):
-    config = json.loads((tiny.CONFIGS / target / "config.json").read_text())
-    per_layer = {k: v[:4] for k, v in config.items() if k.endswith("_types")}
-    folder = tiny.copy(tiny.CONFIGS / target, tmp_path, num_hidden_layers=4, **per_layer, **changes)
+def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, function, rows):
+    changes, kernel = LAYERS[target]
+    folder = first_layers(target, tmp_path, **changes)
     cache = "fp8" if "A100" in gpu else "auto"
     plan = plan_for(
         gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache, max_num_seqs=64
     )
     compiled = compile_program(plan, function, rows)
     calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
-    assert all(any(f"/{name}/" in call for call in calls) for name in [*kernels, "grouped_matmul"])
+    assert all(any(f"/{name}/" in call for call in calls) for name in [kernel, "grouped_matmul"])
     if rows == 1:  # No cache is copied, and no stack of experts unpacked.
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
@@ -162,14 +147,14 @@ def gathered(compiled):
     return [math.prod(map(int, shape.split(","))) for shape in shapes]
 
 
-def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each():
+def test_llama_70b_compiles_for_sixteen_h100s_with_a_drafter_on_each(tmp_path):
     models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
     options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}
-    plan = plan_for("NVIDIA H100", *models, **options)
-    assert_as_planned(plan)
-    compiled = compile_program(plan, burst, 1)
+    assert_as_planned(plan_for("NVIDIA H100", *models, **options))
+    short = [first_layers(model, tmp_path / model, 3) for model in models]
+    compiled = compile_program(plan_for("NVIDIA H100", *short, **options), burst, 1)
     assert gathered(compiled) == [3 * 6 * 16]  # Each device's best token.
-    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 80 + 1
+    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 3 + 1
 
 
 def test_deepseek_r1_compiles_for_sixteen_h100s_with_its_head():

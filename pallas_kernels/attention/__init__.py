@@ -1,19 +1,24 @@
 """Attention over a paged cache, for a block of queries per row."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import gpu, reference
+from pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
 from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from pallas_kernels.attention.selection import Selection, select_positions
-from pallas_kernels.backend import Kernels, is_addressable
+from pallas_kernels.backend import Kernels, is_addressable, is_interpreted, uses_tpu, uses_triton
 from pallas_kernels.precision import einsum
+from pallas_kernels.storage import pad_to
 
 __all__ = [
     "KVPages",
     "Selection",
+    "attention_kernel",
     "block_attention",
     "latent_attention",
     "paged_attention",
@@ -143,6 +148,17 @@ def sparse_latent_attention(
     return mixed.reshape(latent_queries.shape)
 
 
+def attention_kernel(
+    pages: KVPages, dtype: DTypeLike, max_pages: int, kernels: Kernels
+) -> Literal["tpu", "mosaic_gpu", "triton", "reference"]:
+    """What attends to these pages, for queries of `dtype` and rows of `max_pages` pages."""
+    if uses_tpu(kernels) and tpu.fits(pages, dtype, max_pages):
+        return "tpu"
+    if kernels.startswith("mosaic_gpu") and mosaic_gpu.fits(pages, dtype):
+        return "mosaic_gpu"
+    return "triton" if uses_triton(kernels) and all(map(is_addressable, pages)) else "reference"
+
+
 def _attend(
     queries: Array,
     latent_queries: Array | None,
@@ -160,7 +176,19 @@ def _attend(
 
     With `past`, only positions before `starts` are seen.
     """
-    arguments = queries, latent_queries, pages, page_table, starts, counts, scale, window, past
-    if kernels == "reference" or not all(map(is_addressable, pages)):
-        return reference.attend(*arguments)
-    return gpu.attend(*arguments, kernels == "interpret")
+    value_dim = (queries if latent_queries is None else latent_queries).shape[-1]
+    queries = pad_to(queries, pages.keys.shape[-1])
+    if latent_queries is not None:
+        latent_queries = pad_to(latent_queries, pages.values.shape[-1])
+    arguments = pages, page_table, starts, counts, scale, window, past
+    if latent_queries is not None and kernels.startswith("mosaic_gpu"):
+        kernels = "interpret" if is_interpreted(kernels) else "pallas"
+    kernel = attention_kernel(pages, queries.dtype, page_table.shape[1], kernels)
+    if kernel == "reference":
+        mixed, log_total = reference.attend(queries, latent_queries, *arguments)
+    elif kernel == "mosaic_gpu":
+        mixed, log_total = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
+    else:
+        attend = tpu.attend if kernel == "tpu" else gpu.attend
+        mixed, log_total = attend(queries, latent_queries, *arguments, is_interpreted(kernels))
+    return mixed[..., :value_dim], log_total

@@ -1,0 +1,103 @@
+"""Compiles whole programs for devices that are absent, and reads what the compiler made."""
+
+import json
+import math
+import re
+
+import jax
+import numpy as np
+
+from jspec.config import EngineConfig
+from jspec.decode.burst import burst
+from jspec.decode.prefill import prefill
+from jspec.decode.state import Settings
+from jspec.engine.packing import Packer
+from jspec.engine.programs import Programs, allocate
+from jspec.plan import make_plan
+from jspec.plan.memory import size_of
+from tests import tiny
+
+INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
+
+
+def plan_on(hardware, target, drafter, **options):
+    """`hardware(count)` makes so many devices."""
+    keywords = {"model": tiny.CONFIGS / target, "load_format": "dummy", "spec_tokens": 5, **options}
+    drafter = drafter if drafter == "ngram" else tiny.CONFIGS / drafter
+    config = EngineConfig.from_keywords({**keywords, "spec_model": drafter})
+    return make_plan(config, hardware(config.num_devices))
+
+
+def first_layers(name, folder, count=4, **changes):
+    config = json.loads((tiny.CONFIGS / name / "config.json").read_text())
+    per_layer = {k: v[:count] for k, v in config.items() if k.endswith("_types")}
+    return tiny.copy(tiny.CONFIGS / name, folder, num_hidden_layers=count, **per_layer, **changes)
+
+
+def compile_program(plan, function, rows, dump=None, **features):
+    """And check what must hold for every program. XLA's own files go to the folder `dump`."""
+    programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
+    layout = memory.layout
+    state, _ = programs.lower(
+        allocate, None, layout=layout, max_length=memory.max_model_len
+    ).out_info
+    packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
+    settings = Settings(**vars(plan.settings) | features)
+    if function is prefill:
+        lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)
+    else:
+        lowered = programs.lower(
+            burst, state, packer.burst([], settings), np.int32(1), settings=settings
+        )
+    compiled = lowered.compile(dump and {"xla_dump_to": str(dump)})
+
+    used = compiled.memory_analysis()
+    assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.
+    assert used.temp_size_in_bytes <= memory.parts["temporaries"]
+    text = compiled.as_text()
+    assert not host_transfers(text)
+    assert not copied_caches(text, state)
+    if function is burst:  # Prefill's activations can have the shape of a matrix.
+        assert not copied_weights(text, programs.weights)
+        assert not [s for s in results_of("sort|topk", text) if plan.target.vocab_size in s]
+    return compiled
+
+
+def host_transfers(text):
+    """Feeds, callbacks, and arrays in the host's memory, which is space 5."""
+    return re.findall(r" (?:in|out)feed\(|is_host_transfer=true|_python_\w*callback|S\(5\)", text)
+
+
+def results_of(opcodes, text):
+    """The shape of each such instruction's first result, as `_sides` gives it.
+
+    Those in space 1 are left out: that is a TPU reading an array ahead, into the chip's memory.
+    """
+    found = re.findall(rf"= \(?\w+\[([\d,]+)\](\S*)[^=\n]*? (?:{opcodes})\(", text)
+    return {_sides(map(int, shape.split(","))) for shape, layout in found if "S(1)" not in layout}
+
+
+def copied_caches(text, state):
+    caches = {math.prod(_on_device(a)) for a in jax.tree.leaves(state) if a.ndim >= 4}
+    copies = results_of("copy", text) | results_of("reshape|transpose", _unfused(text))
+    return {s for s in copies if math.prod(s) in caches and math.prod(s) > 2**22}
+
+
+def copied_weights(text, weights):
+    """Matrices that something writes to memory, whether as they are, transposed or widened."""
+    written = results_of("copy|reshape|transpose|convert|fusion", _unfused(text))
+    return {s for w in weights if math.prod(s := _on_device(w)) > 2**21} & written
+
+
+def _unfused(text):
+    """Without the insides of fusions, whose results are never in memory."""
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
+    return "\n".join(part for part in text.split("\n\n") if part.split(" ")[0] not in fused)
+
+
+def _on_device(array):
+    return _sides(array.sharding.shard_shape(array.shape))
+
+
+def _sides(shape):
+    return tuple(sorted(side for side in shape if side > 1))
