@@ -1,1 +1,1 @@
-"""`jspec bench`: plain decoding, speculation and transformers, timed in turns on one machine."""
+"""`jspec bench`: jspec and its peers, timed in turns on one machine."""

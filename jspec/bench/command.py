@@ -1,37 +1,40 @@
-"""Time plain decoding, speculation and transformers on the same prompts, one request at a time."""
+"""Time plain decoding, speculation and other engines on the same prompts."""
 
-import contextlib
-import functools
-import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from convert.orbax import MANIFEST
-from jspec.bench.agreement import Disagreement, check_agreement
+from jspec.bench.agreement import Disagreement
 from jspec.bench.bandwidth import measure_read_bandwidth
-from jspec.bench.contenders import Contender, Jspec, Run, Transformers
-from jspec.bench.edits import EDITS, compare
-from jspec.bench.prompts import PROMPTS
-from jspec.bench.report import FORMAT_VERSION, format_table, summarise
+from jspec.bench.figures import FORMAT_VERSION, tabulate
+from jspec.bench.lineup import CHOICES, FORCED, LLAMA_CPP_SECONDS, Entry, choose
+from jspec.bench.plot import check_plot, draw
+from jspec.bench.race import Race
+from jspec.bench.report import format_report
+from jspec.bench.startup import time_starts
 from jspec.bench.worker import Worker
+from jspec.bench.workloads import Workload, context_needed, make_workloads
 from jspec.config import EngineConfig
 from jspec.config.speculative import SPECULATIVE_KEYWORDS
-from jspec.console import notice, progress
-from jspec.drafters.draft_model import DraftModel
-from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import SetupError
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.plan import Plan, make_plan
-from jspec.prompts import PromptReader, read_prediction
 
-_PLAIN = "jspec plain"
 _MAX_TOKENS, _MAX_EDITED_TOKENS = 64, 320
+_LEAST = {
+    "num_prompts": 0,
+    "max_tokens": 2,
+    "batch_sizes": 1,
+    "context_lengths": 1,
+    "max_prompt_tokens": 2,
+    "llama_cpp_seconds": 1,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,33 +43,95 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser("jspec bench", __doc__)
-    help = "prompts to run, cycling through those there are (default: 4)"
-    parser.add_argument("--num-prompts", type=int, default=4, metavar="N", help=help)
+    number: dict[str, Any] = {"type": int, "metavar": "N"}
+
+    add = parser.add_argument_group("what to run").add_argument
+    help = "prompts to run one at a time; 0 leaves only the sweeps (default: 4)"
+    add("--num-prompts", default=4, help=help, **number)
     help = f"most tokens for each (default: {_MAX_TOKENS}; {_MAX_EDITED_TOKENS} with --predicted)"
-    parser.add_argument("--max-tokens", type=int, metavar="N", help=help)
+    add("--max-tokens", help=help, **number)
     help = "time edits with the original as the prediction; there is no drafter unless one is named"
-    parser.add_argument("--predicted", action="store_true", help=help)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    parser.add_argument("--no-transformers", action="store_true", help="time only jspec")
-    parser.add_argument(
-        "--larger-pool", action="store_true", help="also time jspec with 8 times as many pages"
-    )
+    add("--predicted", action="store_true", help=help)
+    add("--batch-sizes", nargs="+", help="also time batches of mixed lengths", **number)
+    add("--max-prompt-tokens", help="in batches, keep a prompt's last N/4 to N tokens", **number)
+    add("--context-lengths", nargs="+", help="also time a prompt of each length", **number)
+    help = "also time a batch of --max-num-seqs, ten times its requests and ten times its output"
+    add("--scaling", action="store_true", help=help)
+    add("--startup", action="store_true", help="also time fresh processes to their first token")
+
+    add = parser.add_argument_group("contenders").add_argument
+    help = f"time only these, and plain: {', '.join(CHOICES)}"
+    add("--contenders", nargs="+", choices=CHOICES, metavar="NAME", help=help)
+    add("--no-transformers", action="store_true", help="leave transformers out")
+    add("--larger-pool", action="store_true", help="also time jspec with 8 times as many pages")
+    help = "also time llama.cpp, with the llama-server in this folder or else on PATH"
+    add("--llama-cpp", nargs="?", const=None, metavar="DIR", help=help)
+    help = f"stop a llama.cpp contender after this much work (default: {LLAMA_CPP_SECONDS})"
+    add("--llama-cpp-seconds", help=help, **number)
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    add("--plot", type=Path, metavar="FILE", help="also draw them here; needs matplotlib")
+    add("--trace", type=Path, metavar="DIR", help="also profile the first job, into this folder")
     parser.add_engine_flags()
     return parser
 
 
 def _bench(flags: dict[str, Any]) -> int:
-    editing = "predicted" in flags
-    flags.setdefault("max_tokens", _MAX_EDITED_TOKENS if editing else _MAX_TOKENS)
-    if editing and not {"speculative_config", *SPECULATIVE_KEYWORDS} & flags.keys():
-        flags["no_speculation"] = True
-    if flags["num_prompts"] < 1 or flags["max_tokens"] < 2:
-        raise SetupError("Timing needs at least --num-prompts 1 and --max-tokens 2.")
-    if "json" in flags and (flags["json"].is_dir() or not os.access(flags["json"].parent, os.W_OK)):
-        raise SetupError(f"Cannot write {flags['json']}. Name a file in a folder that exists.")
+    flags.setdefault("max_tokens", _MAX_EDITED_TOKENS if "predicted" in flags else _MAX_TOKENS)
+    _check_numbers(flags)
+    _check_files(flags)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The contenders share a GPU.
 
-    keywords = {"max_num_seqs": 1, **engine_keywords(flags)}
+    plan, keywords = _plan(flags)
+    workloads = make_workloads(plan, flags)
+    keywords.setdefault("max_model_len", context_needed(workloads))
+    with tempfile.TemporaryDirectory(prefix="jspec-bench-") as scratch:
+        entries = choose(plan, keywords, flags, Path(scratch))
+        try:
+            report = _measure(plan, entries, workloads, flags)
+        except Disagreement as error:
+            print(f"jspec: no timings, because the outputs disagree. {error}", file=sys.stderr)
+            return 1
+    print(format_report(report))
+    if "json" in flags:
+        flags["json"].write_text(json.dumps(report, indent=2) + "\n")
+    if "plot" in flags:
+        draw(report, flags["plot"])
+    return 0
+
+
+def _check_numbers(flags: dict[str, Any]) -> None:
+    for name, least in _LEAST.items():
+        given = flags.get(name, least)
+        if (lowest := min(given) if isinstance(given, list) else given) < least:
+            raise SetupError(f"--{name.replace('_', '-')} is {lowest}. Give at least {least}.")
+    swept = {"batch_sizes", "context_lengths"} & flags.keys()
+    alone = (swept or ("scaling" in flags and "plot" not in flags)) and "predicted" not in flags
+    if not flags["num_prompts"] and not alone:
+        raise SetupError("Timing needs at least --num-prompts 1. Only a sweep can do without.")
+    if "max_prompt_tokens" in flags and not {"batch_sizes", "scaling"} & flags.keys():
+        raise SetupError("--max-prompt-tokens applies to batches. Add --batch-sizes or --scaling.")
+
+
+def _check_files(flags: dict[str, Any]) -> None:
+    for file in filter(None, map(flags.get, ("json", "plot"))):
+        if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+            raise SetupError(f"Cannot write {file}. Name a file in a folder that exists.")
+    if "plot" in flags:
+        check_plot(flags["plot"])
+    if folder := flags.get("trace"):
+        nearest = folder if folder.exists() else folder.parent
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise SetupError(f"Cannot write in {folder}. Name a folder, in one that exists.")
+
+
+def _plan(flags: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the keywords of `LLM` with the target as the model."""
+    editing, rows = "predicted" in flags, max(flags.get("batch_sizes", [1]))
+    if editing and not {"model", "speculative_config", *SPECULATIVE_KEYWORDS} & flags.keys():
+        flags = {**flags, "no_speculation": True}  # The default target comes with a drafter.
+    keywords = {"max_num_seqs": rows, **engine_keywords(flags)}
     plan = make_plan(EngineConfig.from_keywords({"max_model_len": "auto", **keywords}))
     if plan.config.model != keywords["model"]:  # That is a drafter, which has named its target.
         drafter = {"model": keywords["model"], "revision": keywords.pop("revision", None)}
@@ -76,134 +141,45 @@ def _bench(flags: dict[str, Any]) -> int:
         raise SetupError(
             "--predicted needs a drafter on a recurrent model. Add --spec-method suffix."
         )
-    texts = [edit.prompt for edit in EDITS] if editing else [text for _, text in PROMPTS]
-    prompts = [_encode_prompt(plan, texts[i % len(texts)]) for i in range(flags["num_prompts"])]
-    edits = zip(prompts, EDITS if editing else [], strict=False)
-    predictions = {tuple(prompt): _encode(plan, edit.original) for prompt, edit in edits}
-    needed = max(map(len, prompts)) + flags["max_tokens"]
-    if needed > plan.memory.max_model_len:
-        raise SetupError(
-            f"The benchmark needs {needed} tokens of context, and there are "
-            f"{plan.memory.max_model_len}. Lower --max-tokens, or raise --max-model-len."
-        )
-    contenders = _ours({"max_model_len": needed, **keywords}, "larger_pool" in flags, predictions)
-    if not flags.get("no_transformers"):
-        contenders |= _theirs(plan)
-
-    try:
-        report = _race(plan, contenders, prompts, flags["max_tokens"], list(predictions.values()))
-    except Disagreement as error:
-        print(f"jspec: no timings, because the outputs disagree. {error}", file=sys.stderr)
-        return 1
-    print(format_table(report))
-    if "json" in flags:
-        flags["json"].write_text(json.dumps(report, indent=2) + "\n")
-    return 0
+    if rows > (most := keywords["max_num_seqs"] * plan.config.data_parallel_size):
+        raise SetupError(f"A batch of {rows} cannot run {most} at a time. Raise --max-num-seqs.")
+    return plan, keywords
 
 
-def _encode_prompt(plan: Plan, text: str) -> list[int]:
-    tokenizer = plan.text.tokenizer
-    if tokenizer is None:
-        return _encode(plan, text)
-    reader = PromptReader(tokenizer, sys.maxsize)
-    if not tokenizer.chat_template:
-        return reader.completion(text).tokens
-    return reader.chat([{"role": "user", "content": text}], add_generation_prompt=True).tokens
-
-
-def _encode(plan: Plan, text: str) -> list[int]:
-    if plan.text.tokenizer is None:
-        return [byte % plan.target.vocab_size for byte in text.encode()]
-    return read_prediction(text, plan.text.tokenizer, sys.maxsize)[0]
-
-
-def _ours(
-    keywords: dict[str, Any], larger_pool: bool, predictions: dict[tuple[int, ...], list[int]]
-) -> dict[str, Callable[[], Contender]]:
-    setups = {_PLAIN: {**keywords, "speculative_config": None}}
-    if "speculative_config" in keywords:
-        setups["jspec speculative"] = keywords
-    if larger_pool:
-        pages = make_plan(EngineConfig.from_keywords(keywords)).memory.layout.num_pages
-        setups["jspec, 8x the pages"] = {**keywords, "num_gpu_blocks_override": 8 * pages}
-    contenders: dict[str, Callable[[], Contender]] = {
-        name: functools.partial(Jspec, setup) for name, setup in setups.items()
-    }
-    if predictions:
-        contenders["jspec predicted"] = functools.partial(Jspec, keywords, predictions)
-    return contenders
-
-
-def _theirs(plan: Plan) -> dict[str, Callable[[], Contender]]:
-    checkpoint, drafter = plan.weights.checkpoint, plan.drafting
-    if checkpoint is None or plan.weights.quantization or checkpoint.repository.has(MANIFEST):
-        notice("transformers is left out: it cannot share random, quantised or converted weights.")
-        return {}
-    if importlib.util.find_spec("torch") is None:
-        notice("transformers is left out: it needs torch. Run `pip install torch` to include it.")
-        return {}
-    make = functools.partial(
-        Transformers,
-        str(checkpoint.repository.folder),
-        str(plan.place.dtype),
-        "cuda" if plan.hardware.platform == "gpu" else "cpu",
-        sorted(plan.text.end_tokens),
-    )
-    contenders: dict[str, Callable[[], Contender]] = {"transformers plain": make}
-    if type(drafter.drafter) is DraftModel and drafter.weights and drafter.weights.checkpoint:
-        folder = str(drafter.weights.checkpoint.repository.folder)
-        contenders["transformers assisted"] = functools.partial(make, assistant=folder)
-    elif isinstance(drafter.drafter, NgramDrafter):
-        drafts = plan.settings.num_drafts
-        contenders["transformers lookup"] = functools.partial(make, lookup_tokens=drafts)
-    return contenders
-
-
-def _race(
-    plan: Plan,
-    contenders: dict[str, Callable[[], Contender]],
-    prompts: list[list[int]],
-    max_tokens: int,
-    predictions: list[list[int]],
+def _measure(
+    plan: Plan, entries: list[Entry], workloads: list[Workload], flags: dict[str, Any]
 ) -> dict[str, Any]:
+    forced = getattr(plan.config.speculative_config, FORCED, None)
+    first_job, extras = workloads[0].jobs[0], dict[str, Any]()
     with Worker() as worker:
         bandwidth = worker.evaluate(measure_read_bandwidth)
-
-    with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(Worker()) for name in contenders}
-        for name in progress("Warming up", iterable=contenders):
-            workers[name].create(contenders[name])
-            workers[name].call("warm_up", prompts[: len(PROMPTS)])
-
-        # All take each prompt in turn, so that a slow spell of the machine is shared.
-        runs: dict[str, list[Run]] = {name: [] for name in workers}
-        turns = [(prompt, name) for prompt in prompts for name in workers]
-        for prompt, name in progress("Timing", iterable=turns):
-            runs[name].append(workers[name].call("run", prompt, max_tokens))
-        results = {n: summarise(runs[n], w.call("memory"), bandwidth) for n, w in workers.items()}
-
-        judge = functools.partial(workers[_PLAIN].call, "next_logprobs")
-        for name, figures in results.items():
-            figures["identical_outputs"] = sum(
-                check_agreement(name, prompt, plain.tokens, run.tokens, plan.place.dtype, judge)
-                for prompt, plain, run in zip(prompts, runs[_PLAIN], runs[name], strict=True)
-            )
-
-    answers = zip(EDITS, predictions, runs[_PLAIN], strict=False)
-    edits = [{"name": edit.name, **compare(guess, run.tokens)} for edit, guess, run in answers]
+    with Race(entries) as race:
+        race.warm_up(workloads)
+        timed = [(workload, race.time(workload)) for workload in workloads]
+        for workload, results in () if forced else timed:  # Last, as it adds to the peak memory.
+            race.check(workload, results, plan.place.dtype)
+        if "trace" in flags:
+            extras["traces"] = race.trace(first_job, flags["trace"])
+    if "startup" in flags:
+        prompt = first_job.requests[0].prompt
+        extras["startup"] = time_starts(entries, prompt, plan.text.tokenizer is not None)
+    if "predicted" in flags:
+        extras["predicted_drafts"] = plan.memory.predicted_drafts
     return {
         "format_version": FORMAT_VERSION,
         "model": plan.config.model,
         "drafter": plan.drafting.description,
         "num_speculative_tokens": plan.settings.num_drafts,
         "synthetic": plan.weights.checkpoint is None,
+        "forced_acceptance_length": forced,
         "device": plan.hardware.device.device_kind,
         "dtype": str(plan.place.dtype),
         "kernels": plan.settings.kernels,
         "jax": jax.__version__,
         "read_bandwidth": bandwidth,
-        "runs": len(prompts),
-        "max_tokens": max_tokens,
-        "results": results,
-        **({"edits": edits, "predicted_drafts": plan.memory.predicted_drafts} if edits else {}),
+        "runs": flags["num_prompts"],
+        "max_tokens": flags["max_tokens"],
+        **tabulate(timed, bandwidth),
+        **extras,
+        "notes": race.notes,
     }

@@ -33,7 +33,7 @@ class Worker:
         except BrokenProcessPool as error:
             raise JspecError(
                 "A benchmark process died, most likely out of memory: each contender holds its own "
-                "weights. Use --no-transformers, or a smaller model."
+                "weights. Choose fewer with --contenders, or a smaller model."
             ) from error
 
 

@@ -1,0 +1,44 @@
+"""A profiler trace, and the device's idle share read back from it."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+
+_DECODING = "first tokens"
+
+
+def tracing(folder: Path) -> contextlib.AbstractContextManager[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host, and so make the device wait.
+    return jax.profiler.trace(folder, profiler_options=options)
+
+
+def mark_decoding() -> None:
+    with jax.profiler.TraceAnnotation(_DECODING):
+        pass
+
+
+def idle_share(folder: Path) -> float | None:
+    """In the newest trace, from the mark to the last operation. None if none came after it."""
+    file = max(folder.glob("plugins/profile/*/*.xplane.pb"))
+    planes = list(jax.profiler.ProfileData.from_file(str(file)).planes)
+    on_host = [e for p in planes if p.name.startswith("/host") for n in p.lines for e in n.events]
+    device = next((plane for plane in planes if plane.name.startswith("/device")), None)
+    if device is None:
+        operations = [event for event in on_host if "hlo_op" in dict(event.stats)]
+    else:  # Its other lines hold spans around whole programs.
+        lines = [line for line in device.lines if line.name.startswith(("Stream", "XLA Ops"))]
+        operations = [event for line in lines for event in line.events]
+    began = next(event.start_ns for event in on_host if event.name == _DECODING)
+    return uncovered_share(((event.start_ns, event.end_ns) for event in operations), began)
+
+
+def uncovered_share(spans: Iterable[tuple[float, float]], began: float) -> float | None:
+    """Of the time from `began` to the end of the last span. Spans may overlap."""
+    gaps, reached = 0.0, began
+    for start, end in sorted(spans):
+        gaps += max(start - reached, 0)
+        reached = max(reached, end)
+    return gaps / (reached - began) if reached > began else None
