@@ -162,7 +162,8 @@ def _measure(
             extras["traces"] = race.trace(first_job, flags["trace"])
     if "startup" in flags:
         prompt = first_job.requests[0].prompt
-        extras["startup"] = time_starts(entries, prompt, plan.text.tokenizer is not None)
+        raced = [entry for entry in entries if any(map(entry.takes, workloads))]
+        extras["startup"] = time_starts(raced, prompt, plan.text.tokenizer is not None)
     if "predicted" in flags:
         extras["predicted_drafts"] = plan.memory.predicted_drafts
     return {

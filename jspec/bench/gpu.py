@@ -92,7 +92,7 @@ def _commands(model: Path, drafter: Path, out: Path) -> dict[str, list[str]]:
     workers = ["-n", "4"] if importlib.util.find_spec("xdist") else []
     return {
         "drafter": [
-            *bench("drafter", _ACCEPTED, model=str(drafter), enable_adaptive_verification=False),
+            *bench("drafter", _ACCEPTED, model=str(drafter)),
             *("--startup", "--trace", str(out / "traces")),
         ],
         # Lookup costs next to nothing, so its round is the target's pass over every position.

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from convert.orbax import MANIFEST
-from jspec.bench.contender import Contender
 from jspec.bench.gguf_file import can_write, write_gguf
 from jspec.bench.hugging_face import Transformers
 from jspec.bench.llama_cpp import LlamaCpp
@@ -36,8 +35,8 @@ LLAMA_CPP_SECONDS = 300
 @dataclass(frozen=True)
 class Entry:
     name: str
-    make: partial[Contender]
-    """Called in the contender's own process."""
+    make: partial[Any]
+    """Gives the `Contender`, and is called in its own process."""
     batches: bool = True
     files: dict[Path, Callable[[], None]] = field(default_factory=dict)
     """What it reads, with the way to write each."""
@@ -132,7 +131,7 @@ class _Makers:
         keywords = self._drafting(**{FORCED: None})
         return Entry("jspec wrong drafter", partial(Jspec, keywords, wrong=True))
 
-    def _transformers(self, **options: Any) -> partial[Contender]:
+    def _transformers(self, **options: Any) -> partial[Any]:
         plan, checkpoint = self.plan, self.plan.weights.checkpoint
         if checkpoint is None or plan.weights.quantization or checkpoint.repository.has(MANIFEST):
             raise _Unavailable("it cannot share random, quantised or converted weights.")

@@ -15,7 +15,7 @@ from jspec.bench.hugging_face import Transformers
 from jspec.bench.race import Result
 from jspec.bench.trace import uncovered_share
 from jspec.bench.workloads import Workload
-from tests import tiny
+from tests import learned, tiny
 
 
 def agree(actual, dtype, gap):
@@ -99,8 +99,14 @@ def test_bad_flags_are_refused_before_anything_runs(
     assert message in capsys.readouterr().err
 
 
-def test_predictions_may_be_timed_with_a_drafter_as_the_model(roomy, monkeypatch, tmp_path):
-    DRAFTER_TEST
+def test_predictions_may_be_timed_with_a_drafter_as_the_model(checkpoint, tmp_path):
+    target = checkpoint(num_hidden_layers=7)
+    drafter = learned.save(tmp_path, "dspark-glm", target)
+    _, keywords = command._plan({"model": str(drafter), "predicted": True})
+    assert (keywords["model"], keywords["speculative_config"]["model"]) == (
+        str(target),
+        str(drafter),
+    )
 
 
 def test_no_timing_is_reported_when_outputs_disagree(bench, roomy, tmp_path, monkeypatch, capsys):
@@ -121,7 +127,9 @@ def test_no_timing_is_reported_when_outputs_disagree(bench, roomy, tmp_path, mon
 
 @pytest.mark.slow
 def test_editing_is_timed_with_and_without_a_prediction(bench, roomy, capsys):
-    report = bench(f"--model {roomy[0]} --num-prompts 1 --max-tokens 8 --predicted --no-transformers")
+    report = bench(
+        f"--model {roomy[0]} --num-prompts 1 --max-tokens 8 --predicted --no-transformers"
+    )
     assert list(report["results"]) == ["jspec plain", "jspec predicted"]
     [edit] = report["edits"]
     assert edit["kept"] + edit["inserted"] == edit["answer_tokens"] == 8
@@ -135,8 +143,7 @@ def test_one_run_serves_every_sweep(bench, roomy, tmp_path, capsys):
         f"--model {target} --spec-model {roomy[1]} --spec-tokens 1 --num-prompts 2 --max-tokens 12 "
         "--batch-sizes 2 --max-prompt-tokens 16 --context-lengths 5 70 --scaling --larger-pool "
         "--contenders pinned wrong one-round transformers assisted "
-        f"--plot {tmp_path}/plot.svg --trace {tmp_path}/traces",
-        *("-sc", '{"adaptive": false}'),
+        f"--plot {tmp_path}/plot.svg --trace {tmp_path}/traces"
     )
     results, text, [batch] = report["results"], capsys.readouterr().out, report["batches"]
     assert len(results) == 7 and all(name in text for name in results)

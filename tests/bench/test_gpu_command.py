@@ -3,10 +3,8 @@ import time
 from pathlib import Path
 
 import jax
-import pytest
 
 from jspec.bench import command, gpu
-from jspec.bench.startup import ROOT
 from jspec.plan.hardware import Hardware
 from tests.bench.conftest import InlineWorker
 

@@ -75,7 +75,9 @@ def test_a_build_without_the_cpus_instructions_is_called_out():
 def test_gguf_holds_the_same_weights_with_rope_pairs_side_by_side(target, tmp_path):
     checkpoint = open_checkpoint(open_repository(str(target), None, None))
     write_gguf(checkpoint, np.dtype("float16"), {0}, tmp_path / "model.gguf")
-    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    written = {
+        tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors
+    }
     assert len(written) == len(checkpoint.tensors)
     assert written["output_norm.weight"].dtype == np.float32
     for ours, theirs, rows in ("v_proj", "attn_v", range(4)), ("k_proj", "attn_k", [0, 4, 1, 5]):
