@@ -1,9 +1,11 @@
 """What an engine under test is given, and what it gives back. All decoding is greedy."""
 
 import abc
+import re
 import resource
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from jspec.errors import JspecError
@@ -74,5 +76,9 @@ class Contender(abc.ABC):
 
 
 def peak_resident() -> int:
+    """On Linux, `getrusage` would count the peak of the process that started this one."""
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(found[1]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -77,6 +77,8 @@ def _run(flags: dict[str, Any]) -> int:
     }
     lines = ["== Summary. Weights are random, and acceptance is synthetic."]
     lines += align([*_figures(**reports), *map(list, outcomes.items())])
+    if outcomes.get("attention") == "passed":
+        lines += ["", (out / "attention.log").read_text().strip()]
     (out / "summary.txt").write_text("\n".join(lines) + "\n")
     print(*lines, sep="\n")
     return int(set(outcomes.values()) != {"passed"})
@@ -86,6 +88,7 @@ def _commands(model: Path, drafter: Path, out: Path) -> dict[str, list[str]]:
     def bench(step: str, forced: int, **keys: Any) -> list[str]:
         speculative = json.dumps({"num_speculative_tokens": _DRAFTS, FORCED: forced, **keys})
         flags = "jspec bench --load-format dummy --num-prompts 2 --max-tokens 256"
+        flags += " --max-num-batched-tokens 512"  # Longer passes would only be compiled.
         files = "--model", str(model), "--json", str(out / f"{step}.json")
         return [*flags.split(), "--contenders", "pinned", "-sc", speculative, *files]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 from flax import nnx
 
 from jspec.bench.contender import Contender, Job, Mark, Request, Run, peak_resident
@@ -97,6 +98,7 @@ class Jspec(Contender):
             "weights": parts["target weights"] + parts["drafter weights"],
             "cache": parts["target cache"] + parts.get("target state", 0) + parts["drafter cache"],
             "peak": stats["peak_bytes_in_use"] if stats else peak_resident(),
+            "in_use": stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss,
             "planned": self._plan.memory.total,
         }
 

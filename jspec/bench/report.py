@@ -90,7 +90,8 @@ def _ratios(results: dict[str, Any], name: str, base: str) -> str:
 def _scaling(tables: list[dict[str, Any]] | None) -> list[str]:
     if not tables:
         return []
-    rows = [["Scaling", "requests", "tokens", "time", "of base", "peak", "planned", "same output"]]
+    sizes = {"peak_bytes": "peak memory", "in_use_bytes": "at the end", "planned_bytes": "planned"}
+    rows = [["Scaling", "requests", "tokens", "time", "of base", *sizes.values(), "same output"]]
     for name, base in tables[0]["results"].items():
         for table in tables:
             figures = table["results"][name]
@@ -101,8 +102,7 @@ def _scaling(tables: list[dict[str, Any]] | None) -> list[str]:
                     str(table["output_tokens"]),
                     f"{figures['seconds']:.2f} s",
                     f"{figures['seconds'] / base['seconds']:.2f}x",
-                    format_bytes(figures["peak_bytes"]),
-                    format_bytes(figures["planned_bytes"]),
+                    *(format_bytes(figures[key]) for key in sizes),
                     _same(figures, table["requests"]),
                 ]
             )

@@ -36,6 +36,7 @@ def test_its_benchmarks_plan_for_an_h100_and_a_failed_step_stops_no_other(
     def run_step(arguments, log, deadline):
         if arguments[:2] == ["jspec", "bench"]:
             plans[log.stem], _ = command._plan(command._parser().read(arguments[2:]))
+        log.write_text(f"The log of {log.stem}.")
         if log.stem == "wide":
             rounds = {"jspec plain": {"round_seconds": 4}, "jspec pinned K": {"round_seconds": 5}}
             Path(arguments[-1]).write_text(json.dumps({"results": rounds}))
@@ -47,6 +48,7 @@ def test_its_benchmarks_plan_for_an_h100_and_a_failed_step_stops_no_other(
     assert [plan.settings.num_drafts for plan in plans.values()] == [7, 7]
     assert type(plans["drafter"].drafting.module).__name__ == "DSpark"
     summary = (tmp_path / "summary.txt").read_text()
+    assert "The log of attention." in summary
     assert "1.25x" in summary and summary in capsys.readouterr().out
     assert [line.split()[0] for line in summary.splitlines() if "passed" in line] == [
         *("wide", "attention", "tests")
