@@ -9,7 +9,7 @@ import numpy as np
 
 from jspec.config import EngineConfig
 from jspec.decode.burst import burst
-from jspec.decode.prefill import prefill
+from jspec.decode.prefill import catch_up, prefill
 from jspec.decode.state import Settings
 from jspec.engine.packing import Packer
 from jspec.engine.programs import Programs, allocate
@@ -18,6 +18,8 @@ from jspec.plan.memory import size_of
 from tests import tiny
 
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
+# Of Qwen3-8B and its 0.6B drafter. A last layer whose output is not needed only fills its cache.
+ATTENTIONS = {burst: 35 + 27, prefill: 35, catch_up: 27}
 
 
 def plan_on(hardware, target, drafter, **options):
@@ -43,12 +45,12 @@ def compile_program(plan, function, rows, dump=None, **features):
     ).out_info
     packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
     settings = Settings(**vars(plan.settings) | features)
-    if function is prefill:
-        lowered = programs.lower(prefill, state, packer.pieces([]), width=32, settings=settings)
-    else:
+    if function is burst:
         lowered = programs.lower(
             burst, state, packer.burst([], settings), np.int32(1), settings=settings
         )
+    else:
+        lowered = programs.lower(function, state, packer.pieces([]), width=32, settings=settings)
     compiled = lowered.compile(dump and {"xla_dump_to": str(dump)})
 
     used = compiled.memory_analysis()

@@ -8,10 +8,10 @@ import pytest
 from jax.experimental.topologies import get_topology_desc
 
 from jspec.decode.burst import burst
-from jspec.decode.prefill import prefill
+from jspec.decode.prefill import catch_up, prefill
 from jspec.plan.hardware import Hardware
 from tests import tiny
-from tests.compiling import INT4, compile_program, first_layers, plan_on
+from tests.compiling import ATTENTIONS, INT4, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
@@ -71,6 +71,7 @@ def launches(dump):
         ("NVIDIA H100", burst, 1, {}),
         ("NVIDIA B200", burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
         ("NVIDIA H100", prefill, 256, {}),
+        ("NVIDIA H100", catch_up, 256, {}),
     ],
 )
 def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features):
@@ -83,7 +84,7 @@ def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features
         for line in compiled.as_text().splitlines()
         if "custom-call(" in line and "triton" in line
     ]
-    assert sum("paged_attention" in call for call in calls) >= 35 + 27
+    assert sum("paged_attention" in call for call in calls) >= ATTENTIONS[function]
     assert any("acceptance" in call for call in calls) == (function is burst)
     if rows == 1:
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.

@@ -20,7 +20,7 @@ from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from pallas_kernels import KVPages, Packed, matmul, paged_attention, storage_width, write_pages
 from tests import compiling
-from tests.compiling import compile_program, first_layers, plan_on
+from tests.compiling import ATTENTIONS, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
@@ -71,7 +71,7 @@ def test_qwen3_compiles_with_its_kernels(tpu, ways, function, rows, features):
     models, hardware = ("Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B"), functools.partial(absent_tpu, tpu)
     plan = plan_on(hardware, *models, tensor_parallel_size=ways, max_num_seqs=32)
     text = compile_program(plan, function, rows, **features).as_text()
-    assert count_kernels(text, "paged_attention") >= 35 + 27
+    assert count_kernels(text, "paged_attention") >= ATTENTIONS[function]
     assert count_kernels(text, "acceptance") == (function is burst)
 
 
