@@ -6,6 +6,7 @@ from jspec.layers import Block, CacheLayout
 from jspec.llm import LLM
 from jspec.outputs import CompletionOutput, Logprob, RequestOutput, Speculation
 from jspec.sampling_params import SamplingParams
+from jspec.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "SamplingParams",
     "SetupError",
     "Speculation",
+    "StructuredOutputsParams",
 ]

@@ -78,3 +78,4 @@ class RequestOutput:
     error: str | None = None
     """Why a sample has the finish reason "error"."""
     num_cached_tokens: int = 0
+    """How many of the prompt's tokens were in the prefix cache."""

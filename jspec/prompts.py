@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jspec.errors import RequestError
 from jspec.plan.text import Tokenizer
@@ -12,6 +12,10 @@ PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
 Conversation = Sequence[Mapping[str, Any]]
 
+THINK, UNTHINK = "<think>", "</think>"
+Thinking = Literal["open", "may"] | None
+"""Whether an answer begins inside reasoning, or may open some. None if nothing looks for it."""
+
 _CHARACTERS_PER_TOKEN = 16  # Several times the average of any real text.
 
 
@@ -19,6 +23,7 @@ class Prompt(NamedTuple):
     text: str | None
     tokens: list[int]
     is_chat: bool = False
+    thinking: Thinking = None
 
 
 def is_conversation(value: Any) -> bool:

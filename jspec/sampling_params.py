@@ -20,6 +20,7 @@ from jspec.config.options import (
 from jspec.decode.logprobs import MAX_LOGPROBS
 from jspec.decode.state import MAX_BIASED_TOKENS
 from jspec.errors import RequestError
+from jspec.structured import StructuredOutputsParams
 
 MAX_SAMPLES = 16384
 _GREEDY_BELOW = 1e-5
@@ -64,6 +65,9 @@ class SamplingParams:
         None, "what the output will resemble, such as the file to edit; it changes only speed"
     )
     speculate: bool = option(True, "draft for this request; it changes only speed")
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = option(
+        None, 'the form that the output must have, such as {"regex": "[0-9]+"}'
+    )
 
     def __init__(self, **options: Any) -> None:
         kept, problems = _KEYS.sort(options)
@@ -78,6 +82,9 @@ class SamplingParams:
             self.logit_bias = {int(token): float(bias) for token, bias in self.logit_bias.items()}
         if isinstance(self.prediction, Mapping):
             self.prediction = _content(self.prediction)
+        if (form := self.structured_outputs) is not None:
+            given = form if isinstance(form, Mapping) else vars(form)
+            self.structured_outputs = StructuredOutputsParams(**given)
         if self.temperature < _GREEDY_BELOW:
             self.temperature = 0.0
         if self.seed == -1:
@@ -92,6 +99,8 @@ class SamplingParams:
         limited = self.max_tokens is not None and not isinstance(self.max_tokens, DefaultLimit)
         if limited and self.min_tokens > (self.max_tokens or 0):
             yield f"min_tokens is {self.min_tokens}, above max_tokens. Lower it."
+        if self.structured_outputs is not None and (self.min_tokens or self.ignore_eos):
+            yield "structured_outputs decides where output ends. Drop min_tokens and ignore_eos."
         biases = self.logit_bias or {}
         if len(biases) > MAX_BIASED_TOKENS:
             yield f"logit_bias has {len(biases)} entries. Give at most {MAX_BIASED_TOKENS}."
@@ -133,7 +142,6 @@ _KEYS = Keys(
     "SamplingParams",
     honoured=field_names(SamplingParams),
     unsupported={
-        "structured_outputs": (),
         "guided_decoding": (),
         "allowed_token_ids": (),
         "bad_words": ([],),

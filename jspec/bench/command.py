@@ -131,7 +131,8 @@ def _plan(flags: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
     editing, rows = "predicted" in flags, max(flags.get("batch_sizes", [1]))
     if editing and not {"model", "speculative_config", *SPECULATIVE_KEYWORDS} & flags.keys():
         flags = {**flags, "no_speculation": True}  # The default target comes with a drafter.
-    keywords = {"max_num_seqs": rows, **engine_keywords(flags)}
+    # Prompts repeat, and the peers prefill each afresh.
+    keywords = {"max_num_seqs": rows, "enable_prefix_caching": False, **engine_keywords(flags)}
     plan = make_plan(EngineConfig.from_keywords({"max_model_len": "auto", **keywords}))
     if plan.config.model != keywords["model"]:  # That is a drafter, which has named its target.
         drafter = {"model": keywords["model"], "revision": keywords.pop("revision", None)}

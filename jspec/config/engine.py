@@ -55,6 +55,9 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = option(
         None, "pages in the cache (default: as many as fit and can be used)", at_least(1)
     )
+    enable_prefix_caching: bool | None = option(
+        None, "start from the cache of earlier requests with the same beginning (default: on)"
+    )
     gpu_memory_utilization: float = option(0.9, "share of the device's memory to use", FRACTION)
     tensor_parallel_size: int = option(
         1, "devices that each layer is divided among", between(1, 4096)
@@ -146,7 +149,6 @@ ENGINE_KEYS = Keys(
         use_v2_block_manager""".split()
     ),
     unsupported={
-        "enable_prefix_caching": (False,),
         "tokenizer_mode": ("auto",),
         "tokenizer_revision": (),
         "cpu_offload_gb": (0,),

@@ -8,8 +8,9 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jspec.decode.penalties import Tally
-from jspec.decode.round import Carry, Round, run_round
-from jspec.decode.state import Rows, Settings, State
+from jspec.decode.round import Carry, Round, draft_context, propose, run_round
+from jspec.decode.sampler import Sampler
+from jspec.decode.state import Drafts, Rows, Settings, State
 from jspec.drafters import Drafter
 from jspec.models import Model
 
@@ -43,6 +44,17 @@ def burst(
     cursors = rows.predictions.cursors if rows.predictions else jnp.full_like(rows.lengths, -1)
     reached = jnp.stack([rows.lengths, rows.max_lengths, cursors], axis=1)
     return state._replace(progress=state.progress.at[rows.slots].set(reached, mode="drop")), outputs
+
+
+def draft(
+    target: Model, drafter: Drafter, state: State, rows: Rows, *, settings: Settings
+) -> tuple[State, Drafts]:
+    """The first step of a round alone. A burst of one round takes it from there."""
+    tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
+    context = draft_context(target, state, Sampler(rows, tally, settings))
+    (tokens, lengths, _), drafter_state, replaced, _ = propose(drafter, state.drafter, context)
+    assert lengths is not None
+    return state._replace(drafter=drafter_state), Drafts(tokens, lengths, replaced)
 
 
 def _resumed(rows: Rows, progress: Int[Array, "slots 3"]) -> Rows:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.decode.logprobs import Logprobs, logprobs_of
 from jspec.decode.penalties import Tally
@@ -50,17 +50,9 @@ def run_round(
     steps, resting = jnp.arange(settings.num_drafts + 1)[None], not settings.num_drafts
 
     with jax.named_scope("propose"):
-        context = _context(target, state, sampler)
-        if predictions is None:
-            proposal, drafter_state = ask(
-                NoDrafter() if resting else drafter, state.drafter, context
-            )
-        else:
-            match, predicted, sure = align(predictions, context)
-            proposal, drafter_state, replaced = propose_beside(
-                drafter, state.drafter, context, predicted, sure
-            )
-        drafts, drafted, _ = proposal = _usable(proposal, context)
+        context = draft_context(target, state, sampler)
+        proposal, drafter_state, replaced, match = propose(drafter, state.drafter, context)
+        drafts, drafted, _ = proposal
         assert drafted is not None
         if settings.forced_length:
             drafted = context.limits
@@ -115,7 +107,24 @@ def run_round(
     return carry, Round(tokens, counts, drafted, failed, logprobs, cursors)
 
 
-def _context(target: Model, state: State, sampler: Sampler) -> DraftContext:
+def propose(
+    drafter: Drafter, state: PyTree, context: DraftContext
+) -> tuple[Proposal, PyTree, Bool[Array, " rows"], PyTree]:
+    """Also the rows drafted from their predictions, and where those were found to match."""
+    rows, match = context._sampler.rows, None
+    if rows.predictions is not None:
+        match, predicted, sure = align(rows.predictions, context)
+    if rows.guidance and (given := rows.guidance.drafts):
+        return Proposal(given.tokens, given.lengths), state, given.replaced, match
+    if rows.predictions is None:
+        proposal, state = ask(drafter if context.num_drafts else NoDrafter(), state, context)
+        replaced = jnp.zeros_like(rows.active)
+    else:
+        proposal, state, replaced = propose_beside(drafter, state, context, predicted, sure)
+    return _usable(proposal, context), state, replaced, match
+
+
+def draft_context(target: Model, state: State, sampler: Sampler) -> DraftContext:
     rows, settings = sampler.rows, sampler.settings
     most = settings.num_drafts * rows.speculating
     return DraftContext(
@@ -149,7 +158,8 @@ def _judge(
     """The verdict, the positions whose logits are not finite, and the logits if they are used."""
     (drafts, drafted, draft_probs), settings = proposal, sampler.settings
     assert drafted is not None
-    if target.split.tensor and not (settings.sampled or settings.adjusted or settings.logprobs):
+    shaped = settings.sampled or settings.adjusted or settings.mask_words
+    if target.split.tensor and not (shaped or settings.logprobs):
         choices, finite = target.best_tokens(hidden)
         return accept_matching(choices, drafts, drafted), ~finite, None
     logits = target.logits(hidden)

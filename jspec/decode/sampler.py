@@ -77,6 +77,11 @@ class Sampler:
         drafts: Int[Array, "rows drafts"],
         steps: Int[Array, " width"],
     ) -> Float[Array, "rows width vocab"]:
+        if guidance := self.rows.guidance:
+            words = guidance.allowed.at[:, steps].get(mode="fill", fill_value=2**32 - 1)
+            bits = words[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None, None] & 1
+            allowed = bits.reshape(*words.shape[:2], -1)[..., : logits.shape[-1]]
+            logits = jnp.where(allowed, logits, -jnp.inf)
         if self.tally is not None:
             logits = adjust(logits, self.rows, self.tally, drafts, steps)
         if self.rows.randomness is not None:

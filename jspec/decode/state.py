@@ -30,6 +30,8 @@ class Settings:
     logprobs: bool = False
     prediction_width: int = 0
     """The length that predictions are padded to, if some row has one."""
+    mask_words: int = 0
+    """The size of a mask over the vocabulary, if some row follows a grammar."""
     lagging: bool = False
     """The drafter needs only tokens, so it observes nothing at rest, and catches up later."""
     forced_length: float = 0
@@ -80,6 +82,23 @@ class Predictions(NamedTuple):
     prompt_lengths: Int[Array, " rows"]
 
 
+class Drafts(NamedTuple):
+    """A proposal, on its way through the host."""
+
+    tokens: Int[Array, "rows drafts"]
+    lengths: Int[Array, " rows"]
+    replaced: Bool[Array, " rows"]
+    """They came from the row's prediction."""
+
+
+class Guidance(NamedTuple):
+    """Grammars run on the host. It has to see a round's drafts to say what may follow each."""
+
+    allowed: UInt32[Array, "rows width words"]
+    """A bit for each token, at the first `width` positions."""
+    drafts: Drafts | None = None
+
+
 class Rows(NamedTuple):
     """The sequences in a burst. A row is finished, or is padding, once `lengths == max_lengths`."""
 
@@ -93,6 +112,7 @@ class Rows(NamedTuple):
     adjustments: Adjustments | None
     predictions: Predictions | None = None
     speculating: Bool[Array, " rows"] | bool = True
+    guidance: Guidance | None = None
 
     @property
     def active(self) -> Bool[Array, " rows"]:

@@ -87,7 +87,8 @@ class Observation:
     """Committed tokens that the target has just run on: the first `block.counts` of each row.
 
     In prefill, a long prompt fills several rows, in order, all with its slot. A sequence that is
-    new to its slot, or was preempted, starts again from position 0.
+    new to its slot, or was preempted, starts again from position 0, or with `shares_prefixes` from
+    the end of a cached prefix.
     """
 
     target: Model
@@ -113,6 +114,8 @@ class Drafter(nnx.Module, abc.ABC):
 
     taps: tuple[int, ...] = ()
     """Target layers whose input `observe` receives. The number of layers names the last output."""
+    shares_prefixes: bool = False
+    """Your drafter allows prefix caching: it needs nothing of a skipped prefix but its pages."""
 
     def init_state(self, layout: CacheLayout) -> PyTree:
         """Arrays to keep between rounds, indexed by page or by slot. The plan counts them."""

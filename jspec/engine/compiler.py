@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jspec.decode.burst import burst
+from jspec.decode.burst import burst, draft
 from jspec.decode.state import Settings, State
 from jspec.engine.corpus import blank_update
 from jspec.engine.packing import Packer, join_replicas
-from jspec.engine.programs import Programs, allocate, write_corpus, write_history
+from jspec.engine.programs import Programs, allocate, copy_slot, write_corpus, write_history
 from jspec.plan import Plan
 
 
@@ -25,6 +25,12 @@ class Program(NamedTuple):
     function: Callable[..., Any]
     rows: int = 0
     settings: Settings | None = None
+
+    @property
+    def drafting(self) -> "Program | None":
+        """What has to run before this burst, if grammars must see its drafts."""
+        guided = self.settings and self.settings.mask_words and self.settings.num_drafts
+        return self._replace(function=draft) if guided else None
 
 
 class Compiler:
@@ -66,8 +72,12 @@ class Compiler:
         inputs: tuple[Any, ...] = ()
         if function is write_history:
             inputs = np.int32(memory.layout.num_slots), np.zeros(memory.max_model_len, np.int32)
+        elif function is copy_slot:
+            inputs = np.int32(0), np.int32(memory.layout.num_slots)
         elif function is write_corpus:
             inputs = (blank_update(),)
+        elif function is draft and settings is not None:
+            inputs = (Packer.of(rows, memory).draft([], settings),)
         elif settings is not None:
             packer = Packer.of(rows, memory)
             is_burst = function is burst
@@ -85,6 +95,6 @@ class Compiler:
             sizes = {"layout": memory.layout, "max_length": memory.max_model_len}
             return self._programs.lower(allocate, None, **sizes)
         static: dict[str, Any] = {} if settings is None else {"settings": settings}
-        if settings is not None and function is not burst:
+        if settings is not None and function not in (burst, draft):
             static["width"] = memory.piece_width
         return self._programs.lower(function, self.state, *self.blank_inputs(program), **static)

@@ -68,6 +68,7 @@ class Engine:
                 memory.window,
                 memory.predicted_drafts,
                 memory.piece_width,
+                plan.reuse,
             )
             for _ in range(plan.config.data_parallel_size)
         ]
@@ -183,12 +184,13 @@ class Engine:
         for replica, sequences in enumerate(admitted):
             for sequence in sequences:
                 runner.start(sequence, replica)
+        self._copy_slots()
         if any(admitted):  # It compiles while they are prefilled.
             runner.prepare([self._shapes.for_burst([s.running for s in schedulers]).program])
 
         self._prefill()
         # Prompts go first, so that bursts run on full batches. Only streams cannot wait for that.
-        prefilling = not all(sequence.prefilled for sequence in running)
+        prefilling = not all(s.prefilled for s in running) or any(s.can_admit() for s in schedulers)
         if prefilling and not any(s.streamed and s.prefilled for s in running):
             return None
         burst = self._shapes.for_burst([[s for s in r.running if s.prefilled] for r in schedulers])
@@ -212,6 +214,15 @@ class Engine:
         with uninterrupted():
             for done in zip(pieces, logprobs, strict=True):
                 self._recorder.prefill(*done)
+            for scheduler in self.schedulers:
+                scheduler.make_checkpoints()
+        self._copy_slots()
+
+    def _copy_slots(self) -> None:
+        for replica, scheduler in enumerate(self.schedulers):
+            for source, slot in scheduler.copies:
+                self.runner.copy_slot(source, slot, replica)
+            scheduler.copies.clear()
 
     def _catch_up(self) -> float:
         """Show a lagging drafter the tokens that it has missed. Returns the seconds it took."""
@@ -236,6 +247,8 @@ class Engine:
             self.plan.hardware.platform == "cpu" and (last.round_seconds or 0) > _AWAITED_BURST
         )
         if not self.overlap or is_slow or last.probe_rounds or last.round_seconds is None:
+            return None
+        if any(s.guide for s in running):
             return None
         if any(s.can_admit() for s in schedulers) or not all(s.prefilled for s in running):
             return None
@@ -293,10 +306,10 @@ class Engine:
             self._flight = None
 
     def _burst_length(self, choice: Choice) -> int:
-        """Short if the host is awaited: by a stream, the queue, or a stop string to look for."""
+        """Short if the host is awaited: by a stream, the queue, a stop string or a grammar."""
         running, queued = self._running(), any(s.waiting for s in self.schedulers)
         unanswered = any(s.streamed and not (s.generated or s.ahead) for s in running)
-        if unanswered or choice.round_seconds is None:
+        if unanswered or any(s.guide for s in running) or choice.round_seconds is None:
             return 1
         awaited = queued or any(s.streamed or s.params.stop for s in running)
         rounds = (_AWAITED_BURST if awaited else _QUIET_BURST) / choice.round_seconds
@@ -308,5 +321,4 @@ class Engine:
             self._flight = None
             self.runner.free()
             for scheduler in self.schedulers:
-                while scheduler.running:
-                    scheduler.preempt()
+                scheduler.start_over()

@@ -17,11 +17,14 @@ from jspec.decode.state import (
     MAX_BIASED_TOKENS,
     MAX_STOP_TOKENS,
     Adjustments,
+    Drafts,
+    Guidance,
     Predictions,
     Randomness,
     Rows,
     Settings,
 )
+from jspec.engine.guide import ANY
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
@@ -62,6 +65,7 @@ def settings_for(sequences: list[Sequence], base: Settings) -> Settings:
             for p in options
         ),
         logprobs=any(p.logprobs is not None for p in options),
+        mask_words=max((s.guide.words for s in sequences if s.guide), default=0),
     )
 
 
@@ -85,25 +89,56 @@ class Packer:
             **self._page_tables([piece.sequence for piece in pieces]),
         )
 
-    def burst(self, sequences: list[Sequence], settings: Settings) -> Rows:
+    def draft(self, sequences: list[Sequence], settings: Settings) -> Rows:
+        """Only the first draft can be told what its grammar allows."""
+        return self._rows(sequences, settings, self._guidance(sequences, settings, None))
+
+    def burst(
+        self, sequences: list[Sequence], settings: Settings, drafts: Drafts | None = None
+    ) -> Rows:
+        if drafts is None and settings.mask_words and settings.num_drafts:
+            tokens = self._table((), settings.num_drafts, 0)
+            drafts = Drafts(tokens, self._column((), 0), self._column((), False))
+        return self._rows(sequences, settings, self._guidance(sequences, settings, drafts))
+
+    def _rows(
+        self, sequences: list[Sequence], settings: Settings, guidance: Guidance | None
+    ) -> Rows:
         return Rows(
             slots=self._column((s.slot for s in sequences), self.layout.num_slots),
             lengths=self._column((len(s.tokens) for s in sequences), 1),
             max_lengths=self._column((s.max_length for s in sequences), 1),
             **self._page_tables(sequences),
             stop_tokens=self._table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
-            randomness=self._randomness(sequences) if settings.sampled else None,
+            randomness=self._randomness(sequences, settings) if settings.sampled else None,
             adjustments=self._adjustments(sequences) if settings.adjusted else None,
             predictions=self._predictions(sequences, settings.prediction_width),
             speculating=self._column((s.params.speculate for s in sequences), False),
+            guidance=guidance,
         )
+
+    def _guidance(
+        self, sequences: list[Sequence], settings: Settings, drafts: Drafts | None
+    ) -> Guidance | None:
+        """Each row's drafts are cut before the first that its grammar forbids."""
+        if not settings.mask_words:
+            return None
+        tokens = np.asarray(drafts.tokens) if drafts else self._table((), 0, 0)
+        lengths: Any = np.array(drafts.lengths) if drafts else self._column((), 0)
+        allowed: Any = np.full((self.rows, tokens.shape[1] + 1, settings.mask_words), ANY)
+        for row, sequence in enumerate(sequences):
+            if sequence.guide:
+                masks = sequence.guide.masks(tokens[row, : lengths[row]].tolist())
+                allowed[row, : len(masks)], lengths[row] = masks, len(masks) - 1
+        return Guidance(allowed, drafts and drafts._replace(lengths=lengths))
 
     def _page_tables(self, sequences: list[Sequence]) -> dict[str, Any]:
         table = functools.partial(self._table, width=self.max_pages, padding=0)
         windows = table(s.window_pages for s in sequences) if self.layout.window_pages else None
         return {"page_table": table(s.pages for s in sequences), "window_table": windows}
 
-    def _randomness(self, sequences: list[Sequence]) -> Randomness:
+    def _randomness(self, sequences: list[Sequence], settings: Settings) -> Randomness:
+        """Drafts lose their probabilities on the host, so beside a grammar all rows couple."""
         options = [s.params for s in sequences]
         return Randomness(
             temperature=self._column((p.temperature for p in options), 0.0),
@@ -111,7 +146,7 @@ class Packer:
             top_p=self._column((p.top_p if p.temperature else 1 for p in options), 1.0),
             min_p=self._column((p.min_p for p in options), 0.0),
             keys=self._table((s.key for s in sequences), 2, np.uint32(0)),
-            seeded=self._column((s.coupled for s in sequences), False),
+            seeded=self._column((s.coupled or settings.mask_words for s in sequences), False),
         )
 
     def _adjustments(self, sequences: list[Sequence]) -> Adjustments:

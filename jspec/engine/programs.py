@@ -19,7 +19,7 @@ from jspec.console import notice
 from jspec.decode.state import State
 from jspec.drafters import Drafter
 from jspec.drafters.suffix import Corpus, CorpusUpdate
-from jspec.layers import CacheLayout, Placement
+from jspec.layers import CacheLayout, Placement, Recurrence
 from jspec.models import Model
 from pallas_kernels import compiler_options
 from sharding import DATA
@@ -134,6 +134,19 @@ def write_history(
     return state._replace(
         history=history, progress=state.progress.at[slot].set(0, mode="drop")
     ), None
+
+
+def copy_slot(
+    target: Model, drafter: Drafter, state: State, source: Int[Array, ""], slot: Int[Array, ""]
+) -> tuple[State, None]:
+    """Give `slot` the recurrent state of `source`."""
+
+    def copied(part: PyTree) -> PyTree:
+        if not isinstance(part, Recurrence):
+            return part
+        return jax.tree.map(lambda held: held.at[slot].set(held[source], mode="drop"), part)
+
+    return jax.tree.map(copied, state, is_leaf=lambda part: isinstance(part, Recurrence)), None
 
 
 def write_corpus(

@@ -9,12 +9,14 @@ import numpy as np
 from jspec.console import notice
 from jspec.decode.state import MAX_STOP_TOKENS
 from jspec.engine.detokenizer import Detokenizer
+from jspec.engine.guide import Guide
 from jspec.engine.sequence import Sequence
 from jspec.errors import RequestError
 from jspec.outputs import CompletionOutput, RequestOutput
 from jspec.plan import Plan
 from jspec.prompts import Prompt, read_prediction
 from jspec.sampling_params import DefaultLimit, SamplingParams
+from jspec.structured import StructuredOutputsParams
 
 
 class Request:
@@ -38,6 +40,7 @@ class Request:
             outputs=outputs,
             finished=finished,
             error=next((s.error for s in sequences if s.error), None),
+            num_cached_tokens=self.sequences[0].reused,
         )
 
     def _report(self, sequence: Sequence) -> CompletionOutput:
@@ -76,6 +79,10 @@ def make_sequences(
     if is_cut:
         notice(f"A prediction is too long, and is cut to at most {most:,} tokens.")
     prediction = array("i", predicted)
+    form = params.structured_outputs
+    guide = (
+        Guide(form, plan, prompt.thinking) if isinstance(form, StructuredOutputsParams) else None
+    )
 
     limit = params.max_tokens or plan.memory.max_model_len
     if isinstance(limit, DefaultLimit):
@@ -89,6 +96,7 @@ def make_sequences(
             params=params,
             stop_tokens=stop_tokens,
             prediction=prediction,
+            guide=guide and guide.fork(),
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             coupled=params.seed is not None or plan.config.couples_samples,
             detokenizer=None

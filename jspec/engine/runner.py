@@ -25,7 +25,7 @@ from jspec.engine.compiler import Compiler, Program
 from jspec.engine.corpus import Responses
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.packing import Packer, join_replicas, split_replicas
-from jspec.engine.programs import Programs, allocate, write_corpus, write_history
+from jspec.engine.programs import Programs, allocate, copy_slot, write_corpus, write_history
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
 from jspec.errors import JspecError
@@ -49,10 +49,10 @@ class Runner:
         self._last_read = 0.0
         keeper = corpus_keeper(plan.drafting.drafter)
         self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
-        self.upkeep = [
-            Program(f) for f in (allocate, write_history, write_corpus)[: 2 + bool(keeper)]
-        ]
+        self.upkeep = [Program(allocate), Program(write_history)]
         """The small programs that every request needs."""
+        self.upkeep += [Program(write_corpus)] * bool(keeper)
+        self.upkeep += [Program(copy_slot)] * (plan.reuse == "checkpoints")
         self.clock = time.perf_counter
         self.show_progress = True
         self.compile_seconds = 0.0
@@ -107,9 +107,12 @@ class Runner:
         """Put a sequence's tokens in its slot."""
         tokens = np.zeros(self._memory.max_model_len, np.int32)
         tokens[: len(sequence.tokens)] = sequence.tokens
-        slots = np.full(self._replicas, self._memory.layout.num_slots, np.int32)
-        slots[replica] = sequence.slot or 0
+        slots = self._only_in(replica, sequence.slot or 0)
         self._run(Program(write_history), [(slot, tokens) for slot in slots])
+
+    def copy_slot(self, source: int, slot: int, replica: int) -> None:
+        slots = self._only_in(replica, slot)
+        self._run(Program(copy_slot), [(np.int32(source), slot) for slot in slots])
 
     def remember(self, sequence: Sequence) -> None:
         """Add a response to the corpus, if there is one. Every replica gets it."""
@@ -130,12 +133,22 @@ class Runner:
         self, program: Program, sequences: list[list[Sequence]], rounds: int
     ) -> Future[tuple[list[Round], float]]:
         """Queue a burst. A thread awaits it, so its time is right however late it is collected."""
-        assert program.settings is not None
+        settings = program.settings
+        assert settings is not None
         for update in self._responses.updates() if self._responses else ():
             self._run(Program(write_corpus), [(update,)] * self._replicas)
-        self.make_ready(program)
+        for needed in filter(None, (program.drafting, program)):
+            self.make_ready(needed)
         packer, began = Packer.of(program.rows, self._memory), self.clock()
-        inputs = [(packer.burst(own, program.settings), np.int32(rounds)) for own in sequences]
+        drafts: list[Any] = [None] * self._replicas
+        if program.drafting:
+            outputs = self._run(program.drafting, [(packer.draft(s, settings),) for s in sequences])
+            with self._across_hosts():
+                drafts = split_replicas(jax.device_get(outputs), self._replicas)
+        inputs = [
+            (packer.burst(own, settings, proposed), np.int32(rounds))
+            for own, proposed in zip(sequences, drafts, strict=True)
+        ]
         return self._reader.submit(self._read, self._run(program, inputs), began)
 
     def follow(self) -> None:
@@ -148,6 +161,11 @@ class Runner:
             with self._across_hosts():
                 jax.block_until_ready(previous)  # One behind, as the first host is.
             previous = outputs
+
+    def _only_in(self, replica: int, slot: int) -> list[np.int32]:
+        """The other replicas get a slot past the end, to which writes are dropped."""
+        nowhere = self._memory.layout.num_slots
+        return [np.int32(slot if own == replica else nowhere) for own in range(self._replicas)]
 
     def _run(self, program: Program, inputs: list[Any]) -> PyTree:
         self.make_ready(program)

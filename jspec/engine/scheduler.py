@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jspec.engine.pages import GONE, PagePool
+from jspec.engine.prefixes import Match, Prefixes
 from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
+from jspec.plan.prefixes import Reuse
 
 
 class Piece(NamedTuple):
@@ -33,6 +35,7 @@ class Scheduler:
         window: int = 0,
         predicted_drafts: int = 0,
         piece_width: int = 32,
+        reuse: Reuse = None,
     ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
         self.window_pool = PagePool(layout.window_pages, layout.page_size)
@@ -44,34 +47,41 @@ class Scheduler:
         self.running: list[Sequence] = []  # Oldest first.
         self.free_slots = list(reversed(range(layout.num_slots)))
         self.preemptions = 0
+        self.prefixes = Prefixes(reuse, self.pool, self.window_pool)
+        self.copies: list[tuple[int, int]] = []
+        """Recurrent state to copy before anything else runs: from which slot, to which."""
 
     def can_admit(self) -> bool:
-        """A page is left for each running sequence, or they would thrash."""
-        if not (self.waiting and self.free_slots):
-            return False
-        needed = self.pool.shortfall([], self._reach(self.waiting[0], 1))
-        return self.waiting[0].finished or needed + len(self.running) <= len(self.pool.free)
+        return self._next_match() is not None
 
     def admit(self) -> list[Sequence]:
         """Start waiting sequences."""
         admitted = []
-        while self.can_admit():
+        while (match := self._next_match()) is not None:
             if not (sequence := self.waiting.popleft()).finished:
+                self.prefixes.take(sequence, match)
                 self.pool.resize(sequence.pages, len(sequence.tokens))
-                sequence.slot = self.free_slots.pop()
+                sequence.slot = self._idle_slot()
+                if match.checkpoint:
+                    self.copies.append((match.checkpoint.slot, sequence.slot))
                 self.running.append(sequence)
+                self.prefixes.plan(sequence, match, has_idle_slot=self._has_idle_slot)
                 admitted.append(sequence)
         return admitted
 
     def count_pieces(self) -> int:
-        """How many are still to be prefilled."""
-        lacking = (len(sequence.tokens) - 1 - sequence.cached for sequence in self.running)
+        """How many are to be prefilled next."""
+        lacking = (_prefill_end(sequence) - sequence.cached for sequence in self.running)
         return sum(math.ceil(tokens / self.piece_width) for tokens in lacking)
 
     def missed_pieces(self) -> list[Piece]:
         """What a lagging drafter must see before it drafts. It runs the newest two itself."""
-        lagging = (s for s in self.running if s.observed < s.cached - 1 and s.params.speculate)
-        return [piece for s in lagging if s.prefilled for piece in self._cut(s, s.observed)]
+        pieces, coming = [], set[int]()
+        for s in self.running:
+            if s.prefilled and s.params.speculate and s.observed < s.cached - 1:
+                self.prefixes.skip_drafted(s, coming)
+                pieces += self._cut(s, s.observed) if s.observed < s.cached - 1 else ()
+        return pieces
 
     def next_pieces(self, most: int) -> list[Piece]:
         """The next pass of prefill."""
@@ -80,6 +90,17 @@ class Scheduler:
         for sequence, start, size in pieces:
             self._slide(sequence, start + size)
         return pieces
+
+    def make_checkpoints(self) -> None:
+        """After a pass of prefill, for the sequences that it brought to a mark."""
+        for sequence in self.running:
+            if sequence.marks[:1] == [sequence.cached]:
+                del sequence.marks[0]
+                if self._has_idle_slot and self.prefixes.is_new(sequence):
+                    assert sequence.slot is not None
+                    self._slide(sequence, sequence.cached)
+                    self.prefixes.keep(sequence, slot := self._idle_slot())
+                    self.copies.append((sequence.slot, slot))
 
     def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
         """Reserve pages for the worst case: shorten the burst, and then preempt, until they fit."""
@@ -109,34 +130,72 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
+    def start_over(self) -> None:
+        """The device's state is gone, and every cached prefix with it."""
+        while self.running:
+            self.preempt()
+        while self.prefixes.checkpoints:
+            self.free_slots.append(self.prefixes.evict())
+        for page in range(self.pool.num_pages):
+            self.pool.forget(page)
+        self.copies.clear()
+
     def sweep(self) -> None:
         """Take back the slots of finished sequences, and every page that holds nothing."""
-        running = []
+        running, stranded, unfilled = [], [], set[int]()
         for sequence in self.running:
+            if unfilled and not unfilled.isdisjoint(sequence.pages):
+                unfilled |= self._release(sequence)  # It relied on one that has left.
+                stranded.append(sequence)
+                continue
+            self.prefixes.publish(sequence)
             if sequence.finished:
-                self._release(sequence)
+                unfilled |= self._release(sequence)
             else:
                 self.pool.resize(sequence.pages, self._reach(sequence, 0))
                 self._slide(sequence, min(sequence.cached + sequence.ahead, sequence.max_length))
                 running.append(sequence)
         self.running = running
+        self.waiting.extendleft(reversed(stranded))
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
 
     def check(self) -> None:
-        """Assert that each page and slot is either free or held by one running sequence."""
-        held = [page for sequence in self.running for page in sequence.pages]
-        assert sorted(held + self.pool.free) == list(range(self.pool.num_pages))
-        held = [page for s in self.running for page in s.window_pages if page != GONE]
-        assert sorted(held + self.window_pool.free) == list(range(self.window_pool.num_pages))
-        slots = [sequence.slot for sequence in self.running] + self.free_slots
+        """Assert that each slot has one use, and that each page's holders are counted."""
+        checkpoints = list(self.prefixes.checkpoints.values())
+        windows = [s.window_pages for s in self.running] + [c.window_pages for c in checkpoints]
+        for pool, held in (self.pool, [s.pages for s in self.running]), (self.window_pool, windows):
+            counts = Counter(page for pages in held for page in pages if page != GONE)
+            assert pool.holders == [counts[page] for page in range(pool.num_pages)]
+            assert sorted([*counts, *pool.free]) == list(range(pool.num_pages))
+        slots = [s.slot for s in self.running] + [c.slot for c in checkpoints] + self.free_slots
         assert len(slots) == self.num_slots and set(slots) == set(range(self.num_slots))
         assert not any(s.pages or s.cached or s.slot is not None for s in self.waiting)
         assert not any(self.pool.shortfall(s.pages, s.cached) for s in self.running)
 
+    @property
+    def _has_idle_slot(self) -> bool:
+        return len(self.running) < self.num_slots
+
+    def _idle_slot(self) -> int:
+        return self.free_slots.pop() if self.free_slots else self.prefixes.evict()
+
+    def _next_match(self) -> Match | None:
+        """If the queue's head can start. Each running sequence is left a page, or they thrash."""
+        if not (self.waiting and self._has_idle_slot):
+            return None
+        if (sequence := self.waiting[0]).finished:
+            return Match([])
+        match = self.prefixes.match(sequence)
+        needed = self.pool.shortfall(match.pages, self._reach(sequence, 1))
+        needed += sum(page in self.pool.free for page in match.pages)
+        fits = needed + len(self.running) <= len(self.pool.free)
+        return (
+            match if fits and not self.prefixes.should_wait(sequence, match, self.running) else None
+        )
+
     def _cut(self, sequence: Sequence, start: int) -> Iterator[Piece]:
-        """From `start`, to just short of the last token."""
-        end = len(sequence.tokens) - 1
+        end = _prefill_end(sequence)
         for at in range(start, end, self.piece_width):
             yield Piece(sequence, at, min(self.piece_width, end - at))
 
@@ -169,10 +228,18 @@ class Scheduler:
         growth = sequence.ahead + rounds * (drafts + 1)
         return min(len(sequence.tokens) + growth, sequence.max_length)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> set[int]:
+        """Returns the pages that others may have counted on it to fill."""
         assert sequence.slot is not None
+        unfilled = self.prefixes.withdraw(sequence)
         self.pool.resize(sequence.pages, 0)
         self.window_pool.resize(sequence.window_pages, 0)
         self.free_slots.append(sequence.slot)
-        sequence.slot = None
-        sequence.cached = sequence.observed = sequence.ahead = 0
+        sequence.slot, sequence.marks = None, []
+        sequence.cached = sequence.observed = sequence.ahead = sequence.published = 0
+        return unfilled
+
+
+def _prefill_end(sequence: Sequence) -> int:
+    """Its next mark, or else just short of its last token."""
+    return sequence.marks[0] if sequence.marks else len(sequence.tokens) - 1

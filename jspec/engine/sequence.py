@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from jspec.engine.detokenizer import Detokenizer
+from jspec.engine.guide import Guide
 from jspec.outputs import FinishReason, Logprob, Speculation
 from jspec.sampling_params import SamplingParams
 
@@ -22,6 +23,7 @@ class Sequence:
     coupled: bool = False
     """Drafter and target share their noise, so its text does not depend on what is drafted."""
     detokenizer: Detokenizer | None = None
+    guide: Guide | None = None
     prediction: "array[int]" = field(default_factory=lambda: array("i"))
     cursor: int = 0
     """How far into `prediction` the output has come. It is kept here to outlast preemption."""
@@ -40,8 +42,16 @@ class Sequence:
     """How many a lagging drafter has."""
     ahead: int = 0
     """The most tokens that bursts in flight can add."""
+    keys: list[bytes] = field(default_factory=list)
+    """Of its pages, for prefix caching."""
+    published: int = 0
+    """How many of them other sequences can find."""
+    marks: list[int] = field(default_factory=list)
+    """The positions at which prefill is still to stop for a checkpoint."""
 
     # The result so far.
+    reused: int = 0
+    """How many of its prompt's tokens it found cached."""
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -64,6 +74,10 @@ class Sequence:
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None = None) -> None:
         """Take one token. Stopping is decided here, so it never depends on how tokens arrive."""
+        if self.guide and not self.guide.advance(token):
+            cause = self.guide.problem or "no token was left"
+            self.fail(f"Cannot follow structured_outputs ({cause}). Simplify the request.")
+            return
         self.tokens.append(token)
         self.cached += 1
         self.news[self] = None
@@ -79,6 +93,8 @@ class Sequence:
             self.finish("stop", stop_string)
         elif stops:
             self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)
+        elif self.guide and self.guide.is_complete:
+            self.finish("stop")
         elif len(self.tokens) == self.max_length:
             self.finish("length")
 

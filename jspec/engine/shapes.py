@@ -119,7 +119,8 @@ class Shapes:
         for size, ((features, *_), mixture) in itertools.product(sizes, mixtures.items()):
             rows = burst_rows(size, self._memory.layout.num_slots)
             for settings in self._lengths(mixture, size, features).values():
-                yield Program(burst, rows, settings)
+                program = Program(burst, rows, settings)
+                yield from filter(None, (program, program.drafting))
 
     @property
     def _width(self) -> int:

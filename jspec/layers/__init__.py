@@ -8,7 +8,7 @@ scaled so that four copies cover all that is live at once.
 
 from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import Block, CacheLayout, Mixed
-from jspec.layers.delta_net import GatedDeltaNet
+from jspec.layers.delta_net import GatedDeltaNet, Recurrence
 from jspec.layers.indexer import Indexer
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
@@ -43,6 +43,7 @@ __all__ = [
     "MoE",
     "Placement",
     "RMSNorm",
+    "Recurrence",
     "Rope",
     "Router",
     "TransformerLayer",

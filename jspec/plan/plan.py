@@ -18,6 +18,7 @@ from jspec.plan.hardware import Hardware
 from jspec.plan.kernels import describe_kernels
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
+from jspec.plan.prefixes import Reuse, plan_reuse
 from jspec.plan.problems import Problems
 from jspec.plan.stages import spread_over_stages
 from jspec.plan.text import Text, plan_text
@@ -36,6 +37,7 @@ class Plan:
     text: Text
     settings: Settings
     memory: Memory
+    reuse: Reuse
 
     def __str__(self) -> str:
         memory, layout, settings = self.memory, self.memory.layout, self.settings
@@ -62,6 +64,7 @@ class Plan:
             self.place.cache_dtype is not None and "in fp8",
             f"{memory.page_bytes // layout.page_size:,} bytes per token",
             memory.slot_bytes >= 2**17 and f"{format_bytes(memory.slot_bytes)} per sequence",
+            self.reuse and f"prefixes kept as {self.reuse}",
         ]
         dummy = self.weights.checkpoint is None and "random weights"
         lines = {
@@ -138,4 +141,6 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         lagging=can_lag(drafting.drafter, memory.window > 0),
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,
     )
-    return Plan(config, hardware, place, target.model, weights, drafting, text, settings, memory)
+    reuse = plan_reuse(config, target.model, drafting.drafter, memory.layout)
+    parts = target.model, weights, drafting, text, settings, memory, reuse
+    return Plan(config, hardware, place, *parts)

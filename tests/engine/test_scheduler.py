@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,12 +13,14 @@ from jspec.layers import CacheLayout
 from jspec.plan.memory import window_pages
 
 
-def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
+def simulate(seed, page_size, num_slots, num_drafts, budget, window=0, reuse=None):
     rng = np.random.default_rng(seed)
     windows = num_slots * window_pages(window, num_drafts, page_size) + -(-budget // page_size)
     layout = CacheLayout(-(-60 // page_size), page_size, num_slots, windows if window else 0)
-    scheduler, everyone = Scheduler(layout, budget, num_drafts, window), []
-    written = {}  # What each place in each pool holds.
+    reuse = "checkpoints" if reuse and window else reuse
+    scheduler, everyone = Scheduler(layout, budget, num_drafts, window, reuse=reuse), []
+    written = {}  # For each place in each pool, the text that its content depends on.
+    states = {}  # Likewise for each slot's recurrent state.
     pools = {"pages": 60, **({"window_pages": window} if window else {})}  # And how far it sees.
 
     def place(pool, sequence, position):
@@ -25,13 +28,24 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
         assert page >= 0
         return pool, page, position % page_size
 
-    def write(sequence, start, count):
+    def text(sequence, length):
+        return (sequence.tokens + [1] * length)[:length]
+
+    def write(sequence, start, count, kept):
         for pool, reach in pools.items():
             for p in range(max(start - reach, 0), start):
-                assert written[place(pool, sequence, p)] == (sequence, p)
-            written.update(
-                {place(pool, sequence, p): (sequence, p) for p in range(start, start + count)}
-            )
+                assert written[place(pool, sequence, p)] == text(sequence, p + 2)
+            for p in range(start, start + count):
+                right = p < start + kept
+                written[place(pool, sequence, p)] = right and text(sequence, p + 2)
+        if start and reuse != "pages":
+            assert states[sequence.slot] == text(sequence, start)
+        states[sequence.slot] = text(sequence, start + kept)
+
+    def copy_slots():
+        while scheduler.copies:
+            source, slot = scheduler.copies.pop(0)
+            states[slot] = states[source]
 
     def launch(rows, rounds):
         """The device goes on from where it is, which the host learns later."""
@@ -40,8 +54,9 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
             start = length = lengths[sequence] if sequence.ahead else len(sequence.tokens)
             for _ in range(rounds):
                 if width := min(num_drafts + 1, sequence.max_length - length):
-                    write(sequence, length - 1, width)
-                    length += int(rng.integers(1, width + 1))
+                    kept = int(rng.integers(1, width + 1))
+                    write(sequence, length - 1, width, kept)
+                    length += kept
             lengths[sequence], counts[sequence] = length, length - start
             sequence.ahead += rounds * (num_drafts + 1)
         return counts
@@ -51,15 +66,19 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
         if step < 40 and rng.random() < 0.5:
             length = int(rng.integers(1, 40))
             limit = int(rng.integers(length + 1, 61))
-            everyone.append(Sequence(tokens=[0] * length, prompt_length=length, max_length=limit))
+            tokens = (rng.random(length) > 0.04).astype(int).tolist()  # Many begin alike.
+            everyone.append(Sequence(tokens=tokens, prompt_length=length, max_length=limit))
             scheduler.waiting.append(everyone[-1])
         scheduler.admit()
+        copy_slots()
         pieces = scheduler.next_pieces(budget // scheduler.piece_width)
         assert sum(piece.size for piece in pieces) <= budget
         for sequence, start, size in pieces:
             assert start == sequence.cached
-            write(sequence, start, size)
+            write(sequence, start, size, size)
             sequence.cached += size
+        scheduler.make_checkpoints()
+        copy_slots()
 
         rows, rounds = scheduler.reserve_burst(int(rng.integers(1, 17)))
         flights = [launch(rows, rounds)]
@@ -81,7 +100,7 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
         if step >= 40 and all(sequence.finished for sequence in everyone):
             assert len(scheduler.pool.free) == layout.num_pages
             assert not scheduler.waiting
-            return scheduler.preemptions, events["overlaps"]
+            return scheduler.preemptions, events["overlaps"], sum(s.reused for s in everyone)
     raise AssertionError("The scheduler stopped making progress.")
 
 
@@ -91,11 +110,30 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0):
     st.integers(1, 6),
     st.integers(0, 7),
     st.integers(1, 99),
-    st.integers(0, 20),
+    st.sampled_from([0, 0, 1, 7, 20]),
+    st.sampled_from([None, "pages", "checkpoints"]),
 )
-def test_no_page_is_lost_shared_or_missing(seed, page_size, num_slots, num_drafts, budget, window):
-    simulate(seed, page_size, num_slots, num_drafts, budget, window)
+def test_no_page_is_lost_or_read_with_the_wrong_content(
+    seed, page, slots, k, budget, window, reuse
+):
+    simulate(seed, page, slots, k, budget, window, reuse)
 
 
-def test_the_simulation_does_preempt_and_overlap():
-    assert min(simulate(0, 4, 6, 4, 64)) > 0
+@pytest.mark.parametrize(
+    ("window", "reuse"), [(0, "pages"), (0, "checkpoints"), (7, "checkpoints")]
+)
+def test_the_simulation_does_preempt_overlap_and_reuse(window, reuse):
+    counts = [simulate(seed, 2, 6, 4, 8, window, reuse) for seed in range(20)]
+    assert np.sum(counts, axis=0).min() > 0
+
+
+def test_a_sequence_starts_again_if_the_one_that_promised_its_pages_leaves():
+    scheduler = Scheduler(CacheLayout(20, 4, 2), 8, 0, reuse="pages")
+    first, second = (Sequence(tokens=[*range(19)], prompt_length=19, max_length=30) for _ in "ab")
+    scheduler.waiting += first, second
+    scheduler.admit()
+    assert (second.cached, second.pages[:4]) == (16, first.pages[:4])
+    first.cached += scheduler.next_pieces(1)[0].size
+    first.abort()
+    scheduler.sweep()
+    assert (scheduler.admit(), second.cached, second.reused) == ([second], 8, 8)

@@ -1,0 +1,30 @@
+"""How a set-up can reuse the prefixes of earlier requests."""
+
+from typing import Literal
+
+import jax
+
+from jspec.config import EngineConfig
+from jspec.console import notice
+from jspec.drafters import Drafter
+from jspec.layers import CacheLayout, Recurrence
+from jspec.models import Model
+
+Reuse = Literal["pages", "checkpoints"] | None
+
+
+def plan_reuse(config: EngineConfig, target: Model, drafter: Drafter, layout: CacheLayout) -> Reuse:
+    if config.enable_prefix_caching is False:
+        return None
+    theirs = config.speculative_config and config.speculative_config.model
+    if isinstance(theirs, Drafter) and not theirs.shares_prefixes:
+        if config.enable_prefix_caching:
+            notice(
+                f"Prefixes are not cached, because {type(theirs).__name__} may need to observe "
+                "every token. If it does not, set its shares_prefixes to True."
+            )
+        return None
+    caches = jax.eval_shape(lambda: (target.init_cache(layout), drafter.init_state(layout)))
+    parts = jax.tree.leaves(caches, lambda part: isinstance(part, Recurrence))
+    is_recurrent = any(isinstance(part, Recurrence) for part in parts)
+    return "checkpoints" if is_recurrent or layout.window_pages else "pages"
