@@ -3,8 +3,9 @@
 from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
 from convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter
 from convert.errors import CheckpointError
+from convert.places import open_repository
 from convert.quantization import Scheme, quantize, read_scheme
-from convert.repository import Repository, open_repository
+from convert.repository import Repository
 from convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transpose
 
 __all__ = [

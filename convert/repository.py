@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from convert.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Repository:
                 )
 
 
-def open_repository(name: str, revision: str | None, download_dir: str | None) -> Repository:
+def open_folder_or_hub(name: str, revision: str | None, download_dir: str | None) -> Repository:
     """Find a folder, or else a Hub repository and download its configs and tokenizer."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
@@ -79,7 +79,7 @@ def open_repository(name: str, revision: str | None, download_dir: str | None) -
             name,
             revision=revision,
             cache_dir=download_dir,
-            allow_patterns=_SMALL_FILES,
+            allow_patterns=SMALL_FILES,
             ignore_patterns=["*/*"],
             tqdm_class=_Silent,
         )

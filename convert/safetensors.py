@@ -15,6 +15,7 @@ import numpy as np
 
 from convert.errors import CheckpointError
 from convert.repository import Repository, explain_hub_errors
+from convert.store import StoredRepository
 from convert.tensor import Tensor
 
 _MAX_HEADER = 100_000_000  # The format's own limit.
@@ -58,15 +59,22 @@ def _local_header(path: Path) -> tuple[int, dict[str, Any]]:
     if start > min(path.stat().st_size, _MAX_HEADER):
         raise _damaged(path, "it is truncated, or is not a safetensors file")
     with path.open("rb") as file:
-        try:
-            header = dict(json.loads(file.read(start)[8:]))
-        except (TypeError, ValueError) as error:
-            raise _damaged(path, "its header is damaged") from error
+        return start, _parse_header(file.read(start)[8:], path)
+
+
+def _parse_header(data: bytes, path: Path | str) -> dict[str, Any]:
+    try:
+        header = dict(json.loads(data))
+    except (TypeError, ValueError) as error:
+        raise _damaged(path, "its header is damaged") from error
     header.pop("__metadata__", None)
-    return start, header
+    return header
 
 
 def _remote_header(repository: Repository, file: str) -> dict[str, Any]:
+    if isinstance(repository, StoredRepository):
+        size = min(int.from_bytes(repository.read_range(file, 0, 8), "little"), _MAX_HEADER)
+        return _parse_header(repository.read_range(file, 8, 8 + size), f"{repository.name}/{file}")
     with explain_hub_errors(repository.name):
         parsed = hub.parse_safetensors_file_metadata(
             repository.name, file, revision=repository.commit
@@ -83,7 +91,7 @@ def _map(path: Path, begin: int, shape: tuple[int, ...], dtype: np.dtype) -> np.
     return np.memmap(path, dtype, "r", offset=_data_start(path) + begin, shape=shape)
 
 
-def _damaged(path: Path, cause: str) -> CheckpointError:
+def _damaged(path: Path | str, cause: str) -> CheckpointError:
     return CheckpointError(
         f"Cannot read {path}: {cause}. Delete it and download it again "
         "(in a git clone, run `git lfs pull`)."

@@ -9,6 +9,7 @@ from jspec.plan.hf import keep_torch_out
 
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
+    "serve": ("jspec.server.command", "serve a model with OpenAI's API"),
     "convert": ("jspec.converter", "write a model as an Orbax checkpoint"),
     "train": ("jspec.train.command", "train a drafter for a model"),
     "bench": ("jspec.bench.command", "time plain decoding, speculation and transformers"),

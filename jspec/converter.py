@@ -2,15 +2,20 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from convert import Checkpoint, open_repository
-from convert.orbax import MANIFEST, small_files, stored_bytes, write_converted
+from convert.orbax import FORMAT_VERSION, MANIFEST, small_files, stored_bytes, write_converted
+from convert.store import list_folder, store_errors
 from jspec.console import format_bytes, progress
 from jspec.errors import SetupError
 from jspec.flags import Parser, run_command
@@ -19,6 +24,7 @@ from jspec.plan.model import check_checkpoint
 from jspec.plan.problems import as_setup_error
 
 _SUFFIX = ".jspec-partial"
+_UNFINISHED = json.dumps({"format_version": FORMAT_VERSION, "unfinished": True}).encode()
 _INDEX_BYTES = 2**12  # A generous allowance for each tensor's metadata.
 
 
@@ -29,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> Parser:
     parser = Parser("jspec convert", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a Hub repository or a folder")
-    parser.add_argument("output", metavar="OUTPUT", help="a new or empty folder")
+    parser.add_argument("output", metavar="OUTPUT", help="a new or empty folder, or its URL")
     parser.add_argument("--revision", metavar="TEXT", help="a branch, tag or commit on the Hub")
     parser.add_argument("--download-dir", metavar="TEXT", help="default: Hugging Face's cache")
     parser.add_argument(
@@ -42,7 +48,19 @@ def _parser() -> Parser:
 
 
 def _convert(flags: dict[str, Any]) -> int:
-    output = Path(os.path.realpath(os.path.expanduser(flags["output"])))
+    name = flags["output"]
+    if "://" in name:
+        with as_setup_error(), tempfile.TemporaryDirectory(prefix="jspec-") as scratch:
+            _check_store(name)
+            written = _write(flags, Path(scratch) / "model")
+            _upload(Path(scratch) / "model", name)
+    else:
+        written = _write(flags, name := Path(os.path.realpath(os.path.expanduser(name))))
+    print(f"Wrote {written}, to {name}", file=sys.stderr)
+    return 0
+
+
+def _write(flags: dict[str, Any], output: Path) -> str:
     try:
         _check_output(output)
         with as_setup_error():
@@ -60,9 +78,27 @@ def _convert(flags: dict[str, Any]) -> int:
         raise SetupError(
             f"Cannot write {output} ({error}). Make room, or name a folder elsewhere."
         ) from error
-    count = len(checkpoint.tensors)
-    print(f"Wrote {count:,} tensors, {format_bytes(total)}, to {output}", file=sys.stderr)
-    return 0
+    return f"{len(checkpoint.tensors):,} tensors, {format_bytes(total)}"
+
+
+def _check_store(url: str) -> None:
+    """It must be empty, or hold an upload that was cut off."""
+    if files := list_folder(url):
+        with store_errors(url):
+            system, root = fsspec.url_to_fs(url.rstrip("/"))
+            ours = MANIFEST in files and system.cat_file(f"{root}/{MANIFEST}") == _UNFINISHED
+        if not ours:
+            raise SetupError(f"{url} is not empty. Name a new folder, or remove it.")
+
+
+def _upload(folder: Path, url: str) -> None:
+    """As on a disk, the manifest says "unfinished" until everything else is there."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST]
+    with store_errors(url):
+        system, root = fsspec.url_to_fs(url.rstrip("/"))
+        system.pipe_file(f"{root}/{MANIFEST}", _UNFINISHED)
+        for path in progress("Uploading", iterable=[*files, folder / MANIFEST]):
+            system.put_file(str(path), f"{root}/{path.relative_to(folder).as_posix()}")
 
 
 def _check_output(output: Path) -> None:

@@ -73,9 +73,18 @@ class Parser(argparse.ArgumentParser):
         # vLLM's other flags are understood, so that each gets its own notice or refusal.
         for name in (*ENGINE_KEYS.meaningless, *ENGINE_KEYS.unsupported):
             if name.startswith(("enable_", "disable_", "enforce_", "use_")) or "_disable_" in name:
-                _add(group, name, action=argparse.BooleanOptionalAction)
+                self.add_hidden_switch(name)
             else:
                 _add(group, name, type=_number_or_text)
+
+    def add_hidden_switch(self, name: str) -> None:
+        _add(self, name, action=argparse.BooleanOptionalAction)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
 
 
 def _add(group: Any, name: str, help: str | None = None, **options: Any) -> None:

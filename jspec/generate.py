@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jspec.batch.command import BATCH_FLAGS, add_batch_flags, run_batch
 from jspec.config import EngineConfig
 from jspec.config.options import field_names
 from jspec.console import notice
@@ -39,6 +40,7 @@ def _parser() -> Parser:
         metavar="TEXT",
         help='what the answer will resemble, which makes it faster: --prediction "$(cat FILE)"',
     )
+    add_batch_flags(parser)
     parser.add_engine_flags()
     return parser
 
@@ -56,10 +58,17 @@ def _generate(flags: dict[str, Any]) -> int:
             raise SetupError("--hardware describes devices to plan for. Add --dry-run.")
         print(_plan_for(flags["hardware"], keywords))
         return 0
-    keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
+    if "input" not in flags:
+        if stray := sorted(BATCH_FLAGS & flags.keys()):
+            raise SetupError(f"--{stray[0].replace('_', '-')} is for batch jobs. Add --input.")
+        keywords = {"max_num_seqs": min(sequences, 32), "disable_log_stats": False} | keywords
+    elif flags["prompts"]:
+        raise SetupError("--input contradicts the prompts on the command line. Give one.")
     if flags.get("dry_run"):
         print(make_plan(EngineConfig.from_keywords(keywords)))
         return 0
+    if "input" in flags:
+        return run_batch(flags, keywords)
 
     texts = flags["prompts"] or [_read_stdin()]
     if not any(texts):

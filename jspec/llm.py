@@ -40,7 +40,7 @@ class LLM:
             raise SystemExit(0)  # This host has served the first, whose script the rest is.
         self._engine, self._plan = engine, engine.plan
         self._reader = PromptReader(self._plan.text.tokenizer, self._plan.memory.max_model_len)
-        self._entropy = np.random.default_rng(None if config.seed is None else config.seed % 2**64)
+        self._entropy = config.entropy()
 
     def generate(
         self,

@@ -154,3 +154,5 @@ _KEYS = Keys(
         "spaces_between_special_tokens": (True,),
     },
 )
+SAMPLING_KEYS = _KEYS.honoured | _KEYS.unsupported.keys()
+"""All that `SamplingParams` honours, or refuses by name."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from jspec.config.options import (
     FRACTION,
     Keys,
@@ -93,6 +95,10 @@ class EngineConfig:
         if self.seed is None or speculative is None:
             return False
         return speculative.adapts and speculative.rejection_sample_method is None
+
+    def entropy(self) -> np.random.Generator:
+        """For the requests that have no seed of their own."""
+        return np.random.default_rng(None if self.seed is None else self.seed % 2**64)
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:

@@ -20,12 +20,14 @@ from sharding import Channel, join
 _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 # All that a message may refer to. Anything else in a pickle could run code.
 _SHIPPED = {
-    "jspec.decode.burst": {"burst"},
+    "jspec.decode.burst": {"burst", "draft"},
     "jspec.decode.prefill": {"catch_up", "prefill", "Pieces"},
-    "jspec.decode.state": {"Adjustments", "Predictions", "Randomness", "Rows", "Settings"},
+    "jspec.decode.state": set(
+        "Adjustments Drafts Guidance Predictions Randomness Rows Settings".split()
+    ),
     "jspec.drafters.suffix": {"CorpusUpdate"},
     "jspec.engine.compiler": {"Program"},
-    "jspec.engine.programs": {"allocate", "write_corpus", "write_history"},
+    "jspec.engine.programs": {"allocate", "copy_slot", "write_corpus", "write_history"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},
 }
@@ -102,6 +104,11 @@ def join_cluster(config: EngineConfig) -> Cluster | None:
         join(*where)
     asked = config.nnodes > 1 or config.num_devices > jax.local_device_count()
     return Cluster(joining) if asked and jax.process_count() > 1 else None
+
+
+def may_span_hosts(config: EngineConfig) -> bool:
+    """Whether other hosts may be running this same command."""
+    return config.num_devices > 1 and _coordinator(config) is not None
 
 
 def check_jax_has_not_started() -> None:

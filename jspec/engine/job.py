@@ -1,13 +1,13 @@
-"""The requests of one call. Several jobs can be open at once, and share the engine's batches."""
+"""The requests of one call."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 
 from jspec.console import logger
 from jspec.engine.engine import Engine
+from jspec.engine.feed import Changes, Feed
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.sequence import Sequence
 from jspec.errors import RequestError
@@ -41,42 +41,29 @@ class Job:
             raise errors[0][1]
         if errors:
             logger.warning("%d of the prompts cannot run. Prompt %d: %s", len(errors), *errors[0])
-        self._owners = {s: request for request in self.requests for s in request.sequences}
-        self._began = self._clock()
-        self.generated = 0
+        self._sequences = [sequence for request in self.requests for sequence in request.sequences]
+        self._feed, self._began = Feed(engine), self._clock()
 
     @property
     def size(self) -> int:
-        return len(self._owners)
+        return len(self._sequences)
 
-    def run(
-        self, *, streamed: bool, show_progress: bool
-    ) -> Generator[dict[Request, list[Sequence]], None, None]:
+    @property
+    def generated(self) -> int:
+        return self._feed.generated
+
+    def run(self, *, streamed: bool, show_progress: bool) -> Generator[Changes, None, None]:
         """Step until all is finished, yielding what changed. Leaving early cancels the rest."""
-        news = {sequence: None for sequence in self._owners if sequence.finished}
-        unfinished = dict.fromkeys(self._owners, 0)  # With the tokens counted so far.
-        for sequence in unfinished:
-            sequence.news, sequence.streamed = news, streamed
         try:
-            self._engine.add(sequence for sequence in self._owners if not sequence.finished)
-            while unfinished:
-                if not news:
-                    self._engine.step(show_progress=show_progress)
-                changed = defaultdict(list)
-                for sequence in list(news):
-                    del news[sequence]
-                    if sequence in unfinished:
-                        changed[self._owners[sequence]].append(sequence)
-                        self.generated += sequence.generated - unfinished.pop(sequence)
-                        if not sequence.finished:
-                            unfinished[sequence] = sequence.generated
-                yield changed
+            self._feed.add(self.requests, streamed=streamed)
+            while self._feed:
+                yield self._feed.step(show_progress=show_progress)
         finally:
-            self._engine.cancel(unfinished)
+            self._feed.cancel()
 
     def summary(self) -> str:
         """Speed since the job began, prefill included and compilation left out."""
-        total = sum((sequence.speculation for sequence in self._owners), Speculation())
+        total = sum((sequence.speculation for sequence in self._sequences), Speculation())
         seconds = self._clock() - self._began
         shares = " ".join(f"{share:.0%}" for share in total.acceptance_by_position)
         accepted = f", {total.accepted} of {total.drafted} drafts accepted (by position: {shares})"

@@ -26,6 +26,10 @@ class Request:
         self._reported = dict.fromkeys(sequences, (0, 0))  # Characters and tokens.
         self._unreported = set(sequences)  # Those whose end has not been reported.
 
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finished for sequence in reversed(self.sequences))
+
     def report(self, sequences: list[Sequence]) -> RequestOutput | None:
         """What is new in `sequences` since they were last reported, if anything is."""
         outputs = [self._report(s) for s in sequences if s in self._unreported]
@@ -61,6 +65,16 @@ class Request:
             stop_reason=sequence.stop_reason,
             speculation=sequence.speculation,
         )
+
+
+def make_requests(
+    prompts: list[Prompt], params: SamplingParams, plan: Plan, entropy: np.random.Generator
+) -> list[Request]:
+    """Numbered from 0. Raises `RequestError` unless all of them can run."""
+    return [
+        Request(str(index), prompt, make_sequences(prompt, params, plan, entropy))
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 def make_sequences(

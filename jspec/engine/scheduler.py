@@ -76,7 +76,7 @@ class Scheduler:
 
     def missed_pieces(self) -> list[Piece]:
         """What a lagging drafter must see before it drafts. It runs the newest two itself."""
-        pieces, coming = [], set[int]()
+        pieces, coming = list[Piece](), set[int]()
         for s in self.running:
             if s.prefilled and s.params.speculate and s.observed < s.cached - 1:
                 self.prefixes.skip_drafted(s, coming)

@@ -1,0 +1,14 @@
+"""Finds a model by its name: in a folder, on the Hub, or in an object store."""
+
+from convert.errors import CheckpointError
+from convert.repository import Repository, open_folder_or_hub
+from convert.store import open_stored
+
+
+def open_repository(name: str, revision: str | None, download_dir: str | None) -> Repository:
+    """Its configs and tokenizer are then on this machine."""
+    if "://" not in name:
+        return open_folder_or_hub(name, revision, download_dir)
+    if name.startswith(("http://", "https://")):
+        raise CheckpointError(f"{name} is a web address. Name a Hub repository as owner/name.")
+    return open_stored(name, download_dir)

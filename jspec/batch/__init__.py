@@ -1,0 +1,1 @@
+"""Batch jobs: `jspec generate --input FILE --output FILE`."""

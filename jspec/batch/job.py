@@ -1,0 +1,122 @@
+"""Feeds rows to the engine, and writes each result as it finishes."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jspec.batch.layouts import Layout, Task
+from jspec.batch.output import Output
+from jspec.batch.rows import Row
+from jspec.console import progress
+from jspec.engine.engine import Engine
+from jspec.engine.feed import Feed
+from jspec.engine.request import Request
+from jspec.errors import RequestError
+from jspec.protocol.replies import Json
+
+_MOST_UNWRITTEN = 256
+
+
+class Ledger:
+    """Which rows are still to do. It is indexed by their numbers."""
+
+    def __init__(self, rows: int, shard: int, shards: int) -> None:
+        self.wanted = np.zeros(rows + 1, bool)
+        self.wanted[1 + shard :: shards] = True
+        self.total = self.left = int(self.wanted.sum())
+        self.failed = 0
+
+    def wants(self, number: int) -> bool:
+        return 0 < number < len(self.wanted) and bool(self.wanted[number])
+
+    def enter(self, number: int, failed: bool) -> None:
+        if self.wants(number):
+            self.wanted[number] = False
+            self.left, self.failed = self.left - 1, self.failed + failed
+
+
+class BatchJob:
+    def __init__(
+        self, engine: Engine, layout: Layout, ledger: Ledger, output: Output, repeats: np.ndarray
+    ) -> None:
+        self._layout, self._ledger, self._output, self._repeats = layout, ledger, output, repeats
+        self._feed, self._tasks = Feed(engine), dict[Request, Task]()
+        self._results: list[tuple[Row, Json]] = []
+        # Enough that a slot never waits for the input.
+        self._most = 2 * sum(scheduler.num_slots for scheduler in engine.schedulers)
+
+    @property
+    def generated(self) -> int:
+        return self._feed.generated
+
+    def run(self, rows: Iterator[Row]) -> int | None:
+        """Returns the signal that ended it early, if one did."""
+        ledger = self._ledger
+        rows, more = (row for row in rows if ledger.wants(row.number)), True
+        sizes: dict[str, Any] = {"total": ledger.total, "initial": ledger.total - ledger.left}
+        with _signals() as caught, progress("Generating", unit=" rows", smoothing=0, **sizes) as bar:
+            while (more or self._feed) and not caught:
+                more = self._fill(rows)
+                if self._feed:
+                    self._step()
+                self._output.write([result for _, result in self._results])
+                for row, result in self._results:
+                    ledger.enter(row.number, result.get("error") is not None)
+                bar.set_postfix_str(f"{self.generated} tokens, {ledger.failed} errors", False)
+                bar.update(len(self._results))
+                self._results.clear()
+        return caught[0] if caught and ledger.left else None
+
+    def _fill(self, rows: Iterator[Row]) -> bool:
+        """False at the end of the input."""
+        while len(self._feed) < self._most and len(self._results) < _MOST_UNWRITTEN:
+            if (row := next(rows, None)) is None:
+                return False
+            try:
+                if isinstance(row.content, RequestError):
+                    raise row.content
+                if self._repeats[row.number - 1]:
+                    raise RequestError("An earlier row has this id. Give each its own.")
+                task = self._layout.read(row, row.content)
+            except RequestError as error:
+                self._results.append((row, self._layout.error(row, str(error))))
+            else:
+                self._tasks |= dict.fromkeys(task.requests, task)
+                self._feed.add(task.requests)
+        return True
+
+    def _step(self) -> None:
+        for request in self._feed.step(show_progress=True):
+            task = self._tasks.get(request)
+            if task is None or not all(each.finished for each in task.requests):
+                continue
+            for each in task.requests:
+                del self._tasks[each]
+            results = list(filter(None, (each.report(each.sequences) for each in task.requests)))
+            error = next((result.error for result in results if result.error), None)
+            answer = self._layout.error(task.row, error) if error else task.answer(results)
+            self._results.append((task.row, answer))
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Note SIGTERM and Ctrl-C, so that the step under way is written. A second one acts at once."""
+    caught, previous = list[int](), dict[int, Any]()
+
+    def note(number: int, _: object) -> None:
+        caught.append(number)
+        signal.signal(number, previous[number])
+
+    if threading.current_thread() is threading.main_thread():
+        previous |= {
+            number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)
+        }
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

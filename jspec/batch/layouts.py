@@ -1,0 +1,160 @@
+"""From a row to requests, and from their results to a row: in jspec's layout or in OpenAI's."""
+
+import abc
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from jspec.batch.rows import PROMPT_KEYS, Row
+from jspec.engine.request import Request, make_requests
+from jspec.errors import RequestError
+from jspec.outputs import CompletionOutput, RequestOutput, Speculation
+from jspec.plan import Plan
+from jspec.prompts import Prompt, PromptReader
+from jspec.protocol.calls import CHAT, COMPLETIONS, read_call
+from jspec.protocol.dialect import Dialect
+from jspec.protocol.replies import Json, Reply, finite
+from jspec.sampling_params import SAMPLING_KEYS, SamplingParams
+
+_OPENAI_ID = "batch_req_"
+
+
+@dataclass
+class Task:
+    row: Row
+    requests: list[Request]
+    answer: Callable[[list[RequestOutput]], Json]
+
+
+def read_outcome(result: Json) -> tuple[int, bool]:
+    """Which row a line of output answers, and whether it is an error."""
+    number = result["row"] if "row" in result else result["id"].removeprefix(_OPENAI_ID)
+    return int(number), result.get("error") is not None
+
+
+class Layout(abc.ABC):
+    """`flags` are the command's: sampling options, `raw`, `system` and the dialect's."""
+
+    def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect) -> None:
+        self._plan, self._flags, self._dialect = plan, flags, dialect
+        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._entropy = plan.config.entropy()
+        given = {key: flags[key] for key in flags.keys() & SAMPLING_KEYS - {"seed"}}
+        self._defaults = {"max_tokens": None, **plan.text.sampling_defaults, **given}
+
+    @abc.abstractmethod
+    def read(self, row: Row, content: dict[str, Any]) -> Task:
+        """Raises `RequestError`."""
+
+    @abc.abstractmethod
+    def error(self, row: Row, message: str) -> Json: ...
+
+    def _requests(self, row: Row, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
+        """A row's text must not depend on the rows before it, which a resumed job skips."""
+        if params.seed is None and (seed := self._plan.config.seed) is not None:
+            digest = hashlib.sha256(f"{seed}:{row.id}".encode(errors="replace")).digest()
+            params = replace(params, seed=int.from_bytes(digest[:8], "little"))
+        return make_requests(prompts, params, self._plan, self._entropy)
+
+
+class Plain(Layout):
+    def read(self, row: Row, content: dict[str, Any]) -> Task:
+        if not isinstance(content.get("id", 0), str | int):
+            raise RequestError(f"id is {content['id']!r:.80}. Make it text or a whole number.")
+        given = {key: content[key] for key in content.keys() & SAMPLING_KEYS}
+        requests = self._requests(
+            row, [self._prompt(content)], SamplingParams(**self._defaults | given)
+        )
+        return Task(row, requests, lambda results: self._answer(row, *results))
+
+    def error(self, row: Row, message: str) -> Json:
+        return {"id": row.id, "row": row.number, "line": row.line, "error": message}
+
+    def _prompt(self, content: dict[str, Any]) -> Prompt:
+        if len(keys := [key for key in PROMPT_KEYS if key in content]) != 1:
+            raise RequestError(f"It must have exactly one of {', '.join(PROMPT_KEYS)}.")
+        given, template = content[keys[0]], self._dialect.chat_template
+        system = [
+            {"role": "system", "content": self._flags[key]}
+            for key in self._flags.keys() & {"system"}
+        ]
+        chats = template or system or getattr(self._plan.text.tokenizer, "chat_template", None)
+        if (
+            keys == ["prompt"]
+            and isinstance(given, str)
+            and given
+            and chats
+            and not self._flags.get("raw")
+        ):
+            given = [{"role": "user", "content": given}]
+        elif keys != ["messages"]:
+            return self._reader.completion(given if keys == ["prompt"] else content)
+        match given:
+            case [{"role": role}, *_] if role != "system":
+                given = [*system, *given]
+        options = {"add_generation_prompt": True, **self._dialect.default_chat_template_kwargs}
+        return self._reader.chat(given, **{"chat_template": template} | options)
+
+    def _answer(self, row: Row, result: RequestOutput) -> Json:
+        samples = list(map(_sample, result.outputs))
+        drafts = sum((output.speculation for output in result.outputs), Speculation())
+        answer = {
+            "id": row.id,
+            "row": row.number,
+            **samples[0],
+            "prompt_tokens": len(result.prompt_token_ids),
+            "completion_tokens": sum(len(output.token_ids) for output in result.outputs),
+            "cached_tokens": result.num_cached_tokens,
+            "speculation": {
+                key: getattr(drafts, key)
+                for key in ("rounds", "drafted", "accepted", "tokens_per_round")
+            },
+        }
+        if self._plan.text.tokenizer is None:
+            answer["token_ids"] = result.outputs[0].token_ids
+        if result.prompt_logprobs is not None:
+            answer["prompt_logprobs"] = list(map(_logprobs, result.prompt_logprobs))
+        return answer | ({"samples": samples} if len(samples) > 1 else {})
+
+
+def _sample(output: CompletionOutput) -> Json:
+    sample: Json = {"text": output.text, "finish_reason": output.finish_reason}
+    if output.logprobs is not None:
+        sample |= {"token_ids": output.token_ids, "logprobs": list(map(_logprobs, output.logprobs))}
+    return sample
+
+
+def _logprobs(step: Any) -> Json | None:
+    return step and {token: asdict(e) | {"logprob": finite(e)} for token, e in step.items()}
+
+
+class OpenAI(Layout):
+    def read(self, row: Row, content: dict[str, Any]) -> Task:
+        route, body = content.get("url"), content.get("body")
+        if route not in (CHAT, COMPLETIONS) or content.get("method", "POST") != "POST":
+            raise RequestError(
+                f"It must POST to {CHAT} or {COMPLETIONS}. Correct its url or method."
+            )
+        if not isinstance(content.get("custom_id"), str | int):
+            raise RequestError("It has no custom_id. Give it one.")
+        call = read_call(route, body, self._reader, self._dialect, self._defaults)
+        if call.stream:
+            raise RequestError("A batch cannot stream. Leave stream out.")
+
+        def answer(results: list[RequestOutput]) -> Json:
+            reply = Reply(call, self._plan.config.model, self._plan.text.tokenizer)
+            for result in results:
+                reply.add(result)
+            whole = reply.whole()
+            response = {"status_code": 200, "request_id": whole["id"], "body": whole}
+            return self._line(row) | {"response": response, "error": None}
+
+        return Task(row, self._requests(row, call.prompts, call.params), answer)
+
+    def error(self, row: Row, message: str) -> Json:
+        error = {"code": "invalid_request", "message": message, "line": row.line}
+        return self._line(row) | {"response": None, "error": error}
+
+    def _line(self, row: Row) -> Json:
+        return {"id": f"{_OPENAI_ID}{row.number}", "custom_id": row.id}

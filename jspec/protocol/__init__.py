@@ -1,0 +1,1 @@
+"""OpenAI's requests and responses, for the server and for batch files."""

@@ -1,0 +1,24 @@
+"""Calls that `tool_choice` demands. A grammar makes any model write them as a list, in JSON."""
+
+import json
+
+from jspec.protocol.tools.base import Format, Schemas, ToolCall, as_call, read_json
+
+
+def grammar(schemas: Schemas, *, several: bool) -> str:
+    """In Lark, where each tool's schema is its own document, and so keeps its references."""
+    lines = ['start: "[" call ' + '(", " call)* ' * several + '"]"']
+    lines.append("call: " + " | ".join(f"call{index}" for index in range(len(schemas))))
+    for index, (name, schema) in enumerate(schemas.items()):
+        head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
+        lines.append(f'call{index}: {head} arguments{index} "}}"')
+        lines.append(f"arguments{index}: %json {json.dumps({'type': 'object', **schema})}")
+    return "\n".join(lines)
+
+
+def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
+    calls, end = read_json(text, at)
+    return list(map(as_call, calls)), end
+
+
+FORMAT = Format(("[",), read, leading=True)

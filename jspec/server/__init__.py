@@ -1,0 +1,1 @@
+"""`jspec serve`: an OpenAI-compatible server."""

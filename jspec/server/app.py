@@ -1,0 +1,194 @@
+"""The routes. Every refusal has OpenAI's shape."""
+
+import asyncio
+import functools
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from jspec.engine import request as engine_request
+from jspec.engine.engine import Engine
+from jspec.errors import JspecError, RequestError
+from jspec.outputs import RequestOutput
+from jspec.prompts import PromptReader
+from jspec.protocol.calls import CHAT, COMPLETIONS, Call, read_call
+from jspec.protocol.dialect import Dialect
+from jspec.protocol.replies import Json, Reply, error_body
+from jspec.server.driver import Driver
+from jspec.server.metrics import Metrics
+
+MAX_BODY_BYTES = 16 * 2**20
+Outputs = asyncio.Queue[RequestOutput | JspecError]
+
+
+class Service:
+    def __init__(
+        self,
+        engine: Engine,
+        names: Sequence[str],
+        dialect: Dialect,
+        api_keys: Sequence[str],
+        max_queued: int,
+    ) -> None:
+        self._plan, self._names, self._dialect = engine.plan, names, dialect
+        plan, self._started = engine.plan, int(time.time())
+        self._keys = [key.encode() for key in api_keys]
+        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._entropy = plan.config.entropy()
+        self._open = 0
+        self._most = max_queued + plan.memory.layout.num_slots * plan.config.data_parallel_size
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._metrics = Metrics(engine, names[0])
+        self.driver = Driver(engine, self._metrics)
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        guarded = APIRouter(dependencies=[Depends(self._authorise)])
+        for route in CHAT, COMPLETIONS:
+            guarded.add_api_route(route, self._complete, methods=["POST"])
+        guarded.add_api_route("/v1/models", self._models)
+        app.include_router(guarded)
+        app.add_api_route("/health", self._health)
+        app.add_api_route("/metrics", self._render_metrics)
+        for kind in HTTPException, JspecError, ClientDisconnect, Exception:
+            app.add_exception_handler(kind, _refusal)
+        return app
+
+    async def _authorise(self, http: Request) -> None:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if self._keys and not any(secrets.compare_digest(given, key) for key in self._keys):
+            raise HTTPException(401, "The API key is missing or wrong. Send it as a Bearer token.")
+
+    async def _health(self) -> Response:
+        if self.driver.failure:
+            raise HTTPException(503, str(self.driver.failure))
+        return Response()
+
+    async def _render_metrics(self) -> Response:
+        page, kind = self._metrics.render()
+        return Response(page, media_type=kind)
+
+    async def _models(self) -> Response:
+        facts = {"object": "model", "created": self._started, "owned_by": "jspec"}
+        facts["max_model_len"] = self._plan.memory.max_model_len
+        return _json({"object": "list", "data": [{"id": name, **facts} for name in self._names]})
+
+    async def _complete(self, http: Request) -> Response:
+        await self._health()
+        if self._open >= self._most:
+            message = f"{self._open} requests are open. Try again, or raise --max-queued-requests."
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._open += 1
+        try:
+            body, [entropy] = await _read_body(http), self._entropy.spawn(1)
+            route = http.scope["route"].path
+            call, requests = await asyncio.to_thread(self._prepare, route, body, entropy)
+        except BaseException:
+            self._open -= 1
+            raise
+
+        outputs, loop = Outputs(), asyncio.get_running_loop()
+        deliver = functools.partial(_deliver, loop, outputs)
+        self.driver.submit(requests, deliver, streamed=call.stream)
+        watcher = asyncio.create_task(self._watch(http, requests))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+        reply = Reply(call, self._names[0], self._plan.text.tokenizer)
+        chunks = _chunks(reply, outputs)
+        if call.stream:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(_events(chunks), 200, headers, "text/event-stream")
+        async for _ in chunks:
+            pass
+        return _json(reply.whole())
+
+    def _prepare(
+        self, route: str, data: bytes, entropy: np.random.Generator
+    ) -> tuple[Call, list[engine_request.Request]]:
+        """On another thread, since tokenising and compiling a grammar can take a while."""
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The body is not valid JSON ({error}). Correct it.") from error
+        model = body.get("model") if isinstance(body, dict) else None
+        if model and model not in self._names:
+            raise HTTPException(404, f"There is no model {model!r:.80}. Use {self._names[0]}.")
+        call = read_call(
+            route, body, self._reader, self._dialect, self._plan.text.sampling_defaults
+        )
+        return call, engine_request.make_requests(call.prompts, call.params, self._plan, entropy)
+
+    async def _watch(self, http: Request, requests: list[engine_request.Request]) -> None:
+        """A disconnection is also what follows a finished response."""
+        try:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self._open -= 1
+            self.driver.cancel(requests)
+
+
+async def _read_body(http: Request) -> bytes:
+    # A web page can post other types to a local port without asking.
+    if not http.headers.get("content-type", "").lower().startswith("application/json"):
+        raise HTTPException(415, "The body must be JSON. Send Content-Type: application/json.")
+    too_large = HTTPException(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in http.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _deliver(
+    loop: asyncio.AbstractEventLoop, outputs: Outputs, output: RequestOutput | JspecError
+) -> None:
+    if not loop.is_closed():
+        loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+
+async def _chunks(reply: Reply, outputs: Outputs) -> AsyncIterator[Json]:
+    while not reply.finished:
+        output = await outputs.get()
+        if isinstance(output, JspecError):
+            raise JspecError(str(output))
+        if output.error:
+            raise JspecError(output.error)
+        if any(sample.finish_reason == "abort" for sample in output.outputs):
+            raise JspecError("The client has left.")
+        for chunk in reply.add(output):
+            yield chunk
+
+
+async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+    try:
+        async for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+    except JspecError as error:
+        yield f"data: {json.dumps(error_body(500, str(error)))}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json(error_body(error.status_code, error.detail), error.status_code, error.headers)
+    status = 400 if isinstance(error, RequestError | ClientDisconnect) else 500
+    message = str(error) if isinstance(error, JspecError) else "jspec has failed. See its log."
+    return _json(error_body(status, message), status)
+
+
+def _json(body: Json, status: int = 200, headers: Any = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")

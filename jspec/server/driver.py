@@ -1,0 +1,95 @@
+"""The thread that steps the engine. Requests reach it through a queue, so none waits for a step."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jspec.console import logger
+from jspec.engine.engine import Engine
+from jspec.engine.feed import Feed
+from jspec.engine.request import Request
+from jspec.errors import JspecError
+from jspec.outputs import RequestOutput
+from jspec.server.metrics import Metrics
+
+Deliver = Callable[[RequestOutput | JspecError], None]
+
+
+class _Order(NamedTuple):
+    requests: list[Request]
+    streamed: bool
+    deliver: Deliver
+    arrived: float
+
+
+class _Cancellation(NamedTuple):
+    requests: list[Request]
+
+
+class Driver:
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics, self._feed = engine, metrics, Feed(engine)
+        self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
+        self._orders: dict[Request, _Order] = {}
+        self.failure: JspecError | None = None
+        self._thread = threading.Thread(target=self._run, name="jspec-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request], deliver: Deliver, *, streamed: bool) -> None:
+        """`deliver` gets each request's output: whole or, if streamed, as it comes."""
+        self._inbox.put(_Order(requests, streamed, deliver, time.monotonic()))
+
+    def cancel(self, requests: list[Request]) -> None:
+        self._inbox.put(_Cancellation(requests))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._take_orders():
+                self._step()
+        except BaseException as error:
+            logger.exception("The engine has failed.")
+            self.failure = JspecError(
+                f"The engine has failed ({type(error).__name__}). See its log, and restart it."
+            )
+            for order in self._orders.values():
+                order.deliver(self.failure)
+            while late := self._inbox.get():
+                if isinstance(late, _Order):
+                    late.deliver(self.failure)
+
+    def _take_orders(self) -> bool:
+        """Wait for one if there is nothing to do. False when told to stop."""
+        while not (self._feed and self._inbox.empty()):
+            if (order := self._inbox.get()) is None:
+                return False
+            if isinstance(order, _Cancellation):
+                self._engine.cancel(s for request in order.requests for s in request.sequences)
+                continue
+            for request in order.requests:
+                self._orders[request] = order
+                self._metrics.arrive(request, order.arrived)
+            self._feed.add(order.requests, streamed=order.streamed)
+        return True
+
+    def _step(self) -> None:
+        reports = []
+        for request, changed in self._feed.step().items():
+            self._metrics.progress(request)
+            order = self._orders[request]
+            if order.streamed or request.finished:
+                reports.append(
+                    (request, request.report(changed if order.streamed else request.sequences))
+                )
+        self._metrics.refresh(
+            self._feed.generated
+        )  # A client may ask as soon as it has its answer.
+        for request, report in reports:
+            order = self._orders.pop(request) if request.finished else self._orders[request]
+            if report is not None:
+                order.deliver(report)

@@ -1,0 +1,109 @@
+"""The server's figures for Prometheus, under vLLM's names."""
+
+import time
+from typing import Any
+
+import prometheus_client as prometheus
+
+from jspec.engine.engine import Engine
+from jspec.engine.request import Request
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics:
+    """Only the engine's thread writes them."""
+
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine, self._registry = engine, prometheus.CollectorRegistry()
+        self._labels = {"model_name": model, "engine": "0"}
+        self._began: dict[Request, list[float]] = {}  # Its arrival, then its first token.
+        self._counted = {"generation_tokens": 0, "num_preemptions": 0}
+        self._metrics: dict[str, Any] = {}
+        for name, text in {
+            "num_requests_running": "Sequences in a slot.",
+            "num_requests_waiting": "Sequences in the queue.",
+            "kv_cache_usage_perc": "The share of pages in use.",
+        }.items():
+            self._define(prometheus.Gauge, name, text)
+        for name, text in {
+            "prompt_tokens": "Of requests that have had a first token.",
+            "generation_tokens": "Tokens generated.",
+            "num_preemptions": "Sequences sent back to the queue.",
+            "prefix_cache_queries": "Prompt tokens looked for in the prefix cache.",
+            "prefix_cache_hits": "Prompt tokens found there.",
+            "spec_decode_num_drafts": "Rounds with drafts, of ended requests.",
+            "spec_decode_num_draft_tokens": "Their drafts.",
+            "spec_decode_num_accepted_tokens": "Their accepted drafts.",
+        }.items():
+            self._define(prometheus.Counter, name, text)
+        self._define(prometheus.Counter, "request_success", "Ended sequences.", "finished_reason")
+        by_position = "spec_decode_num_accepted_tokens_per_pos", "Accepted drafts.", "position"
+        self._define(prometheus.Counter, *by_position)
+        for name, text in {
+            "time_to_first_token_seconds": "From arrival.",
+            "e2e_request_latency_seconds": "From arrival to the last token.",
+            "request_time_per_output_token_seconds": "The mean, after the first.",
+            "request_prompt_tokens": "Prompts' lengths.",
+            "request_generation_tokens": "Outputs' lengths.",
+        }.items():
+            buckets = _SECONDS if name.endswith("seconds") else _TOKENS
+            self._define(prometheus.Histogram, name, text, buckets=buckets)
+
+    def render(self) -> tuple[bytes, str]:
+        """The page, and its content type."""
+        return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
+
+    def arrive(self, request: Request, moment: float) -> None:
+        self._began[request] = [moment]
+
+    def progress(self, request: Request) -> None:
+        now, began, first = time.monotonic(), self._began[request], request.sequences[0]
+        if len(began) == 1 and first.generated:
+            began.append(now)
+            self._get("time_to_first_token_seconds").observe(now - began[0])
+            self._get("prompt_tokens").inc(first.prompt_length)
+            self._get("prefix_cache_queries").inc(
+                first.prompt_length * bool(self._engine.plan.reuse)
+            )
+            self._get("prefix_cache_hits").inc(first.reused)
+        if not request.finished:
+            return
+        del self._began[request]
+        self._get("e2e_request_latency_seconds").observe(now - began[0])
+        self._get("request_prompt_tokens").observe(first.prompt_length)
+        if first.generated > 1:
+            mean = (now - began[-1]) / (first.generated - 1)
+            self._get("request_time_per_output_token_seconds").observe(mean)
+        for sequence in request.sequences:
+            drafts = sequence.speculation
+            self._get("request_success", finished_reason=sequence.finish_reason).inc()
+            self._get("request_generation_tokens").observe(sequence.generated)
+            self._get("spec_decode_num_drafts").inc(sum(drafts.drafted_by_position[:1]))
+            self._get("spec_decode_num_draft_tokens").inc(drafts.drafted)
+            self._get("spec_decode_num_accepted_tokens").inc(drafts.accepted)
+            for position, count in enumerate(drafts.accepted_by_position):
+                self._get("spec_decode_num_accepted_tokens_per_pos", position=position).inc(count)
+
+    def refresh(self, generated: int) -> None:
+        schedulers = self._engine.schedulers
+        self._get("num_requests_running").set(sum(len(s.running) for s in schedulers))
+        self._get("num_requests_waiting").set(
+            sum(not q.finished for s in schedulers for q in s.waiting)
+        )
+        free = sum(len(s.pool.free) / s.pool.num_pages for s in schedulers) / len(schedulers)
+        self._get("kv_cache_usage_perc").set(1 - free)
+        totals = generated, sum(s.preemptions for s in schedulers)
+        for (name, counted), total in zip(self._counted.items(), totals, strict=True):
+            self._get(name).inc(total - counted)
+            self._counted[name] = total
+
+    def _define(self, kind: Any, name: str, text: str, *labels: str, **options: Any) -> None:
+        names = [*self._labels, *labels]
+        self._metrics[name] = kind(f"vllm:{name}", text, names, registry=self._registry, **options)
+        if not labels:
+            self._get(name)  # It shows as zero from the start.
+
+    def _get(self, name: str, **labels: Any) -> Any:
+        return self._metrics[name].labels(**self._labels, **labels)
