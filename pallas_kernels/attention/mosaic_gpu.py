@@ -161,7 +161,7 @@ def _kernel(
             plgpu.wgmma(accumulator, queries, keys.at[stage].transpose((1, 0)))
             return accumulator[...]
 
-        scores = pl.run_scoped(score, plgpu.ACC((_TILE, _TILE), jnp.float32))
+        scores = pl.run_scoped(score, plgpu.WGMMAAccumulatorRef((_TILE, _TILE), jnp.float32))
         # Query q stands at start + q // group. Multiplying through saves the division.
         seen = iota(1) + (begin + index * _TILE - start)
         behind = iota(0) + first - seen * group
@@ -175,7 +175,7 @@ def _kernel(
         def mix(accumulator: Ref) -> None:
             plgpu.wgmma(accumulator, weights.astype(queries.dtype), values.at[stage])
 
-        mixed = pl.run_state(mix)(plgpu.ACC.init(mixed * across(decay, dim)))
+        mixed = pl.run_state(mix)(plgpu.WGMMAAccumulatorRef.init(mixed * across(decay, dim)))
         fetch(index + _STAGES, stage)  # Both products have finished with this stage.
         return new_peak, total * decay + weights.sum(1), mixed
 

@@ -144,7 +144,7 @@ def _kernel(
     tiles: int,
     page_size: int,
 ) -> None:
-    program, (kv_heads, tile, _) = pl.program_id(0), mixed_ref.shape
+    program, (kv_heads, tile) = pl.program_id(0), mixed_ref.shape[:2]
     peak_ref, total_ref, sum_ref = running_refs
     dtype, step_pages = queries_refs[0].dtype, buffers[0].shape[1]
     tokens, steps = step_pages * page_size, pl.cdiv(spans.pages[program], step_pages)

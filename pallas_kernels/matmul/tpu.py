@@ -97,7 +97,9 @@ def _multiply_tiles(
         if packed.zeros is not None:
             per_group.append(by_step(of_tiles(packed.zeros).astype(jnp.float32)))
 
-    def kernel(_: Ref, x_ref: Ref, stored_ref: Ref, per_group_refs: Ref, out_ref: Ref) -> None:
+    def kernel(
+        _experts: Ref, x_ref: Ref, stored_ref: Ref, per_group_refs: Ref, out_ref: Ref
+    ) -> None:
         @pl.when(pl.program_id(2) == 0)
         def _() -> None:
             out_ref[...] = jnp.zeros(out_ref.shape, jnp.float32)

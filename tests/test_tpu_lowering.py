@@ -1,0 +1,48 @@
+"""Whole programs, lowered for TPUs. That checks each kernel's blocks, and needs no libtpu."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from jspec.decode.burst import burst
+from jspec.decode.prefill import prefill
+from jspec.engine.packing import Packer
+from jspec.engine.programs import allocate
+from jspec.plan.hardware import Hardware
+from tests.compiling import first_layers, plan_on
+
+pytestmark = pytest.mark.slow
+KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
+
+
+@pytest.mark.parametrize(
+    ("tpu", "function", "target", "kernels"),
+    [
+        ("v6e", burst, "Qwen--Qwen3-8B", ["paged_attention", "acceptance"]),
+        ("v5e", burst, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"]),
+        ("v5e", prefill, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"]),
+    ],
+)
+def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels):
+    folder = first_layers(target, tmp_path)
+    plan = plan_on(lambda _: Hardware.named(tpu, 0.9), folder, "ngram", max_num_seqs=8)
+    memory, packer = plan.memory, Packer.of(8, plan.memory)
+    modules = plan.target, plan.drafting.drafter
+    sizes = {"layout": memory.layout, "max_length": memory.max_model_len}
+    state, _ = jax.eval_shape(lambda: allocate(*modules, None, **sizes))
+    program = functools.partial(function, settings=plan.settings)
+    if function is burst:
+        inputs = packer.burst([], plan.settings), np.int32(1)
+    else:
+        program, inputs = functools.partial(program, width=32), (packer.pieces([]),)
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (*modules, state))
+    mesh = plan.place.split.mesh
+    device = AbstractDevice(KINDS[tpu], 1, "tpu")
+    mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(program).trace(*shapes, *inputs).lower(lowering_platforms=("tpu",)).as_text()
+    assert all(f'kernel_name = "{name}"' in text for name in kernels)
+    assert "callback" not in text
