@@ -58,7 +58,10 @@ class BatchJob:
         ledger = self._ledger
         rows, more = (row for row in rows if ledger.wants(row.number)), True
         sizes: dict[str, Any] = {"total": ledger.total, "initial": ledger.total - ledger.left}
-        with _signals() as caught, progress("Generating", unit=" rows", smoothing=0, **sizes) as bar:
+        with (
+            _signals() as caught,
+            progress("Generating", unit=" rows", smoothing=0, **sizes) as bar,
+        ):
             while (more or self._feed) and not caught:
                 more = self._fill(rows)
                 if self._feed:

@@ -22,7 +22,9 @@ ROWS = [{"id": f"r{n}", "prompt": f"abc {n % 9}", "max_tokens": 4 + n % 9} for n
 
 
 def write(path, rows):
-    path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
+    path.write_text(
+        "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
+    )
 
 
 def results(name):
@@ -56,7 +58,13 @@ def job(speculative, tmp_path, monkeypatch):
 def test_rows_get_the_engines_answers_or_an_error_with_their_line(job, plain, tmp_path, caplog):
     messages = [{"role": "user", "content": "abc"}]
     good = [{"prompt": "abc", "topic": 1}, {"messages": messages, "n": 2, "logprobs": 1}]
-    bad = ["{", {"prompt": "x" * 200}, {"prompt": "a", "top_p": 7}, {"id": 1, "prompt": "a"}, {"id": "e"}]
+    bad = [
+        "{",
+        {"prompt": "x" * 200},
+        {"prompt": "a", "top_p": 7},
+        {"id": 1, "prompt": "a"},
+        {"id": "e"},
+    ]
     write(job.input, [good[0], "", *bad, good[1]])
     assert job(tmp_path / "new" / "out.jsonl", "--temperature", "0", "--max-tokens", "9") == 3
     first, *errors, last = sorted(results(tmp_path / "new" / "out.jsonl"), key=lambda r: r["row"])
@@ -65,16 +73,29 @@ def test_rows_get_the_engines_answers_or_an_error_with_their_line(job, plain, tm
     assert (first["id"], first["completion_tokens"], first["finish_reason"]) == (1, 9, "length")
     assert first["prompt_tokens"] == len(expected.prompt_token_ids)
     assert first["speculation"]["drafted"] > 0 and len(last["logprobs"]) == 9
-    causes = "not valid JSON", "max_model_len", "top_p is 7", "earlier row has this id", "exactly one of"
+    causes = (
+        "not valid JSON",
+        "max_model_len",
+        "top_p is 7",
+        "earlier row has this id",
+        "exactly one of",
+    )
     for line, error, cause in zip(range(3, 8), errors, causes, strict=True):
         assert error["line"] == line and cause in error["error"]
     assert "'topic' is ignored" in caplog.text
 
 
 def test_openai_batch_files_are_answered_in_kind(job, plain, tmp_path):
-    body = {"model": "any", "messages": [{"role": "user", "content": "a"}], "temperature": 0, "max_tokens": 5}
+    body = {
+        "model": "any",
+        "messages": [{"role": "user", "content": "a"}],
+        "temperature": 0,
+        "max_tokens": 5,
+    }
     call = {"method": "POST", "url": "/v1/chat/completions", "body": body}
-    write(job.input, [call | {"custom_id": "a"}, call | {"custom_id": "b", "url": "/v1/embeddings"}])
+    write(
+        job.input, [call | {"custom_id": "a"}, call | {"custom_id": "b", "url": "/v1/embeddings"}]
+    )
     assert job(tmp_path / "out") == job(tmp_path / "out") == 3
     good, bad = sorted(results(tmp_path / "out"), key=lambda row: row["custom_id"])
     [expected] = plain.chat(body["messages"], SamplingParams(temperature=0, max_tokens=5))
@@ -105,7 +126,9 @@ def test_an_interrupted_job_ends_as_an_uninterrupted_one(job, tmp_path, monkeypa
     assert len(statuses) > 2 and set(statuses[:-1]) == {143}
     system, path = fsspec.url_to_fs(name)
     with system.open(path) as file:
-        assert sorted((r["id"], r["text"]) for r in map(json.loads, file)) == texts(tmp_path / "whole")
+        assert sorted((r["id"], r["text"]) for r in map(json.loads, file)) == texts(
+            tmp_path / "whole"
+        )
     assert not system.find(f"{path}.parts")
     assert len({text for _, text in texts(tmp_path / "whole")}) > 20  # Each row has its own seed.
 

@@ -36,7 +36,10 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         with open_source(str(tmp_path / name), None) as source:
             survey(source)
-            return [(r.line, str(r.content)) if isinstance(r.content, RequestError) else r.content for r in source.rows()]
+            return [
+                (r.line, str(r.content)) if isinstance(r.content, RequestError) else r.content
+                for r in source.rows()
+            ]
 
     return rows_of
 
@@ -48,8 +51,16 @@ def test_ways_of_saving(read, name, text, saved):
 
 
 def test_other_delimiters_and_containers(read, monkeypatch):
-    assert read("a.csv", 'sep=;\nID;Prompt ;temperature;max_tokens;\n007;"a, ""b"";\nç";0,5;3.0\n;;\nx;12') == CLEAN
-    assert read("a.tsv", "prompt\tstop\tignore_eos\na,b\t1\tTRUE") == [{"prompt": "a,b", "stop": "1", "ignore_eos": True}]
+    assert (
+        read(
+            "a.csv",
+            'sep=;\nID;Prompt ;temperature;max_tokens;\n007;"a, ""b"";\nç";0,5;3.0\n;;\nx;12',
+        )
+        == CLEAN
+    )
+    assert read("a.tsv", "prompt\tstop\tignore_eos\na,b\t1\tTRUE") == [
+        {"prompt": "a,b", "stop": "1", "ignore_eos": True}
+    ]
     assert read("a.csv", 'prompt\na, b\n"c; d"') == [{"prompt": "a, b"}, {"prompt": "c; d"}]
     assert read("a.txt", "\ufeffa\u2028b\r\n\r\nc") == [{"prompt": "a\u2028b"}, {"prompt": "c"}]
     assert read("a.jsonl.gz", gzip.compress(JSONL.encode())) == CLEAN

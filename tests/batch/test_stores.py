@@ -1,4 +1,4 @@
-"""Real processes that are killed, with files on a disk or on an S3-compatible server on loopback."""
+"""Real processes that are killed, with files on disk or on an S3-compatible server on loopback."""
 
 import json
 import os
@@ -48,12 +48,18 @@ def bucket():
 
 def texts(name):
     system, path = fsspec.url_to_fs(name, use_listings_cache=False)
-    return sorted((row["id"], row["text"]) for row in map(json.loads, system.cat_file(path).splitlines()))
+    return sorted(
+        (row["id"], row["text"]) for row in map(json.loads, system.cat_file(path).splitlines())
+    )
 
 
 def stored_bytes(name):
     system, path = fsspec.url_to_fs(name, use_listings_cache=False)
-    return system.du(f"{path}.parts") if "://" in name else os.path.exists(path) and os.path.getsize(path)
+    return (
+        system.du(f"{path}.parts")
+        if "://" in name
+        else os.path.exists(path) and os.path.getsize(path)
+    )
 
 
 def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
@@ -64,13 +70,17 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     assert main(["convert", str(target), model]) == 0
     assert main(["convert", str(target), model]) == 2
     fsspec.filesystem("s3").put(f"{sibling}/", "jobs/drafter/", recursive=True)
-    flags = "--seed 7 --max-tokens 12 --max-model-len 64 --max-num-seqs 1 --max-num-batched-tokens 16"
+    flags = (
+        "--seed 7 --max-tokens 12 --max-model-len 64 --max-num-seqs 1 --max-num-batched-tokens 16"
+    )
     flags = [*flags.split(), "-sc", '{"adaptive": false}', "--download-dir", tmp_path]
 
     def start(source, output, model, drafter):
         command = [sys.executable, "-c", SCRIPT, "--input", source, "--output", output, *flags]
         variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{bucket}/xla"}
-        return subprocess.Popen([*command, "--model", model, "--spec-model", drafter], env=variables)
+        return subprocess.Popen(
+            [*command, "--model", model, "--spec-model", drafter], env=variables
+        )
 
     whole = str(tmp_path / "whole")
     assert start(source, whole, target, sibling).wait(300) == 0

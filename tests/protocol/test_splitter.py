@@ -95,7 +95,17 @@ def test_any_split_gives_the_expected_parts(thinking, parser, text, reasoning, c
 @pytest.mark.parametrize("parser", [None, *FORMATS])
 def test_and_so_does_any_split_of_a_jumble(parser):
     rng = np.random.default_rng(0)
-    scraps = [*" \n<{a", "<think>", "</think>", "<tool_call>", HERMES, XML, GLM, LLAMA, deepseek(ONE)]
+    scraps = [
+        *" \n<{a",
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        HERMES,
+        XML,
+        GLM,
+        LLAMA,
+        deepseek(ONE),
+    ]
     for thinking in [None, "open", "may"] * 100:
         text = "".join(rng.choice(scraps, rng.integers(8)))
         cuts = [0, *sorted(rng.integers(len(text) + 1, size=rng.integers(30))), len(text)]

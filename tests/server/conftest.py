@@ -23,7 +23,9 @@ def serve():
             thread.start()
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
             try:
-                with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=300) as client:
+                with openai.OpenAI(
+                    base_url=url, api_key="key", max_retries=0, timeout=300
+                ) as client:
                     yield client
             finally:
                 server.should_exit = True

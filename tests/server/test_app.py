@@ -16,6 +16,7 @@ from jspec.engine.request import make_requests
 from jspec.server.app import MAX_BODY_BYTES
 from tests import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, on completions.
 MESSAGES = [{"role": "user", "content": "a bad face, faced by a cafe"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 20}
 HEADERS = {"Authorization": "Bearer key", "Content-Type": "application/json"}
@@ -69,17 +70,26 @@ def wait_until(holds):
 def test_chat_whole_and_streamed_is_the_engines_answer(client, plain):
     options = {"n": 2, "temperature": 1, "seed": 3, "max_tokens": 20}
     [expected] = plain.chat(MESSAGES, SamplingParams(logprobs=2, **options), use_tqdm=False)
-    request = {"model": "alias", "messages": MESSAGES, "logprobs": True, "top_logprobs": 2} | options
+    request = {
+        "model": "alias",
+        "messages": MESSAGES,
+        "logprobs": True,
+        "top_logprobs": 2,
+    } | options
     whole = client.chat.completions.create(**request)
     usage = {"include_usage": True}
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options=usage)
     for choice, output in zip(whole.choices, expected.outputs, strict=True):
         parts = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
-        assert choice.message.content == output.text == "".join(p.delta.content or "" for p in parts)
+        assert (
+            choice.message.content == output.text == "".join(p.delta.content or "" for p in parts)
+        )
         assert len(parts) > 1 and parts[0].delta.role == "assistant"
         assert choice.finish_reason == output.finish_reason == parts[-1].finish_reason
         for entries in choice.logprobs.content, [e for p in parts for e in p.logprobs.content]:
-            assert sum(e.logprob for e in entries) == pytest.approx(output.cumulative_logprob, abs=1e-3)
+            assert sum(e.logprob for e in entries) == pytest.approx(
+                output.cumulative_logprob, abs=1e-3
+            )
             assert {len(entry.top_logprobs) for entry in entries} == {2}
     generated = sum(len(output.token_ids) for output in expected.outputs)
     assert whole.usage.total_tokens == len(expected.prompt_token_ids) + generated
@@ -117,7 +127,11 @@ def test_formats_and_forced_tools(client):
     assert json.loads(shaped.message.content)["n"] in (1, 2)
     named = chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": 'g"'}})
     [call] = named.message.tool_calls
-    assert (named.finish_reason, named.message.content, call.function.name) == ("tool_calls", None, 'g"')
+    assert (named.finish_reason, named.message.content, call.function.name) == (
+        "tool_calls",
+        None,
+        'g"',
+    )
     assert json.loads(call.function.arguments)["n"] in (1, 2)
     any_one = chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert any_one.message.tool_calls[0].function.name in ("f", 'g"')
@@ -136,7 +150,9 @@ def test_parsers_see_what_the_model_writes(serve, llm, monkeypatch):
     with serve(llm, enable_auto_tool_choice=True, **parsers) as client:
         request = GREEDY | {"messages": MESSAGES, "tools": TOOLS, "max_tokens": 50}
         whole = client.chat.completions.create(**request).choices[0]
-        deltas = [c.choices[0].delta for c in client.chat.completions.create(**request, stream=True)]
+        deltas = [
+            c.choices[0].delta for c in client.chat.completions.create(**request, stream=True)
+        ]
     assert whole.message.reasoning == "".join(getattr(d, "reasoning", "") for d in deltas) == "y"
     for [call] in whole.message.tool_calls, deltas[-1].tool_calls:
         assert (call.function.name, call.function.arguments) == ("f", "{}")
@@ -183,7 +199,10 @@ def test_and_so_does_bad_http(client):
         (404, "/v1/nothing"),
     ]:
         status, answer = ask(client, *request)
-        assert (status, set(json.loads(answer)["error"])) == (expected, {"message", "type", "param", "code"})
+        assert (status, set(json.loads(answer)["error"])) == (
+            expected,
+            {"message", "type", "param", "code"},
+        )
     assert ask(client, "/health", headers={})[0] == 200
 
 
@@ -212,7 +231,9 @@ def test_a_full_queue_refuses_and_a_dead_engine_fails_all_who_wait(serve, make_l
 @pytest.mark.slow
 def test_two_hundred_at_once_with_preemption_and_clients_that_leave(serve, make_llm, with_head):
     folder = with_head("deepseek_v3")
-    llm = make_llm(folder, 2, model=folder, max_num_seqs=16, block_size=4, num_gpu_blocks_override=90)
+    llm = make_llm(
+        folder, 2, model=folder, max_num_seqs=16, block_size=4, num_gpu_blocks_override=90
+    )
     prompts = [tiny.prompt(12)[: n % 13] + tiny.prompt(1 + n % 20, seed=n) for n in range(200)]
     options = [{"temperature": n % 2, "seed": n, "max_tokens": 20 + n % 30} for n in range(200)]
     options = [each | {"ignore_eos": True} for each in options]
@@ -236,7 +257,9 @@ def test_two_hundred_at_once_with_preemption_and_clients_that_leave(serve, make_
         texts = list(pool.map(request, range(200)))
         wait_until(lambda: metrics(client)["num_requests_running", None] == 0)
         figures = metrics(client)
-    assert [t for n, t in enumerate(texts) if n % 10] == [t for n, t in enumerate(expected) if n % 10]
+    assert [t for n, t in enumerate(texts) if n % 10] == [
+        t for n, t in enumerate(expected) if n % 10
+    ]
     assert figures["request_success_total", "abort"] > 0
     for name in "num_preemptions", "prefix_cache_hits", "spec_decode_num_draft_tokens":
         assert figures[f"{name}_total", None] > 0

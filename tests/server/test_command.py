@@ -65,9 +65,13 @@ def test_the_official_client_with_real_weights_and_a_drain():
     flags = "--port 0 --api-key k --max-num-seqs 1 --max-model-len 256 --spec-method ngram"
     command = [sys.executable, "-m", "jspec", "serve", SMALL, *flags.split()]
     command += ["-sc", '{"adaptive": false}']
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as server:
         try:
-            url = next(found[0] for line in server.stderr if (found := re.search(r"http://127.*/v1", line)))
+            url = next(
+                found[0] for line in server.stderr if (found := re.search(r"http://127.*/v1", line))
+            )
             client = openai.OpenAI(base_url=url, api_key="k", max_retries=0)
             messages = [{"role": "user", "content": "What is the capital of France?"}]
             request = {"model": SMALL, "messages": messages, "temperature": 0, "max_tokens": 40}
