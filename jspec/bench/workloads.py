@@ -43,7 +43,7 @@ def make_workloads(plan: Plan, flags: dict[str, Any]) -> list[Workload]:
         workloads.append(Workload("batches", f"A batch of {size}", [job]))
     for length in flags.get("context_lengths", ()):
         _check_context(plan, length + max_tokens)
-        job = Job([Request(_long_prompt(plan, length), max_tokens)], streamed=True)
+        job = Job([Request(long_prompt(plan, length), max_tokens)], streamed=True)
         workloads.append(Workload("contexts", f"A prompt of {length} tokens", [job]))
     if "scaling" in flags:
         batch = _mixed(_cycled(usual, plan.memory.layout.num_slots), flags.get("max_prompt_tokens"))
@@ -110,7 +110,7 @@ def _mixed(requests: list[Request], max_prompt_tokens: int | None) -> list[Reque
     ]
 
 
-def _long_prompt(plan: Plan, length: int) -> list[int]:
+def long_prompt(plan: Plan, length: int) -> list[int]:
     """Python's reference manual, cut to fit, and then a question."""
     manual, size = " ".join("".join(topics.values()).split()), _CHARACTERS_PER_TOKEN * length
     tokens = encode_prompt(plan, (manual * (size // len(manual) + 1))[:size] + _QUESTION)

@@ -141,6 +141,12 @@ class Engine:
             for program in progress("Compiling", show=show_progress, iterable=programs):
                 runner.make_ready(program)
 
+    def forget_prefixes(self) -> None:
+        """Running sequences are prefilled again."""
+        with self._lock:
+            self._start_over()
+            self.runner.allocate()
+
     def close(self) -> None:
         with self._lock, uninterrupted():
             if not self._closed:
