@@ -36,7 +36,7 @@ class StoredRepository(Repository):
     def read_range(self, file: str, start: int, end: int) -> bytes:
         with store_errors(self.name):
             system, root = fsspec.url_to_fs(self.name)
-            return bytes(system.cat_file(f"{root}/{file}", start, end))
+            return bytes(system.cat_file(f"{root}/{file}", start=start, end=end))
 
     def fetch(self, files: Sequence[str]) -> None:
         missing = [file for file in files if not self.has(file)]

@@ -91,6 +91,7 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_cpu_fast_math_honor_infs": True,
             "xla_cpu_fast_math_honor_division": True,
             "xla_cpu_fast_math_honor_functions": True,
+            "xla_cpu_prefer_vector_width": 512,
         }
     if platform == "gpu":
         return {

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+from numpy._core._multiarray_umath import __cpu_features__
 
 from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
 from pallas_kernels.precision import einsum
@@ -14,8 +15,8 @@ from pallas_kernels.precision import einsum
 # XLA's dot repacks the weights. Streaming stays level with it to about 20 rows, but every pass is
 # one more loop to compile.
 _STREAMED_ROWS = 12
-_SUMS = 12  # Of AVX2's sixteen registers, one for each row and band.
-_ROWS_PER_PASS = _SUMS // 2
+# One register for each row and band, of AVX-512's 32 or AVX2's 16.
+_SUMS, _ROWS_PER_PASS = (24, 8) if __cpu_features__.get("AVX512F") else (12, 6)
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
