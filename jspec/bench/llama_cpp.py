@@ -41,7 +41,7 @@ class LlamaCpp(Contender):
             self._port = probe.getsockname()[1]
         # Room for the drafts of the last round, which it would otherwise refuse.
         flags = f"--host {_HOST} --port {self._port} --offline --parallel 1 --cache-ram 0"
-        flags += f" --threads {_cores()} --ctx-size {context + drafts + 2} --verbosity 3"
+        flags += f" --threads {_cores()} --ctx-size {context + drafts + 2} --verbosity 4"
         if dtype == "float32":  # Its cache would have 16 bits.
             flags += " --cache-type-k f32 --cache-type-v f32 --flash-attn off"
         command = [server, "--model", str(files[0]), *flags.split()]

@@ -12,6 +12,11 @@ MASKED = -1e30  # Finite, so that a query with nothing to attend to yields no Na
 _STEP_TOKENS = 64
 
 
+def _as_it_is(x: Array) -> Array:
+    """On a CPU, XLA would reorder the axes of a product and gather keys one number at a time."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -47,9 +52,9 @@ def attend(
             take(part, ids).astype(jnp.float32).reshape(rows, step_tokens, kv_heads, -1)
             for part in pages
         ]
-        scores = einsum("rhwgd,rthd->rhwgt", grouped[0], held[0])
-        if latent_queries is not None:
-            scores += einsum("rhwgd,rthd->rhwgt", grouped[1], held[1])
+        held = [_as_it_is(part.swapaxes(1, 2)) for part in held]
+        products = [einsum("rhtd,rhwgd->rhtwg", *pair) for pair in zip(held, grouped, strict=False)]
+        scores = jnp.moveaxis(_as_it_is(sum(products[1:], products[0])), 2, -1)
         seen = lax.broadcasted_iota(jnp.int32, scores.shape, 4)
         behind = positions - first.reshape(-1, 1, 1, 1, 1) * page_size - seen
         visible = (behind > steps if past else behind >= 0) & (behind < window if window else True)
@@ -57,7 +62,7 @@ def attend(
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * decay + weights.sum(-1, keepdims=True)
-        return new_peak, total, mixed * decay + einsum("rhwgt,rthd->rhwgd", weights, held[1])
+        return new_peak, total, mixed * decay + einsum("rhwgt,rhtd->rhwgd", weights, held[1])
 
     longest = jnp.max(jnp.where(counts > 0, starts + counts - skipped * page_size, 1))
     zero = jnp.zeros_like(grouped[0][..., :1])
