@@ -58,7 +58,10 @@ class PromptReader:
         match prompt:
             case {"prompt_token_ids": tokens}:
                 try:
-                    return Prompt(prompt.get("prompt"), list(map(operator.index, tokens)))
+                    text = prompt.get("prompt")
+                    return Prompt(
+                        text if isinstance(text, str) else None, list(map(operator.index, tokens))
+                    )
                 except TypeError as error:
                     raise RequestError("prompt_token_ids must be a list of integers.") from error
             case [int(), *_]:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -107,7 +108,7 @@ class SamplingParams:
         elif not all(
             str(token).isdecimal()
             and isinstance(bias, numbers.Real)
-            and -math.inf <= float(bias) <= 1e30
+            and (bias == -math.inf or -sys.float_info.max <= bias <= 1e30)
             for token, bias in biases.items()
         ):
             yield "logit_bias must map token ids to finite numbers, or to -inf for a ban."

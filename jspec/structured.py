@@ -24,7 +24,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = option(False, "compact JSON")
     whitespace_pattern: str | None = option(None, "a regular expression for JSON's white space")
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         kept, problems = _KEYS.sort(options)
         for field in fields(self):
             setattr(self, field.name, kept.get(field.name, field.default))

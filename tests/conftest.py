@@ -12,6 +12,8 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 
 import functools
+import gc
+from pathlib import Path
 
 import jax
 import pytest
@@ -49,6 +51,15 @@ def pytest_runtest_setup(item):
     _patches.setattr(shapes, "pass_rows", lambda pieces, least, most: most)
     if jax.default_backend() == "cpu":
         _patches.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """A compiled program is hundreds of mappings, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])

@@ -13,7 +13,7 @@ from jspec.batch.job import BatchJob, Ledger
 from jspec.batch.layouts import OpenAI, Plain
 from jspec.batch.output import open_output
 from jspec.batch.rows import READERS
-from jspec.batch.source import STREAM, open_source
+from jspec.batch.source import STREAM, locate, open_source, storage_errors
 from jspec.batch.survey import survey
 from jspec.config import EngineConfig
 from jspec.engine.cluster import may_span_hosts
@@ -27,8 +27,9 @@ WITH_ERRORS = 3
 BATCH_FLAGS = {"output", "input_format", "shard", "overwrite", *Dialect.__dataclass_fields__}
 _PARSER_FLAGS = "reasoning_parser", "tool_call_parser"
 # What can change a row's text. The drafter and the mesh cannot, so another machine can resume.
-_DECISIVE = """model tokenizer skip_tokenizer_init revision dtype quantization kv_cache_dtype seed
-    max_model_len""".split()
+_DECISIVE = (
+    "model tokenizer skip_tokenizer_init revision dtype quantization kv_cache_dtype seed".split()
+)
 
 
 def add_batch_flags(parser: Parser) -> None:
@@ -44,9 +45,7 @@ def add_batch_flags(parser: Parser) -> None:
 def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
     config, dialect = EngineConfig.from_keywords(keywords), Dialect.from_flags(flags)
     shard, target = _read_shard(flags.get("shard", "0/1")), flags.get("output", STREAM)
-    with contextlib.suppress(OSError):
-        if os.path.isfile(target) and os.path.samefile(flags["input"], target):
-            raise SetupError("--output is the input. Name another file.")
+    _check_distinct(flags["input"], target)
 
     with contextlib.ExitStack() as stack:
         start = functools.cache(lambda: stack.enter_context(LLM(**keywords)))
@@ -65,7 +64,10 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
         stopped, speed = None, ""
         if ledger.left:
             engine = start()._engine
-            layout = (OpenAI if found.is_openai else Plain)(engine.plan, flags, dialect)
+            output.confirm_context(engine.plan.memory.max_model_len)
+            layout = (OpenAI if found.is_openai else Plain)(
+                engine.plan, flags, dialect, found.has_ids
+            )
             batch, began = BatchJob(engine, layout, ledger, output, found.repeats), time.monotonic()
             stopped = batch.run(stack.enter_context(contextlib.closing(source.rows())))
             speed = f" {batch.generated:,} tokens in {time.monotonic() - began:.1f} s."
@@ -77,6 +79,14 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
     if ledger.left and not stopped:
         raise SetupError(f"{source.name} changed while it was read. Put it back as it was.")
     return 128 + stopped if stopped else WITH_ERRORS * bool(ledger.failed)
+
+
+def _check_distinct(source: str, target: str) -> None:
+    with storage_errors(f"Cannot use {source} and {target}", "Check their names."):
+        (system, path), (other_system, other) = locate(source), locate(target)
+    on_disk = os.path.isfile(path) and os.path.isfile(other) and os.path.samefile(path, other)
+    if source != STREAM and system.protocol == other_system.protocol and (path == other or on_disk):
+        raise SetupError("--output is the input. Name another file.")
 
 
 def _read_shard(text: str) -> tuple[int, int]:

@@ -36,7 +36,8 @@ def read_outcome(result: Json) -> tuple[int, bool]:
 class Layout(abc.ABC):
     """`flags` are the command's: sampling options, `raw`, `system` and the dialect's."""
 
-    def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect) -> None:
+    def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect, has_ids: bool) -> None:
+        self._has_ids = has_ids
         self._plan, self._flags, self._dialect = plan, flags, dialect
         self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
         self._entropy = plan.config.entropy()
@@ -49,6 +50,10 @@ class Layout(abc.ABC):
 
     @abc.abstractmethod
     def error(self, row: Row, message: str) -> Json: ...
+
+    def _id(self, row: Row) -> str | int | None:
+        """Among ids, the number of a row that cannot be read might be taken for another's."""
+        return None if self._has_ids and isinstance(row.content, RequestError) else row.id
 
     def _requests(self, row: Row, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
         """A row's text must not depend on the rows before it, which a resumed job skips."""
@@ -69,7 +74,7 @@ class Plain(Layout):
         return Task(row, requests, lambda results: self._answer(row, *results))
 
     def error(self, row: Row, message: str) -> Json:
-        return {"id": row.id, "row": row.number, "line": row.line, "error": message}
+        return {"id": self._id(row), "row": row.number, "line": row.line, "error": message}
 
     def _prompt(self, content: dict[str, Any]) -> Prompt:
         if len(keys := [key for key in PROMPT_KEYS if key in content]) != 1:
@@ -157,4 +162,4 @@ class OpenAI(Layout):
         return self._line(row) | {"response": None, "error": error}
 
     def _line(self, row: Row) -> Json:
-        return {"id": f"{_OPENAI_ID}{row.number}", "custom_id": row.id}
+        return {"id": f"{_OPENAI_ID}{row.number}", "custom_id": self._id(row)}

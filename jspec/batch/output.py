@@ -36,6 +36,9 @@ class Output:
             self._file = sys.stdout.buffer if self.name == STREAM else open(self.name, "ab")  # noqa: SIM115
         yield from ()
 
+    def confirm_context(self, length: int) -> None:
+        """It cuts texts short, and can depend on the machine, so it is known only after planning."""
+
     def write(self, results: list[dict[str, Any]]) -> None:
         """Call it after every step, with or without results."""
         assert self._file is not None
@@ -63,17 +66,18 @@ class _Kept(Output):
         with self._errors():
             self._system, self._path = locate(name)
         self._saved = time.monotonic()
+        self._job: dict[str, Any] = {}
 
     def resume(self, job: dict[str, Any], *, overwrite: bool) -> Iterator[tuple[int, bool]]:
+        self._job = json.loads(json.dumps(job))
         with self._errors():
             self._open()
             if overwrite:
                 self._discard()
             if next(self._lines(), None) is None:
-                record = json.dumps({"format_version": FORMAT_VERSION, **job}, indent=2) + "\n"
-                self._record(record.encode())
+                self._record(self._describe())
             else:
-                self._check(job)
+                self._check()
             for number, line in enumerate(self._whole_lines(), 1):
                 try:
                     yield read_outcome(json.loads(line))
@@ -88,7 +92,22 @@ class _Kept(Output):
             self.save(complete=False)
             self._saved = time.monotonic()
 
-    def _check(self, job: dict[str, Any]) -> None:
+    def confirm_context(self, length: int) -> None:
+        with self._errors():
+            if (before := self._check()) is None:
+                self._record(self._describe(context=length))
+            elif before != length:
+                raise SetupError(
+                    f"{self.name} was made with a context of {before:,} tokens, not {length:,}. "
+                    f"Set --max-model-len {before}. Or else: {_AFRESH}"
+                )
+
+    def _describe(self, **planned: int) -> bytes:
+        record = {"format_version": FORMAT_VERSION, **self._job, **planned}
+        return (json.dumps(record, indent=2) + "\n").encode()
+
+    def _check(self) -> int | None:
+        """That the record is this job's. Gives its context, if it has got as far as that."""
         try:
             record = dict(json.loads(self._system.cat_file(f"{self._path}.job.json")))
         except (FileNotFoundError, TypeError, ValueError) as error:
@@ -97,14 +116,15 @@ class _Kept(Output):
             ) from error
         if record.pop("format_version", None) != FORMAT_VERSION:
             raise SetupError(f"{self.name} is in a format of a later jspec. Upgrade to resume it.")
-        if record.get("input_sha256") != job["input_sha256"]:
+        if record.get("input_sha256") != self._job["input_sha256"]:
             raise SetupError(f"{self.name} answers another input. {_AFRESH}")
-        now = json.loads(json.dumps(job))
+        context, now = record.pop("context", None), self._job
         if differing := [key for key in sorted({*record, *now}) if record.get(key) != now.get(key)]:
             changes = (
                 f"{k} was {record.get(k)!r:.80}, and is {now.get(k)!r:.80}" for k in differing
             )
             raise SetupError(f"{self.name} has other settings: {'; '.join(changes)}. {_AFRESH}")
+        return context
 
     def _record(self, content: bytes) -> None:
         self._system.pipe_file(f"{self._path}.job.json", content)
@@ -183,6 +203,7 @@ class _Stored(_Kept):
         assert self._file is not None
         self._file.flush()
         if self._file.tell() or even_if_empty:
+            self._check()  # There is no lock, and another job may have taken the name.
             self._system.put_file(self._file.name, path)
             self._file.seek(0)
             self._file.truncate()

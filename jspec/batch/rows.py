@@ -10,10 +10,11 @@ from typing import IO, Any, NamedTuple
 
 from jspec.config.options import alternatives
 from jspec.errors import RequestError, SetupError
-from jspec.sampling_params import SamplingParams
+from jspec.sampling_params import SAMPLING_KEYS, SamplingParams
 
 MAX_ROW_CHARACTERS = 2**24
 PROMPT_KEYS = "prompt", "messages", "prompt_token_ids"
+FIELDS = {"id", *PROMPT_KEYS, *SAMPLING_KEYS, "custom_id", "method", "url", "body"}
 Content = dict[str, Any] | RequestError
 Entries = Iterator[tuple[int, Content]]
 
@@ -96,7 +97,8 @@ def _csv(file: IO[bytes]) -> Entries:
     )
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     delimiter, names = _columns(header)
-    reader = csv.reader(text, delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         line = before + reader.line_num + 1
         try:
@@ -113,6 +115,8 @@ def _csv(file: IO[bytes]) -> Entries:
                 RequestError(f'It is not valid CSV ({error}). Write a quote in a cell as "".'),
             )
             continue
+        if delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+            raise SetupError(f"a quote on line {line} takes in the rows after it. Use JSON Lines.")
         if any(map(str.strip, cells[len(names) :])):
             yield line, RequestError(f"It has more cells than the header. Quote any {delimiter!r}.")
         elif any(map(str.strip, cells)):
@@ -123,6 +127,12 @@ def _csv(file: IO[bytes]) -> Entries:
             }
             typed = {name: _cell(name, cell, delimiter) for name, cell in given.items()}
             yield line, _undecodable("".join(cells)) or typed
+
+
+def _holds_rows(cell: str, columns: int) -> bool:
+    """Many programs write tabs with no quoting, so a cell may merely begin with a quote."""
+    later = cell.split("\n")[1:]
+    return bool(later) and all(line.strip().count("\t") == columns - 1 for line in later)
 
 
 def _columns(header: str) -> tuple[str, list[str]]:
@@ -165,13 +175,25 @@ def _parquet(file: IO[bytes]) -> Entries:
             'Parquet needs its extra. In a clone, run: pip install ".[parquet]"'
         ) from error
     try:
-        batches = pyarrow.parquet.ParquetFile(file, buffer_size=2**20).iter_batches(256)
-        records = (record for batch in batches for record in batch.to_pylist())
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20)
+        names = table.schema_arrow.names
+        unread = {name: "" for name in names if name.strip().lower() not in FIELDS}
+        batches = table.iter_batches(256, columns=[name for name in names if name not in unread])
+        records = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
         for number, record in enumerate(records, 1):
-            whole = {k for k, v in record.items() if isinstance(v, float) and v.is_integer()}
-            yield number, _named({k: int(v) if k in whole else v for k, v in record.items()})
+            yield number, _parquet_row(record, unread)
     except (pyarrow.ArrowException, OSError) as error:
         raise SetupError(f"it is not whole Parquet ({error}). Write it again.") from error
+
+
+def _parquet_row(record: Any, unread: dict[str, str]) -> Content:
+    """pandas turns a column of integers with gaps into floats."""
+    try:
+        [values] = record.to_pylist()
+    except (ValueError, OverflowError) as error:
+        return RequestError(f"A value cannot be read ({error}). Use numbers, and text in UTF-8.")
+    whole = {k: int(v) for k, v in values.items() if isinstance(v, float) and v.is_integer()}
+    return _named(unread | values | whole)
 
 
 READERS: dict[str, Callable[[IO[bytes]], Entries]] = {

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jspec.batch.rows import PROMPT_KEYS, Row
+from jspec.batch.rows import FIELDS, PROMPT_KEYS, Row
 from jspec.batch.source import Source
 from jspec.config.options import suggest
 from jspec.console import notice, progress
 from jspec.errors import RequestError, SetupError
-from jspec.sampling_params import SAMPLING_KEYS
 
-_OPENAI_KEYS = "custom_id", "method", "url", "body"
-_KNOWN = {"id", *PROMPT_KEYS, *_OPENAI_KEYS, *SAMPLING_KEYS}
 _MOST_NOTICES = 8
 
 
@@ -21,32 +18,36 @@ _MOST_NOTICES = 8
 class Survey:
     rows: int
     is_openai: bool
+    has_ids: bool
     repeats: np.ndarray
     """For each row, whether an earlier one has its id."""
 
 
 def survey(source: Source) -> Survey:
     ids, unknown, is_openai, first = bytearray(), set[str](), None, None
+    has_ids = False
     for row in progress("Reading", iterable=source.rows(), unit=" rows"):
-        ids += hashlib.blake2b(ascii(str(row.id)).encode(), digest_size=16).digest()
         first = first or row
-        if isinstance(row.content, RequestError):
+        if isinstance(row.content, RequestError):  # Its id is unknown, and so repeats no other.
+            ids += row.number.to_bytes(16)
             continue
+        ids += hashlib.blake2b(ascii(str(row.id)).encode(), digest_size=16).digest()
+        has_ids |= bool(row.content.keys() & {"id", "custom_id"})
         if is_openai is None and row.content.keys() & {"body", *PROMPT_KEYS}:
             is_openai = not row.content.keys() & set(PROMPT_KEYS) and "custom_id" in row.content
         if len(unknown) < _MOST_NOTICES:
-            unknown |= row.content.keys() - _KNOWN
+            unknown |= row.content.keys() - FIELDS
     if first is not None and is_openai is None:
         raise SetupError(
             f"No row of {source.name} has a prompt, read as {source.format} (see --input-format). "
             f"Line {first.line}: {_problem(first)}"
         )
     for key in sorted(unknown)[:_MOST_NOTICES]:
-        hint = suggest(key[:80], _KNOWN)
+        hint = suggest(key[:80], FIELDS)
         notice(f"The field {key!r:.80} is ignored. {hint if hint.endswith('?') else ''}".strip())
     repeats = np.ones(len(ids) // 16, bool)
     repeats[np.unique(np.frombuffer(ids, "S16"), return_index=True)[1]] = False
-    return Survey(len(repeats), bool(is_openai), repeats)
+    return Survey(len(repeats), bool(is_openai), has_ids, repeats)
 
 
 def _problem(row: Row) -> str:

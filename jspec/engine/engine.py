@@ -139,7 +139,7 @@ class Engine:
             runner.prepare(programs)
             runner.allocate()
             for program in progress("Compiling", show=show_progress, iterable=programs):
-                runner.make_ready(program)
+                runner.make_ready(program, rehearse=True)
 
     def forget_prefixes(self) -> None:
         """Running sequences are prefilled again."""

@@ -5,6 +5,8 @@ llguidance is imported late: only requests with a grammar need it.
 
 import copy
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -19,20 +21,21 @@ from jspec.structured import StructuredOutputsParams
 ANY = np.uint32(2**32 - 1)
 """A word of a mask that allows its 32 tokens."""
 
+_STACK_BYTES = 2**29
+_stack_size = threading.Lock()  # The setting is the whole process's.
+
 
 class Guide:
     """A model that reasons first is left alone until it has closed its reasoning."""
 
     def __init__(self, form: StructuredOutputsParams, plan: Plan, thinking: Thinking) -> None:
-        import llguidance
-
         if plan.text.tokenizer is None:
             raise RequestError("structured_outputs needs a tokenizer. Load one.")
         vocab, self._ends = plan.target.vocab_size, plan.text.end_tokens
         self.words = -(-vocab // 32)
         try:
             self._tokenizer = _tokenizer(plan.text.tokenizer, vocab, self._ends)
-            self._matcher = llguidance.LLMatcher(self._tokenizer, _grammar(form), log_level=0)
+            self._matcher = _compile(self._tokenizer, _grammar(form))
             problem = self.problem
         except ValueError as error:
             problem = str(error)[:300]
@@ -91,6 +94,20 @@ class Guide:
         if self._opener is not None:
             mask[self._opener // 32] |= 1 << self._opener % 32
         return mask
+
+
+def _compile(tokenizer: Any, grammar: str) -> Any:
+    """llguidance recurses along references. A long chain of them would overflow a usual stack."""
+    import llguidance
+
+    with ThreadPoolExecutor(1) as deep:
+        with _stack_size:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = deep.submit(llguidance.LLMatcher, tokenizer, grammar, log_level=0)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
 
 
 def _grammar(form: StructuredOutputsParams) -> str:

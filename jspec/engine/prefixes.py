@@ -39,6 +39,8 @@ class Prefixes:
         self._page_size = pool.page_size
         self.checkpoints: OrderedDict[bytes, Checkpoint] = OrderedDict()
         """The longest unused first."""
+        self._wanted = b""
+        """The key that a request last found in common with others. Its checkpoint goes last."""
 
     def match(self, sequence: Sequence) -> Match:
         scored = sequence.prompt_logprobs
@@ -62,6 +64,10 @@ class Prefixes:
         key = sequence.keys[index : min(index + 1, self._most(sequence))]
         return bool(key) and any(s.marks and s.keys[index : index + 1] == key for s in running)
 
+    def needs_spare_slot(self, match: Match) -> bool:
+        """Whether a checkpoint for this prefix should be kept for the requests behind."""
+        return match.known >= _LEAST_GAIN
+
     def take(self, sequence: Sequence, match: Match) -> None:
         sequence.pages, sequence.published = self._pool.share(match.pages), len(match.pages)
         sequence.cached = len(match.pages) * self._page_size
@@ -69,9 +75,10 @@ class Prefixes:
             sequence.reused = sequence.cached
         if match.checkpoint:
             sequence.window_pages = self._window_pool.share(match.checkpoint.window_pages)
-            self.checkpoints.move_to_end(sequence.keys[len(match.pages) - 1])
+            self._wanted = sequence.keys[len(match.pages) - 1]
+            self.checkpoints.move_to_end(self._wanted)
 
-    def plan(self, sequence: Sequence, match: Match, *, has_idle_slot: bool) -> None:
+    def plan(self, sequence: Sequence, match: Match, idle_slots: int) -> None:
         """Offer a prompt's pages at once, or else mark where to make checkpoints.
 
         Prefill goes oldest first, and caches a whole pass before it attends. So a page that is only
@@ -79,10 +86,12 @@ class Prefixes:
         """
         if self._reuse == "pages":
             self._publish(sequence, self._most(sequence))
-        elif self._reuse and has_idle_slot:
+        elif self._reuse:
             start = len(match.pages)
+            if match.known - start >= _LEAST_GAIN:
+                self._wanted = sequence.keys[match.known - 1]
             for end in match.known, self._most(sequence):  # Where it parts from others, and ends.
-                if end - start >= _LEAST_GAIN:
+                if end - start >= _LEAST_GAIN and len(sequence.marks) < self._room(idle_slots):
                     sequence.marks.append((start := end) * self._page_size)
 
     def publish(self, sequence: Sequence) -> None:
@@ -110,9 +119,9 @@ class Prefixes:
                 sequence.observed = (index + 1) * self._page_size
             coming.update(whole)
 
-    def is_new(self, sequence: Sequence) -> bool:
-        """Whether there is no checkpoint yet for where it is."""
-        return self._key_at(sequence) not in self.checkpoints
+    def can_keep(self, sequence: Sequence, idle_slots: int) -> bool:
+        """Whether a checkpoint for where it is would be new, and has room."""
+        return self._room(idle_slots) > 0 and self._key_at(sequence) not in self.checkpoints
 
     def keep(self, sequence: Sequence, slot: int) -> None:
         self._publish(sequence, sequence.cached // self._page_size)
@@ -121,9 +130,13 @@ class Prefixes:
 
     def evict(self) -> int:
         """Give up a checkpoint, for its slot."""
-        _, checkpoint = self.checkpoints.popitem(last=False)
+        key = next((key for key in self.checkpoints if key != self._wanted), self._wanted)
+        checkpoint = self.checkpoints.pop(key)
         self._window_pool.resize(checkpoint.window_pages, 0)
         return checkpoint.slot
+
+    def _room(self, idle_slots: int) -> int:
+        return idle_slots - (self._wanted in self.checkpoints)
 
     def _most(self, sequence: Sequence) -> int:
         return max(len(sequence.tokens) - 2, 0) // self._page_size

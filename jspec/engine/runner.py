@@ -69,8 +69,8 @@ class Runner:
                 self._announce("prepare", [program])
                 self.compiler.start(program)
 
-    def make_ready(self, program: Program) -> None:
-        """A burst is also run once on padding, since its first call would be timed as too slow."""
+    def make_ready(self, program: Program, *, rehearse: bool = False) -> None:
+        """A first call is slow, so a burst, which is timed, is always rehearsed on padding."""
         if program in self.ready:
             return
         self.prepare([program])
@@ -78,7 +78,7 @@ class Runner:
         name = f"Compiling {function.__name__} ({rows} row{'s' * (rows > 1)})"
         with progress(name, show=self.show_progress and rows > 0, bar_format="{desc}"):
             self.ready[program] = self.compiler.result(program)
-        if function is burst:
+        if function is burst or (rehearse and rows):
             self._call(program, self.compiler.blank_inputs(program))
             self._wait()
         self.compile_seconds += time.perf_counter() - began

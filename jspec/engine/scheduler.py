@@ -12,6 +12,8 @@ from jspec.engine.sequence import Sequence
 from jspec.layers import CacheLayout
 from jspec.plan.prefixes import Reuse
 
+_SLOTS_TO_SPARE_ONE = 8
+
 
 class Piece(NamedTuple):
     """Consecutive tokens of one sequence, to be prefilled in one row."""
@@ -61,11 +63,11 @@ class Scheduler:
             if not (sequence := self.waiting.popleft()).finished:
                 self.prefixes.take(sequence, match)
                 self.pool.resize(sequence.pages, len(sequence.tokens))
-                sequence.slot = self._idle_slot()
+                sequence.slot = self._take_slot()
                 if match.checkpoint:
                     self.copies.append((match.checkpoint.slot, sequence.slot))
                 self.running.append(sequence)
-                self.prefixes.plan(sequence, match, has_idle_slot=self._has_idle_slot)
+                self.prefixes.plan(sequence, match, self._idle_slots)
                 admitted.append(sequence)
         return admitted
 
@@ -96,10 +98,10 @@ class Scheduler:
         for sequence in self.running:
             if sequence.marks[:1] == [sequence.cached]:
                 del sequence.marks[0]
-                if self._has_idle_slot and self.prefixes.is_new(sequence):
+                if self.prefixes.can_keep(sequence, self._idle_slots):
                     assert sequence.slot is not None
                     self._slide(sequence, sequence.cached)
-                    self.prefixes.keep(sequence, slot := self._idle_slot())
+                    self.prefixes.keep(sequence, slot := self._take_slot())
                     self.copies.append((sequence.slot, slot))
 
     def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
@@ -174,19 +176,27 @@ class Scheduler:
         assert not any(self.pool.shortfall(s.pages, s.cached) for s in self.running)
 
     @property
-    def _has_idle_slot(self) -> bool:
-        return len(self.running) < self.num_slots
+    def _idle_slots(self) -> int:
+        """Free, or holding a checkpoint."""
+        return self.num_slots - len(self.running)
 
-    def _idle_slot(self) -> int:
+    def _take_slot(self) -> int:
         return self.free_slots.pop() if self.free_slots else self.prefixes.evict()
 
     def _next_match(self) -> Match | None:
         """If the queue's head can start. Each running sequence is left a page, or they thrash."""
-        if not (self.waiting and self._has_idle_slot):
+        if not (self.waiting and self._idle_slots):
             return None
         if (sequence := self.waiting[0]).finished:
             return Match([])
         match = self.prefixes.match(sequence)
+        crowded = self._idle_slots == 1 and len(self.waiting) > 1
+        if (
+            crowded
+            and self.num_slots >= _SLOTS_TO_SPARE_ONE
+            and self.prefixes.needs_spare_slot(match)
+        ):
+            return None
         needed = self.pool.shortfall(match.pages, self._reach(sequence, 1))
         needed += sum(page in self.pool.free for page in match.pages)
         fits = needed + len(self.running) <= len(self.pool.free)

@@ -51,7 +51,12 @@ def burst_rows(sequences: int, most: int) -> int:
 
 
 def pass_rows(pieces: int, least: int, most: int) -> int:
-    """Likewise, but rounded down if over a quarter would be padding. The next pass has the rest."""
+    """Likewise, but rounded down if over a quarter would be padding. The next pass has the rest.
+
+    A short prompt would lose most by a second pass, so it has sizes in between.
+    """
+    if least < pieces <= min(6, most):
+        return min(6 if pieces == 5 else pieces, most)
     rows = burst_rows(max(pieces, least), most)
     return 1 << pieces.bit_length() - 1 if least < pieces < 0.75 * rows else rows
 

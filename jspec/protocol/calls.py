@@ -193,7 +193,9 @@ def _chat(
 
     messages = list(map(_for_template, body["messages"]))
     prompt = reader.chat(messages, **_template_options(body, dialect))
-    prompt = prompt._replace(thinking=thinking_after(prompt.text or "", dialect.reasoning_parser))
+    continued = body.get("continue_final_message", False)
+    thinking = thinking_after(prompt.text or "", dialect.reasoning_parser, continued=continued)
+    prompt = prompt._replace(thinking=thinking)
     tools = {"tool_format": tool_format, "schemas": schemas, "parallel_tool_calls": parallel}
     return Call(True, [prompt], params, **tools)
 

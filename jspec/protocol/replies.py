@@ -160,7 +160,8 @@ def _tool_call(index: int, call: ToolCall) -> Json:
 
 def _token(entry: Logprob) -> Json:
     text = entry.decoded_token or ""
-    return {"token": text, "logprob": finite(entry), "bytes": list(text.encode())}
+    known = None if "\ufffd" in text else list(text.encode())  # Not for a part of a character.
+    return {"token": text, "logprob": finite(entry), "bytes": known}
 
 
 def finite(entry: Logprob) -> float:

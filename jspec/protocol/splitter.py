@@ -15,11 +15,13 @@ REASONING_PARSERS = "deepseek_r1", "qwen3", "glm45"
 _CALL = "<tool_call>"  # Models that use this tag may go straight from reasoning to it.
 
 
-def thinking_after(prompt: str, parser: str | None) -> Thinking:
+def thinking_after(prompt: str, parser: str | None, *, continued: bool = False) -> Thinking:
     """The prompt's end says it, whichever options of the template put it there."""
     ending = prompt.rstrip()
     if parser is None or ending.endswith(UNTHINK):
         return None
+    if continued:
+        return "open" if ending.rfind(THINK) > ending.rfind(UNTHINK) else None
     return "open" if ending.endswith(THINK) or parser == "deepseek_r1" else "may"
 
 

@@ -26,6 +26,7 @@ from jspec.server.driver import Driver
 from jspec.server.metrics import Metrics
 
 MAX_BODY_BYTES = 16 * 2**20
+_BODY_SECONDS = 60
 Outputs = asyncio.Queue[RequestOutput | JspecError]
 
 
@@ -146,10 +147,14 @@ async def _read_body(http: Request) -> bytes:
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):  # It holds a place in the queue.
+            async for part in http.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(408, f"The body took over {_BODY_SECONDS} s. Send it again.") from None
     return bytes(body)
 
 

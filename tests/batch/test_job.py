@@ -13,7 +13,7 @@ import fsspec
 import pytest
 from openai.types.chat import ChatCompletion
 
-from jspec import SamplingParams
+from jspec import SamplingParams, SetupError
 from jspec.__main__ import main
 from jspec.batch import output as outputs
 from jspec.batch.job import BatchJob
@@ -175,6 +175,25 @@ def test_another_jobs_output_is_neither_mixed_in_nor_lost(job, tmp_path, capsys)
     assert "another input" in refused(out)
     assert len(job.loads) == 1
     assert job(out, "--overwrite") == 0 and len(results(out)) == 3
+
+
+def test_a_store_is_not_shared_with_a_job_that_starts_later(tmp_path):
+    first, second = (outputs.open_output(f"memory://{tmp_path}/out") for _ in "ab")
+    for output, digest in (first, "a"), (second, "b"):
+        assert not list(output.resume({"input_sha256": digest}, overwrite=False))
+    second.confirm_context(50)
+    with pytest.raises(SetupError, match="Set --max-model-len 50"):
+        second.confirm_context(40)
+    first.write([{"row": 1}])
+    with pytest.raises(SetupError, match="another input"):
+        first.save(complete=False)
+
+
+def test_an_unreadable_row_takes_no_other_rows_id(job, tmp_path):
+    write(job.input, [{"id": 0, "prompt": "a"}, "{", {"id": 2, "prompt": "a"}])
+    assert job(tmp_path / "out", "--max-tokens", "2") == 3
+    failed = {row["id"]: "error" in row for row in results(tmp_path / "out")}
+    assert failed == {0: False, None: True, 2: False}
 
 
 def test_output_of_format_version_1_resumes(job, tmp_path):

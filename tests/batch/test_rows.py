@@ -62,6 +62,7 @@ def test_other_delimiters_and_containers(read, monkeypatch):
         {"prompt": "a,b", "stop": "1", "ignore_eos": True}
     ]
     assert read("a.csv", 'prompt\na, b\n"c; d"') == [{"prompt": "a, b"}, {"prompt": "c; d"}]
+    assert read("a.csv", 'id, prompt\n1, "a, b"') == [{"id": "1", "prompt": "a, b"}]
     assert read("a.txt", "\ufeffa\u2028b\r\n\r\nc") == [{"prompt": "a\u2028b"}, {"prompt": "c"}]
     assert read("a.jsonl.gz", gzip.compress(JSONL.encode())) == CLEAN
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CLEAN), file := io.BytesIO())
@@ -99,6 +100,7 @@ def test_a_bad_row_is_named_and_the_next_is_read(read, monkeypatch, name, bad, m
         ("a.csv", 'id,prompt\n1,"a\n2,b\n3,c', "quote opens on line 2"),
         ("a.json", json.dumps(CLEAN, indent=1), "one JSON list"),
         ("a.jsonl", '{"text": "a"}', r"Line 1: It has \['text'\]"),
+        ("a.tsv", 'id\tprompt\n1\t"a\n2\tb 5"', "takes in the rows"),
         ("a.parquet", "prompt", "not whole Parquet"),
         ("a.xlsx", "", "--input-format"),
     ],

@@ -53,7 +53,7 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 def test_and_after_rounds_with_fewer_drafts_or_none(
     make_llm, checkpoint, monkeypatch, tmp_path, name
 ):
-    target, turns = checkpoint(num_hidden_layers=7), itertools.cycle([-1, 0, 0, 1, -1])
+    target, turns = checkpoint(num_hidden_layers=7), itertools.cycle([-1, -1, 0, 1, -1, 0, -1])
     monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, *___: Choice(ks[next(turns)]))
     folder = learned.save(tmp_path, name, target)
     make = functools.partial(make_llm, model=target, spec_model=folder)

@@ -40,7 +40,8 @@ def test_a_draft_model_rests_while_it_is_costly_and_comes_back_right(
 ):
     """It is the target itself, so any flaw in its state would show as a rejection."""
     folder = checkpoint(model_type, max_position_embeddings=1024)
-    llm = make_llm(folder, 2, model=folder, max_model_len=1024, max_num_seqs=1)
+    sizes = {"max_model_len": 1024, "max_num_seqs": 1}
+    llm = make_llm(folder, 2, model=folder, speculative={"method": "draft_model"}, **sizes)
     lengths = with_clock(llm, lambda drafts, length: 1 + drafts * (2 if length < 250 else 0.1))
     runner, passes = llm._engine.runner, []
     run_pass = runner.run_pass

@@ -1,5 +1,6 @@
 """Structured output: the target's own distribution over the tokens that a grammar allows."""
 
+import contextlib
 import json
 from collections import Counter
 
@@ -106,6 +107,15 @@ def test_a_grammar_starts_where_reasoning_ends_even_inside_a_block(plain):
     assert guide.is_complete
 
 
+def test_a_long_chain_of_references_does_not_end_the_process(plain):
+    links = {f"{n}": {"properties": {"x": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(4000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"const": 1}}}
+    with contextlib.suppress(RequestError):
+        assert (
+            Guide(StructuredOutputsParams(json=schema), plain._plan, None).masks(ids('{"x":')).any()
+        )
+
+
 def test_a_dead_end_fails_alone(speculative, oracle):
     banned = params({"choice": ["x"]}, logit_bias={ids("x")[0]: -np.inf})
     failed, other = tiny.run(speculative, [PROMPT] * 2, [banned, tiny.params()])
@@ -118,6 +128,7 @@ def test_a_dead_end_fails_alone(speculative, oracle):
     [
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"self": "a"}, "no option 'self'"),
         ({"regx": "a"}, "Did you mean 'regex'"),
         ({"choice": "ab"}, "list of strings"),
         ({"regex": "a" * 300_000}, "Shorten it"),

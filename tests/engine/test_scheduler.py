@@ -107,7 +107,7 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0, reuse=Non
 @given(
     st.integers(0, 9999),
     st.integers(1, 17),
-    st.integers(1, 6),
+    st.integers(1, 9),
     st.integers(0, 7),
     st.integers(1, 99),
     st.sampled_from([0, 0, 1, 7, 20]),
@@ -125,6 +125,22 @@ def test_no_page_is_lost_or_read_with_the_wrong_content(
 def test_the_simulation_does_preempt_overlap_and_reuse(window, reuse):
     counts = [simulate(seed, 2, 6, 4, 8, window, reuse) for seed in range(20)]
     assert np.sum(counts, axis=0).min() > 0
+
+
+def test_a_full_queue_keeps_the_checkpoint_that_it_shares():
+    scheduler = Scheduler(CacheLayout(400, 4, 8), 512, 0, reuse="checkpoints")
+    prompts = [[0] * 50 + [n] * 20 for n in range(1, 101)]
+    everyone = [Sequence(tokens=prompt, prompt_length=70, max_length=71) for prompt in prompts]
+    scheduler.waiting += everyone
+    while scheduler.admit() or scheduler.running:
+        for sequence, _, size in scheduler.next_pieces(16):
+            sequence.cached += size
+        scheduler.make_checkpoints()
+        if not scheduler.can_admit() and (ready := [s for s in scheduler.running if s.prefilled]):
+            ready[0].append(1)
+        scheduler.sweep()
+        scheduler.check()
+    assert [sequence.reused for sequence in everyone] == [0, 0] + [48] * 98
 
 
 def test_a_sequence_starts_again_if_the_one_that_promised_its_pages_leaves():

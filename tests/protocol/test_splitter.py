@@ -113,6 +113,11 @@ def test_and_so_does_any_split_of_a_jumble(parser):
         assert split(thinking, parser, pieces) == split(thinking, parser, [text])
 
 
+def test_a_continued_message_goes_on_where_it_is():
+    assert thinking_after("<think>a</think>It is", "deepseek_r1", continued=True) is None
+    assert thinking_after("<think>Well, it", "qwen3", continued=True) == "open"
+
+
 def test_text_is_not_held_back_without_cause():
     splitter = Splitter("open", FORMATS["hermes"], {})
     assert splitter.feed("a b </").reasoning == "a b"
