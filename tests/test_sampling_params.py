@@ -19,7 +19,7 @@ from jspec import RequestError, SamplingParams
         ({"logit_bias": {"the": 1}}, "token ids"),
         ({"logit_bias": {1: float("inf")}}, "finite"),
         ({"logit_bias": dict.fromkeys(range(2000), 1)}, "at most 1024"),
-        ({"structured_outputs": {"regex": "a"}}, "structured_outputs=.* is not supported"),
+        ({"guided_decoding": {"regex": "a"}}, "guided_decoding=.* is not supported"),
     ],
 )
 def test_bad_options_are_refused_by_name(options, message):

@@ -37,7 +37,7 @@ class Output:
         yield from ()
 
     def confirm_context(self, length: int) -> None:
-        """It cuts texts short, and can depend on the machine, so it is known only after planning."""
+        """It cuts texts short. It can depend on the machine, so only the plan knows it."""
 
     def write(self, results: list[dict[str, Any]]) -> None:
         """Call it after every step, with or without results."""
