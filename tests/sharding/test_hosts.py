@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
@@ -112,6 +113,33 @@ def test_killing_one_host_ends_the_other_with_a_message(launch, victim):
     assert hosts[0].wait(120) != 0
     log = hosts[0].log.read_text()
     assert "one of them ended" in log or "another task died" in log
+
+
+def test_a_server_spans_two_hosts(checkpoint):
+    """With a grammar and a checkpoint, whose programs the second host repeats."""
+    flags = f"--nnodes 2 -tp 2 --master-port {free_port()} --port 0 --max-num-seqs 2 --block-size 4"
+    flags += " --max-num-batched-tokens 16 --spec-method ngram --spec-tokens 1"
+    command = [sys.executable, "-m", "jspec", "serve", checkpoint("mistral", sliding_window=9)]
+    command += [*flags.split(), "-sc", '{"adaptive": false}']
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    hosts = [subprocess.Popen([*command, "--node-rank", rank], **options) for rank in "01"]
+    try:
+        url = next(line.split()[-1] for line in hosts[0].stderr if line.startswith("Serving"))
+        client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        request = {"model": "", "messages": [{"role": "user", "content": "xyz" * 9}], "seed": 0}
+        cold, warm = (
+            client.chat.completions.create(**request, extra_body={"guided_regex": "[x-z]{9}"})
+            for _ in range(2)
+        )
+        [text] = {answer.choices[0].message.content for answer in (cold, warm)}
+        assert len(text) == 9 and set(text) <= set("xyz")
+        assert warm.usage.prompt_tokens_details.cached_tokens == 32
+        hosts[0].terminate()
+        assert [host.wait(60) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.communicate()
 
 
 def test_a_refusal_on_one_host_reaches_both(launch, tmp_path):
