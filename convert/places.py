@@ -7,7 +7,7 @@ from convert.store import open_stored
 
 def open_repository(name: str, revision: str | None, download_dir: str | None) -> Repository:
     """Its configs and tokenizer are then on this machine."""
-    if "://" not in name:
+    if "://" not in str(name):
         return open_folder_or_hub(name, revision, download_dir)
     if name.startswith(("http://", "https://")):
         raise CheckpointError(f"{name} is a web address. Name a Hub repository as owner/name.")
