@@ -64,8 +64,13 @@ def _undecodable(text: str) -> RequestError | None:
     return None
 
 
+def _key(name: str) -> str:
+    """People write max_tokens as Max Tokens."""
+    return "_".join(name.lower().split())
+
+
 def _named(given: Mapping[str, Any]) -> Content:
-    named = {key.strip().lower(): value for key, value in given.items() if value is not None}
+    named = {_key(key): value for key, value in given.items() if value is not None}
     if len(named) < sum(value is not None for value in given.values()):
         return RequestError("Two of its keys differ only in case. Keep one.")
     return named
@@ -139,7 +144,7 @@ def _columns(header: str) -> tuple[str, list[str]]:
     """The delimiter is the one that makes a column of prompts. A single column has none."""
     for delimiter in _NO_DELIMITER, *",;\t|":
         [cells] = csv.reader([header], delimiter=delimiter, skipinitialspace=True)
-        names = [cell.strip().lower() for cell in cells]
+        names = list(map(_key, cells))
         if set(names) & set(PROMPT_KEYS):
             if twice := [name for name in names if name and names.count(name) > 1]:
                 raise SetupError(f"it has two columns named {twice[0]!r}. Rename one.")
@@ -177,7 +182,7 @@ def _parquet(file: IO[bytes]) -> Entries:
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20)
         names = table.schema_arrow.names
-        unread = {name: "" for name in names if name.strip().lower() not in FIELDS}
+        unread = {name: "" for name in names if _key(name) not in FIELDS}
         batches = table.iter_batches(256, columns=[name for name in names if name not in unread])
         records = (batch.slice(index, 1) for batch in batches for index in range(len(batch)))
         for number, record in enumerate(records, 1):

@@ -37,7 +37,9 @@ def survey(source: Source) -> Survey:
             is_openai = not row.content.keys() & set(PROMPT_KEYS) and "custom_id" in row.content
         if len(unknown) < _MOST_NOTICES:
             unknown |= row.content.keys() - FIELDS
-    if first is not None and is_openai is None:
+    if first is None:
+        raise SetupError(f"{source.name} has no rows. Check what wrote it.")
+    if is_openai is None:
         raise SetupError(
             f"No row of {source.name} has a prompt, read as {source.format} (see --input-format). "
             f"Line {first.line}: {_problem(first)}"
@@ -47,7 +49,7 @@ def survey(source: Source) -> Survey:
         notice(f"The field {key!r:.80} is ignored. {hint if hint.endswith('?') else ''}".strip())
     repeats = np.ones(len(ids) // 16, bool)
     repeats[np.unique(np.frombuffer(ids, "S16"), return_index=True)[1]] = False
-    return Survey(len(repeats), bool(is_openai), has_ids, repeats)
+    return Survey(len(repeats), is_openai, has_ids, repeats)
 
 
 def _problem(row: Row) -> str:

@@ -26,7 +26,7 @@ SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "blank lines": lambda text: f"\n{text}\n \n",
     "no final newline": lambda text: text.rstrip(),
-    "capitals": lambda text: text.replace("prompt", "Prompt"),
+    "capitals": lambda text: text.replace("prompt", "Prompt").replace("max_t", "Max T"),
 }
 
 
@@ -102,6 +102,7 @@ def test_a_bad_row_is_named_and_the_next_is_read(read, monkeypatch, name, bad, m
         ("a.jsonl", '{"text": "a"}', r"Line 1: It has \['text'\]"),
         ("a.tsv", 'id\tprompt\n1\t"a\n2\tb 5"', "takes in the rows"),
         ("a.parquet", "prompt", "not whole Parquet"),
+        ("a.txt", "\n", "no rows"),
         ("a.xlsx", "", "--input-format"),
     ],
 )
