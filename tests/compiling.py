@@ -15,6 +15,7 @@ from jspec.engine.packing import Packer
 from jspec.engine.programs import Programs, allocate
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
+from pallas_kernels.matmul import _PACKED_ROWS
 from tests import tiny
 
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
@@ -59,8 +60,11 @@ def compile_program(plan, function, rows, dump=None, **features):
     text = compiled.as_text()
     assert not host_transfers(text)
     assert not copied_caches(text, state)
-    if function is burst:  # Prefill's activations can have the shape of a matrix.
+    # With more tokens, a packed matrix is unpacked on purpose, and activations can have the shape
+    # of a matrix. The limit on temporaries holds those programs.
+    if function is burst and rows * (settings.num_drafts + 1) <= _PACKED_ROWS:
         assert not copied_weights(text, programs.weights)
+    if function is burst:
         assert not [s for s in results_of("sort|topk", text) if plan.target.vocab_size in s]
     return compiled
 
@@ -94,7 +98,9 @@ def copied_weights(text, weights):
 def _unfused(text):
     """Without the insides of fusions, whose results are never in memory."""
     fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
-    return "\n".join(part for part in text.split("\n\n") if part.split(" ")[0] not in fused)
+    return "\n".join(
+        part for part in text.split("\n\n") if part.lstrip().split(" ")[0] not in fused
+    )
 
 
 def _on_device(array):
