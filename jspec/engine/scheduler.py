@@ -154,8 +154,12 @@ class Scheduler:
             if sequence.finished:
                 unfilled |= self._release(sequence)
             else:
-                self.pool.resize(sequence.pages, self._reach(sequence, 0))
-                self._slide(sequence, min(sequence.cached + sequence.ahead, sequence.max_length))
+                # Only shrink: beside a prediction, `ahead` counts drafts that it never makes.
+                size = self.pool.page_size
+                reach = min(self._reach(sequence, 0), len(sequence.pages) * size)
+                self.pool.resize(sequence.pages, reach)
+                end = min(sequence.cached + sequence.ahead, len(sequence.window_pages) * size)
+                self._slide(sequence, min(end, sequence.max_length))
                 running.append(sequence)
         self.running = running
         self.waiting.extendleft(reversed(stranded))
