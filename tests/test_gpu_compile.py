@@ -140,7 +140,8 @@ def assert_as_planned(plan):
     reported = used.argument_size_in_bytes + used.temp_size_in_bytes
     assert reported <= plan.memory.total <= reported * 1.1
     logits = rows * plan.target.vocab_size
-    assert set(gathered(compiled)) <= {logits, logits * (plan.settings.num_drafts + 1)}
+    drafts = plan.settings.num_drafts  # A block drafter has the logits of all its drafts at once.
+    assert set(gathered(compiled)) <= {logits, logits * drafts, logits * (drafts + 1)}
 
 
 def gathered(compiled):

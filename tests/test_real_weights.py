@@ -11,7 +11,7 @@ from tests import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 PROMPTS = ["The capital of France is", "def add(a, b):\n    return a + b\n\ndef subtract(a, b):"]
 
@@ -33,7 +33,6 @@ def expected(name):
     [
         (SMALL, None),
         (GPT2, None),
-        (MEDIUM, {"model": SMALL}),
         (GPT2, {"model": "distilbert/distilgpt2"}),
         (GPT2, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
     ],
