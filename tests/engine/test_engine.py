@@ -1,5 +1,6 @@
 """Batching, preemption, cancellation and interrupts, through the real engine."""
 
+import contextlib
 import gc
 import signal
 import threading
@@ -11,6 +12,7 @@ import pytest
 from jspec import JspecError, RequestError
 from jspec.engine import engine, runner
 from jspec.engine.compiler import Compiler
+from jspec.engine.runner import Runner
 from jspec.engine.sequence import Sequence
 from jspec.plan import load
 from tests import tiny
@@ -148,6 +150,10 @@ def test_threads_share_the_engine(speculative, solo, short_bursts):
 
 
 def live_bytes():
+    """Once every engine's reading thread has let go of its last burst's outputs."""
+    for reader in [held._reader for held in gc.get_objects() if type(held) is Runner]:
+        with contextlib.suppress(RuntimeError):  # It is closed.
+            reader.submit(int).result()
     gc.collect()
     return sum(array.nbytes for array in jax.live_arrays())
 
