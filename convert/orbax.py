@@ -26,6 +26,8 @@ from convert.tensor import Quantized, Tensor
 
 MANIFEST = "jspec.json"
 FORMAT_VERSION = 1
+UNFINISHED = json.dumps({"format_version": FORMAT_VERSION, "unfinished": True}).encode()
+"""The manifest until everything else is written."""
 
 _WEIGHTS = "weights"
 _SMALL_FILES = "*.json *.txt *.model *.tiktoken *.jinja additional_chat_templates/*.jinja".split()
@@ -193,7 +195,7 @@ def write_converted(
             "name. Orbax cannot tell them apart: rename the tensor, or use the model unconverted."
         )
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"unfinished": True}))
+    (folder / MANIFEST).write_bytes(UNFINISHED)
     for path in small_files(repository):
         copy = folder / path.relative_to(repository.folder)
         copy.parent.mkdir(exist_ok=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import shutil
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 import fsspec
 
 from convert import Checkpoint, open_repository
-from convert.orbax import FORMAT_VERSION, MANIFEST, small_files, stored_bytes, write_converted
+from convert.orbax import MANIFEST, UNFINISHED, small_files, stored_bytes, write_converted
 from convert.store import list_folder, store_errors
 from jspec.console import format_bytes, progress
 from jspec.errors import SetupError
@@ -24,7 +23,6 @@ from jspec.plan.model import check_checkpoint
 from jspec.plan.problems import as_setup_error
 
 _SUFFIX = ".jspec-partial"
-_UNFINISHED = json.dumps({"format_version": FORMAT_VERSION, "unfinished": True}).encode()
 _INDEX_BYTES = 2**12  # A generous allowance for each tensor's metadata.
 
 
@@ -86,7 +84,7 @@ def _check_store(url: str) -> None:
     if files := list_folder(url):
         with store_errors(url):
             system, root = fsspec.url_to_fs(url.rstrip("/"))
-            ours = MANIFEST in files and system.cat_file(f"{root}/{MANIFEST}") == _UNFINISHED
+            ours = MANIFEST in files and system.cat_file(f"{root}/{MANIFEST}") == UNFINISHED
         if not ours:
             raise SetupError(f"{url} is not empty. Name a new folder, or remove it.")
 
@@ -96,7 +94,7 @@ def _upload(folder: Path, url: str) -> None:
     files = [path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST]
     with store_errors(url):
         system, root = fsspec.url_to_fs(url.rstrip("/"))
-        system.pipe_file(f"{root}/{MANIFEST}", _UNFINISHED)
+        system.pipe_file(f"{root}/{MANIFEST}", UNFINISHED)
         for path in progress("Uploading", iterable=[*files, folder / MANIFEST]):
             system.put_file(str(path), f"{root}/{path.relative_to(folder).as_posix()}")
 
