@@ -59,9 +59,7 @@ def compile_program(plan, function, rows, dump=None, **features):
     assert used.temp_size_in_bytes <= memory.parts["temporaries"]
     text = compiled.as_text()
     assert not host_transfers(text)
-    # On a mesh, XLA leaves a copy of each cache in a burst's idle branch: see docs/kernels.md.
-    if plan.config.num_devices == 1:
-        assert not copied_caches(text, state)
+    assert not copied_caches(text, state)
     # With more tokens, a packed matrix is unpacked on purpose, and activations can have the shape
     # of a matrix. The limit on temporaries holds those programs.
     if function is burst and rows * (settings.num_drafts + 1) <= _PACKED_ROWS:

@@ -1,6 +1,7 @@
 """A burst: many rounds in one compiled scan, with no return to the host between them."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,21 +27,16 @@ def burst(
     *,
     settings: Settings,
 ) -> tuple[State, Round]:
-    """Run up to `rounds` rounds. The scan's other steps, and those after all rows end, are idle."""
+    """Run up to `rounds` rounds, or until all rows end. The outputs of the rest are zeros."""
     rows = _resumed(rows, state.progress)
     tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
-    carry = Carry(state, rows, tally)
-    work = functools.partial(jax.jit(run_round, static_argnames="settings"), settings=settings)
-    _, outputs = jax.eval_shape(work, target, drafter, carry)
+    step = functools.partial(jax.jit(run_round, static_argnames="settings"), target, drafter)
 
-    def idle(carry: Carry) -> tuple[Carry, Round]:
-        return carry, jax.tree.map(jnp.zeros_like, outputs)
-
-    def step(carry: Carry, index: Array) -> tuple[Carry, Round]:
-        wanted = (index < rounds) & target.split.anywhere(carry.rows.active.any())
-        return lax.cond(wanted, functools.partial(work, target, drafter), idle, carry)
-
-    (state, rows, _), outputs = lax.scan(step, carry, jnp.arange(MAX_ROUNDS))
+    (state, rows, _), outputs = _scan_while(
+        lambda index, carry: (index < rounds) & target.split.anywhere(carry.rows.active.any()),
+        functools.partial(step, settings=settings),
+        Carry(state, rows, tally),
+    )
     cursors = rows.predictions.cursors if rows.predictions else jnp.full_like(rows.lengths, -1)
     reached = jnp.stack([rows.lengths, rows.max_lengths, cursors], axis=1)
     return state._replace(progress=state.progress.at[rows.slots].set(reached, mode="drop")), outputs
@@ -55,6 +51,26 @@ def draft(
     (tokens, lengths, _), drafter_state, replaced, _ = propose(drafter, state.drafter, context)
     assert lengths is not None
     return state._replace(drafter=drafter_state), Drafts(tokens, lengths, replaced)
+
+
+def _scan_while(
+    wanted: Callable[[Array, Carry], Array],
+    step: Callable[[Carry], tuple[Carry, Round]],
+    carry: Carry,
+) -> tuple[Carry, Round]:
+    """A scan of `MAX_ROUNDS` steps that can end early.
+
+    `lax.scan` would need a `cond` in each step, whose idle branch copies every cache on a GPU mesh.
+    """
+
+    def body(loop: tuple[Array, Carry, Round]) -> tuple[Array, Carry, Round]:
+        index, carry, outputs = loop
+        carry, output = step(carry)
+        return index + 1, carry, jax.tree.map(lambda all, x: all.at[index].set(x), outputs, output)
+
+    _, output = jax.eval_shape(step, carry)
+    outputs = jax.tree.map(lambda x: jnp.zeros((MAX_ROUNDS, *x.shape), x.dtype), output)
+    return lax.while_loop(lambda loop: wanted(*loop[:2]), body, (jnp.int32(0), carry, outputs))[1:]
 
 
 def _resumed(rows: Rows, progress: Int[Array, "slots 3"]) -> Rows:

@@ -55,6 +55,10 @@ class Compiler:
         """Seconds to compile it, going by the last of its kind, which the disk may have had."""
         return 0.0 if program in self.started else self._seconds.get(program.function, np.inf)
 
+    @property
+    def is_idle(self) -> bool:
+        return all(future.done() for future in self.started.values())
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 

@@ -1,7 +1,6 @@
 """The engine's step: schedule, run, record. Every way into jspec drives this."""
 
 import atexit
-import contextlib
 import itertools
 import threading
 from collections.abc import Iterable
@@ -85,10 +84,12 @@ class Engine:
         self.runner = Runner(plan, cluster)
         self._shapes = Shapes(plan, self.runner.compiler)
         try:
-            if cluster is None:  # Other hosts are not listening yet.
+            if cluster is None:
                 self._compile_early()
-            with cluster.together() if cluster else contextlib.nullcontext():
-                load_weights(plan)
+                load_weights(plan, meanwhile=self._compile_early)
+            else:  # Other hosts are not listening yet.
+                with cluster.together():
+                    load_weights(plan)
             if cluster is None or cluster.leads:
                 self.runner.allocate()
         except BaseException:
@@ -165,12 +166,13 @@ class Engine:
             raise JspecError("This LLM is closed. Create another.")
 
     def _compile_early(self) -> None:
-        """While weights load. Beside an accelerator, the host has cores to spare for a guess."""
-        self.runner.prepare([*self.runner.upkeep, *self._shapes.first_programs()])
-        if self.plan.hardware.platform != "cpu":
+        """While weights load: the first programs, and then a guess if there are cores to spare."""
+        runner = self.runner
+        runner.prepare([*runner.upkeep, *self._shapes.first_programs()])
+        if self.plan.hardware.platform != "cpu" or runner.compiler.is_idle:
             greedy = Sequence(tokens=[0], prompt_length=1, max_length=2)
             greedy.params.temperature = 0
-            self.runner.prepare([self._shapes.for_burst([[greedy]]).program])
+            runner.prepare([self._shapes.for_burst([[greedy]]).program])
 
     def _step(self) -> None:
         with uninterrupted():

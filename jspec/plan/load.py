@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -28,8 +28,11 @@ _SPREAD = 0.02  # Of random weights.
 _CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
 
-def load_weights(plan: Plan) -> None:
-    """Fill in the plan's modules, in place. Host memory holds one parameter at a time."""
+def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Fill in the plan's modules, in place. Host memory holds one parameter at a time.
+
+    `meanwhile` is called after each.
+    """
     modules = _modules(plan)
     with as_setup_error():
         for _, weights in modules:
@@ -45,6 +48,7 @@ def load_weights(plan: Plan) -> None:
                     else:
                         weight.set_value(_read(weights.by_parameter[name], like))
                     bar.update(size_of(like))
+                    meanwhile()
 
 
 def free_weights(plan: Plan) -> None:

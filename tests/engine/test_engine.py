@@ -4,7 +4,7 @@ import contextlib
 import gc
 import signal
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
 import pytest
@@ -225,7 +225,15 @@ def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
 
     monkeypatch.setattr(Compiler, "compile", spy)
     monkeypatch.setattr(
-        engine, "load_weights", lambda plan: compiled.wait(300) and load_weights(plan)
+        engine, "load_weights", lambda plan, meanwhile: compiled.wait(300) and load_weights(plan)
     )
     make_llm(sibling).close()
     assert compiled.is_set()
+
+
+def test_a_core_left_idle_while_weights_load_compiles_the_burst(make_llm, monkeypatch):
+    monkeypatch.setattr(Compiler, "is_idle", property(lambda c: not wait(c.started.values())[1]))
+    with make_llm() as llm:
+        started = set(llm._engine.runner.compiler.started)
+        tiny.run_one(llm, [1, 2], tiny.params(3))
+        assert set(llm._engine.runner.ready) == started
