@@ -20,7 +20,7 @@ def read_tensors(repository: Repository, file: str) -> dict[str, Tensor]:
     except ImportError as error:
         raise CheckpointError(
             f"{repository.name} has only torch .bin weights, and reading those needs torch. "
-            "Run `pip install torch`, or use a safetensors copy of the model."
+            "Install jspec's torch extra (`pip install torch`), or use a safetensors copy."
         ) from error
 
     repository.fetch([file])

@@ -1,29 +1,39 @@
 """Speculative decoding in JAX: the target's own output, sooner."""
 
+from jspec.comparison.measure import compare
+from jspec.comparison.table import Comparison, Trial
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
 from jspec.errors import JspecError, RequestError, SetupError
 from jspec.layers import Block, CacheLayout
 from jspec.llm import LLM
-from jspec.outputs import CompletionOutput, Logprob, RequestOutput, Speculation
+from jspec.outputs import CompletionOutput, Logprob, RequestOutput, Results, Speculation
+from jspec.plan.dry_run import dry_run
+from jspec.plan.summary import PlanSummary
 from jspec.sampling_params import SamplingParams
 from jspec.structured import StructuredOutputsParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "Block",
     "CacheLayout",
+    "Comparison",
     "CompletionOutput",
     "DraftContext",
     "Drafter",
     "JspecError",
     "Logprob",
     "Observation",
+    "PlanSummary",
     "Proposal",
     "RequestError",
     "RequestOutput",
+    "Results",
     "SamplingParams",
     "SetupError",
     "Speculation",
     "StructuredOutputsParams",
+    "Trial",
+    "compare",
+    "dry_run",
 ]

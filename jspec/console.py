@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -24,3 +25,16 @@ def progress(description: str, *, show: bool = True, **options: Any) -> "tqdm[An
 
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def memory_table(parts: Mapping[str, int], available: int) -> str:
+    rows = {**parts, "total": sum(parts.values()), "available": available}
+    return "\n".join(f"  {name:<16}{format_bytes(size):>12}" for name, size in rows.items())
+
+
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table: names to the left, and figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]

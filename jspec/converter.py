@@ -1,7 +1,6 @@
 """Write a model as an Orbax checkpoint, in a folder that every command takes as a model."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import sys
@@ -18,6 +17,7 @@ from convert.store import list_folder, store_errors
 from jspec.console import format_bytes, progress
 from jspec.errors import SetupError
 from jspec.flags import Parser, run_command
+from jspec.locks import lock
 from jspec.plan.hf import keep_torch_out
 from jspec.plan.model import check_checkpoint
 from jspec.plan.problems import as_setup_error
@@ -150,17 +150,12 @@ def _staged(output: Path, source: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Tells a running conversion from a leftover: a lock ends when its process does."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"Another `jspec convert` is writing {folder}. Wait for it, or name another folder."
-            ) from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
+        refusal = (
+            f"Another `jspec convert` is writing {folder}. Wait for it, or name another folder."
+        )
+        lock(descriptor, refusal)
         yield
     finally:
         os.close(descriptor)

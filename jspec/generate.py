@@ -1,22 +1,18 @@
 """Answer prompts. A single answer streams. Text goes to stdout; progress and speed go to stderr."""
 
 import dataclasses
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jspec.batch.command import BATCH_FLAGS, add_batch_flags, run_batch
-from jspec.config import EngineConfig
 from jspec.config.options import field_names
 from jspec.console import notice
 from jspec.errors import RequestError, SetupError
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.outputs import RequestOutput
-from jspec.plan import Plan, make_plan
-from jspec.plan.catalogue import read_hardware
-from jspec.plan.hardware import Hardware
+from jspec.plan.dry_run import dry_run
 from jspec.plan.hf import keep_torch_out
 from jspec.sampling_params import SamplingParams
 
@@ -56,7 +52,7 @@ def _generate(flags: dict[str, Any]) -> int:
     if "hardware" in flags:
         if not flags.get("dry_run"):
             raise SetupError("--hardware describes devices to plan for. Add --dry-run.")
-        print(_plan_for(flags["hardware"], keywords))
+        print(dry_run(hardware=flags["hardware"], **keywords))
         return 0
     if "input" not in flags:
         if stray := sorted(BATCH_FLAGS & flags.keys()):
@@ -65,7 +61,7 @@ def _generate(flags: dict[str, Any]) -> int:
     elif flags["prompts"]:
         raise SetupError("--input contradicts the prompts on the command line. Give one.")
     if flags.get("dry_run"):
-        print(make_plan(EngineConfig.from_keywords(keywords)))
+        print(dry_run(**keywords))
         return 0
     if "input" in flags:
         return run_batch(flags, keywords)
@@ -80,17 +76,6 @@ def _generate(flags: dict[str, Any]) -> int:
         if sequences == 1:
             return _print(llm.stream(prompts, params, use_tqdm=True))
         return _print((llm.generate if prompts is texts else llm.chat)(prompts, params))
-
-
-def _plan_for(description: str, keywords: dict[str, Any]) -> Plan:
-    """Unless told otherwise, with every device in use and no weight file looked at."""
-    others = [keywords.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data")]
-    shared = math.prod(size for size in others if isinstance(size, int) and size > 0)
-    ways = max(read_hardware(description)[0] // shared, 1)
-    config = EngineConfig.from_keywords(
-        {"load_format": "dummy", "tensor_parallel_size": ways} | keywords
-    )
-    return make_plan(config, Hardware.named(description, config.gpu_memory_utilization))
 
 
 def _read_stdin() -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +16,13 @@ from jspec.engine.on_ray import spread_on_ray
 from jspec.engine.request import make_sequences
 from jspec.engine.start import start_engine
 from jspec.errors import JspecError, RequestError
-from jspec.outputs import RequestOutput
+from jspec.notebook import cells
+from jspec.notebook.stream import Stream
+from jspec.outputs import RequestOutput, Results
+from jspec.plan.summary import PlanSummary, summarise
 from jspec.plan.text import Tokenizer
-from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, is_conversation
-from jspec.sampling_params import SamplingParams
+from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
+from jspec.sampling_params import SamplingParams, one_each
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -36,11 +39,18 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.from_keywords({"model": model, **options})
+        cells.unload_earlier_runs()
         if (engine := start_engine(spread_on_ray(config))) is None:
             raise SystemExit(0)  # This host has served the first, whose script the rest is.
         self._engine, self._plan = engine, engine.plan
         self._reader = PromptReader(self._plan.text.tokenizer, self._plan.memory.max_model_len)
         self._entropy = config.entropy()
+        cells.remember(engine)
+
+    @property
+    def plan(self) -> PlanSummary:
+        """What runs, and the memory that it takes."""
+        return summarise(self._plan)
 
     def generate(
         self,
@@ -48,13 +58,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-    ) -> list[RequestOutput]:
+    ) -> Results:
         """Complete each prompt, with one `SamplingParams` for all or one for each.
 
         A prompt that cannot run gets a result with an `error`, and the others go on. If none can
         run, `RequestError` is raised.
         """
-        job = self._job(_as_list(prompts), self._reader.completion, sampling_params)
+        job = self._job(as_list(prompts), self._reader.completion, sampling_params)
         return self._complete(job, use_tqdm)
 
     def chat(
@@ -68,7 +78,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[RequestOutput]:
+    ) -> Results:
         """Answer each conversation, up to the end token unless `max_tokens` is given."""
         options = {
             "tools": tools,
@@ -78,7 +88,7 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         read = functools.partial(self._reader.chat, **options)
-        return self._complete(self._job(_as_list(messages), read, sampling_params), use_tqdm)
+        return self._complete(self._job(as_list(messages), read, sampling_params), use_tqdm)
 
     def stream(
         self,
@@ -88,19 +98,15 @@ class LLM:
         use_tqdm: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Iterator[RequestOutput]:
+    ) -> Stream:
         """Like `generate` for prompts and `chat` for conversations, yielding output as it comes.
 
-        Each result holds what is new for one request. Closing the iterator cancels the rest.
+        Each result holds what is new for one request. Closing the iterator cancels the rest. In a
+        notebook, displaying it shows the output growing in place.
         """
-        options = {"tools": tools, "add_generation_prompt": True, **(chat_template_kwargs or {})}
-
-        def read(prompt: Any) -> Prompt:
-            if is_conversation(prompt):
-                return self._reader.chat(prompt, **options)
-            return self._reader.completion(prompt)
-
-        return self._stream(self._job(_as_list(prompts), read, sampling_params), use_tqdm)
+        options = {"tools": tools, **(chat_template_kwargs or {})}
+        read = functools.partial(self._reader.either, **options)
+        return Stream(self._stream(self._job(as_list(prompts), read, sampling_params), use_tqdm))
 
     def warm_up(
         self,
@@ -148,16 +154,11 @@ class LLM:
 
     def _job(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> Job:
         params = self.get_default_sampling_params() if params is None else params
-        each = params if isinstance(params, Sequence) else [params] * len(inputs)
-        if len(each) != len(inputs) or not all(isinstance(p, SamplingParams) for p in each):
-            raise RequestError(
-                f"sampling_params must be one SamplingParams, or a list of {len(inputs)}: "
-                "one for each prompt."
-            )
         readers = (functools.partial(read, prompt) for prompt in inputs)
+        each = one_each(params, len(inputs))
         return Job(self._engine, zip(readers, each, strict=True), self._entropy)
 
-    def _complete(self, job: Job, use_tqdm: bool) -> list[RequestOutput]:
+    def _complete(self, job: Job, use_tqdm: bool) -> Results:
         with (
             progress("Generating", show=use_tqdm, total=job.size, miniters=0) as bar,
             contextlib.closing(job.run(streamed=False, show_progress=use_tqdm)) as steps,
@@ -166,12 +167,12 @@ class LLM:
                 bar.set_postfix_str(f"{job.generated} tokens", refresh=False)
                 bar.update(sum(s.finished for sequences in changed.values() for s in sequences))
         self._log(job)
-        return list(filter(None, (request.report(request.sequences) for request in job.requests)))
+        return job.results()
 
-    def _stream(self, job: Job, use_tqdm: bool) -> Iterator[RequestOutput]:
+    def _stream(self, job: Job, use_tqdm: bool) -> Generator[RequestOutput, None, None]:
         with contextlib.closing(job.run(streamed=True, show_progress=use_tqdm)) as steps:
             for changed in steps:
-                with self._engine.results_lock:
+                with self._engine.stepper.results_lock:
                     reports = [request.report(sequences) for request, sequences in changed.items()]
                 yield from filter(None, reports)
         self._log(job)
@@ -179,11 +180,3 @@ class LLM:
     def _log(self, job: Job) -> None:
         if not self._plan.config.disable_log_stats:
             print(job.summary(), file=sys.stderr)
-
-
-def _as_list(inputs: Any) -> list[Any]:
-    single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
-    if single or is_conversation(inputs):
-        return [inputs]
-    inputs = list(inputs)
-    return [inputs] if inputs and all(isinstance(token, int) for token in inputs) else inputs

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+from jspec.notebook import html, plots
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -37,6 +42,10 @@ class Speculation:
     def tokens_per_round(self) -> float:
         return 1 + self.accepted / self.rounds if self.rounds else 0.0
 
+    def plot(self) -> "Figure":
+        """Acceptance by position, as a matplotlib figure."""
+        return plots.acceptance(self)
+
     def __add__(self, other: "Speculation") -> "Speculation":
         return Speculation(
             self.rounds + other.rounds,
@@ -53,7 +62,7 @@ def _add(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    """One sample. From `LLM.stream`, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One sample. From `LLM.stream`, `text` and the lists hold only what is new."""
 
     index: int
     text: str
@@ -64,6 +73,13 @@ class CompletionOutput:
     stop_reason: str | int | None
     """The stop string or stop token that ended it; None for the model's own end token."""
     speculation: Speculation
+    from_drafter: list[bool] = field(default_factory=list, compare=False, repr=False)
+    """For each token, whether it is an accepted draft. The last of a round is the target's."""
+    _text_ends: list[int] = field(default_factory=list, compare=False, repr=False)
+    """Where each token's text ends. That can be past the end of `text`, if some is held back."""
+
+    def _repr_html_(self) -> str:
+        return html.completion(self)
 
 
 @dataclass(frozen=True)
@@ -79,3 +95,18 @@ class RequestOutput:
     """Why a sample has the finish reason "error"."""
     num_cached_tokens: int = 0
     """How many of the prompt's tokens were in the prefix cache."""
+
+    def _repr_html_(self) -> str:
+        return html.results([self])
+
+
+class Results(list[RequestOutput]):
+    """The results of one call: a list, which a notebook shows with each token marked."""
+
+    @property
+    def speculation(self) -> Speculation:
+        """Of all their samples together."""
+        return sum((o.speculation for result in self for o in result.outputs), Speculation())
+
+    def _repr_html_(self) -> str:
+        return html.results(self)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jspec.errors import RequestError
@@ -31,6 +31,15 @@ def is_conversation(value: Any) -> bool:
     return isinstance(first, Mapping) and "role" in first
 
 
+def as_list(inputs: Any) -> list[Any]:
+    """One prompt or conversation, or several."""
+    single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
+    if single or is_conversation(inputs):
+        return [inputs]
+    inputs = list(inputs)
+    return [inputs] if inputs and all(isinstance(token, int) for token in inputs) else inputs
+
+
 def read_prediction(
     prediction: Any, tokenizer: Tokenizer | None, limit: int
 ) -> tuple[list[int], bool]:
@@ -53,6 +62,12 @@ def read_prediction(
 class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, max_tokens: int) -> None:
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
+
+    def either(self, prompt: Any, **template_options: Any) -> Prompt:
+        """A conversation to answer, or anything else to complete."""
+        if is_conversation(prompt):
+            return self.chat(prompt, **{"add_generation_prompt": True, **template_options})
+        return self.completion(prompt)
 
     def completion(self, prompt: Any) -> Prompt:
         match prompt:

@@ -157,3 +157,15 @@ _KEYS = Keys(
 )
 SAMPLING_KEYS = _KEYS.honoured | _KEYS.unsupported.keys()
 """All that `SamplingParams` honours, or refuses by name."""
+
+
+def one_each(
+    params: SamplingParams | Sequence[SamplingParams], prompts: int
+) -> Sequence[SamplingParams]:
+    each = params if isinstance(params, Sequence) else [params] * prompts
+    if len(each) != prompts or not all(isinstance(p, SamplingParams) for p in each):
+        raise RequestError(
+            f"sampling_params must be one SamplingParams, or a list of {prompts}: "
+            "one for each prompt."
+        )
+    return each

@@ -14,7 +14,6 @@ from pallas_kernels.attention import (
     write_pages,
 )
 from pallas_kernels.backend import (
-    HAS_TRITON,
     Kernels,
     compiler_options,
     has_bfloat16,
@@ -36,7 +35,6 @@ from pallas_kernels.precision import batched_einsum
 from pallas_kernels.storage import from_storage, storage_dtype, storage_width, take, to_storage
 
 __all__ = [
-    "HAS_TRITON",
     "DeltaInputs",
     "Groups",
     "KVPages",

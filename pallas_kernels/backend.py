@@ -1,6 +1,5 @@
 """What a device can run, and the compiler settings that these operations are tuned for."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,10 +14,6 @@ Kernels = Literal[
 "pallas" and "interpret" are the Triton kernels. "mosaic_gpu" is those with another paged attention.
 """
 
-_TRITON = "jax.experimental.pallas.triton"
-HAS_TRITON = importlib.util.find_spec(_TRITON) is not None  # Until jax 0.12.1.
-triton: Any = importlib.import_module(_TRITON) if HAS_TRITON else None
-
 Device = Any  # `jax.Device` is not a type to checkers.
 
 
@@ -31,7 +26,7 @@ def uses_tpu(kernels: Kernels) -> bool:
 
 
 def uses_triton(kernels: Kernels) -> bool:
-    return HAS_TRITON and kernels != "reference" and not uses_tpu(kernels)
+    return kernels != "reference" and not uses_tpu(kernels)
 
 
 def tpu_call(
@@ -62,7 +57,7 @@ def _cuda_capability(device: Device) -> float | None:
 
 def has_pallas(device: Device) -> bool:
     """The Triton kernels need an NVIDIA GPU of compute capability 8.0 or later."""
-    return HAS_TRITON and (_cuda_capability(device) or 0) >= 8
+    return (_cuda_capability(device) or 0) >= 8
 
 
 def has_mosaic_gpu(device: Device) -> bool:

@@ -51,6 +51,10 @@ def pytest_runtest_setup(item):
     _patches.setattr(shapes, "pass_rows", lambda pieces, least, most: most)
     if jax.default_backend() == "cpu":
         _patches.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+        # For child processes. This one reads the variable once, when it first compiles.
+        jax.numpy.zeros(1)
+        flags = (f"--{name}={str(value).lower()}" for name, value in tiny.UNOPTIMISED.items())
+        _patches.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip())
 
 
 @pytest.hookimpl(trylast=True)
@@ -88,6 +92,24 @@ def with_head(tmp_path_factory):
         return mtp.add_head(folder, model_type, **options)
 
     return make
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """`hub(name, folder)` gives a checkpoint a Hub name, here and in child processes. Offline."""
+    for name, value in ("HF_HUB_CACHE", str(tmp_path / "hub")), ("HF_HUB_OFFLINE", True):
+        monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    return functools.partial(tiny.publish, tmp_path / "hub")
+
+
+@pytest.fixture
+def smol(hub, checkpoint):
+    """Tiny stand-ins for the models that the notebooks and the docs name."""
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48}
+    for size, noise in ("1.7B", 0), ("360M", 0), ("135M", 0.1):
+        folder = checkpoint(**sizes, max_position_embeddings=1024, noise=noise)
+        hub(f"HuggingFaceTB/SmolLM2-{size}-Instruct", folder)
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,33 @@ def add_head(folder, model_type, **options):
     return folder
 
 
+def make_head_useful(folder, scale):
+    """A random head is never right. But with embeddings `scale` times as large, the next token
+    depends largely on the last, and a head that passes on its embedding often agrees."""
+    body, head = (load_file(folder / f"{part}.safetensors") for part in ("body", "head"))
+    body, head = ({name: t.clone() for name, t in part.items()} for part in (body, head))
+    body["model.embed_tokens.weight"] *= scale
+    for name, tensor in head.items():
+        if name.endswith(("eh_proj.weight", "mtp.fc.weight")):
+            tensor[:, : len(tensor)] = scale * torch.eye(len(tensor))
+        elif name.endswith(("enorm.weight", "pre_fc_norm_embedding.weight")):
+            tensor.fill_(float("enorm" in name))
+        elif name.endswith(("shared_head.norm.weight", "mtp.norm.weight")):
+            tensor.copy_(body["model.norm.weight"])
+    save_file(body, folder / "body.safetensors", {"format": "pt"})
+    save_file(head, folder / "head.safetensors", {"format": "pt"})
+    return folder
+
+
+def without_head(source, folder):
+    """As quantisers often leave a checkpoint."""
+    tiny.copy(source, folder)
+    for name in "head.safetensors", "model.safetensors.index.json":
+        (folder / name).unlink()
+    (folder / "body.safetensors").rename(folder / "model.safetensors")
+    return folder
+
+
 class HeadOracle:
     """Runs transformers' head over the whole text for each draft, with no cache."""
 

@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jspec import SamplingParams
+from jspec.plan.summary import summarise
 
 CONFIGS = Path(__file__).parent / "configs"
 CONTEXT = 96
@@ -228,6 +229,19 @@ def run_one(llm, tokens, sampling):
 def slow(*values):
     """A case for the second tier."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def described(plan):
+    return str(summarise(plan))
+
+
+def publish(cache, name, folder):
+    """Put a checkpoint in a cache of Hugging Face's, where its Hub name finds it offline."""
+    home = cache / f"models--{name.replace('/', '--')}"
+    shutil.rmtree(home, ignore_errors=True)
+    (home / "refs").mkdir(parents=True)
+    (home / "refs" / "main").write_text(commit := "0" * 40)
+    return shutil.copytree(folder, home / "snapshots" / commit)
 
 
 def assert_idle(llm):

@@ -4,7 +4,6 @@ Beside them, `OUTPUT.job.json` says which input and settings they came from.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import sys
@@ -17,6 +16,7 @@ from typing import IO, Any
 from jspec.batch.layouts import read_outcome
 from jspec.batch.source import STREAM, locate, storage_errors
 from jspec.errors import SetupError
+from jspec.locks import lock
 
 FORMAT_VERSION = 1
 SAVE_SECONDS = 5.0
@@ -151,14 +151,7 @@ class _Local(_Kept):
     def _open(self) -> None:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._file = open(self._path, "ab")  # noqa: SIM115
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"Another job is writing {self.name}. Name another --output."
-            ) from None
-        except OSError:
-            pass  # Some network file systems cannot lock.
+        lock(self._file.fileno(), f"Another job is writing {self.name}. Name another --output.")
 
     def _record(self, content: bytes) -> None:
         with open(f"{self._path}.job.json", "wb") as file:

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from jspec.config.options import alternatives
 from jspec.errors import RequestError, SetupError
+from jspec.extras import require
 from jspec.sampling_params import SAMPLING_KEYS, SamplingParams
 
 MAX_ROW_CHARACTERS = 2**24
@@ -173,12 +174,9 @@ def _cell(name: str, text: str, delimiter: str) -> Any:
 
 
 def _parquet(file: IO[bytes]) -> Entries:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise SetupError(
-            'Parquet needs its extra. In a clone, run: pip install ".[parquet]"'
-        ) from error
+    require("parquet", "pyarrow", purpose="Parquet")
+    import pyarrow.parquet
+
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20)
         names = table.schema_arrow.names

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 
 from jspec.bench.lineup import FORCED, PINNED, PLAIN
-from jspec.bench.report import align
 from jspec.bench.startup import ROOT, environment
 from jspec.bench.worker import Worker
+from jspec.console import align
 from jspec.errors import SetupError
 from jspec.flags import Parser, run_command
 

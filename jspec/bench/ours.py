@@ -41,7 +41,7 @@ class Jspec(Contender):
             self._llm = LLM(**keywords)
         self._engine, self._plan, self._predicted = self._llm._engine, self._llm._plan, predicted
         if one_round:
-            self._engine.max_rounds, self._engine.overlap = 1, False
+            self._engine.stepper.max_rounds, self._engine.stepper.overlap = 1, False
         self._target_bytes = _bytes_per_pass(self._plan.target)
         self._drafter_bytes = _bytes_per_pass(self._plan.drafting.drafter)
 
@@ -69,10 +69,10 @@ class Jspec(Contender):
             return Mark(seconds, work.generated, longest.rounds, read)
 
         # The first burst is one round, or much of decoding would count as prefill.
-        first, usual_rounds, engine.max_rounds = None, engine.max_rounds, 1
+        first, usual_rounds, engine.stepper.max_rounds = None, engine.stepper.max_rounds, 1
         for _ in work.run(streamed=job.streamed, show_progress=False):
             if first is None and work.generated:
-                first, engine.max_rounds = mark(), usual_rounds
+                first, engine.stepper.max_rounds = mark(), usual_rounds
                 on_first()
         last = mark()
         if error := next((sequence.error for sequence in sequences if sequence.error), None):

@@ -1,12 +1,12 @@
 """Figures to a picture. matplotlib is imported only here, and only when a plot is asked for."""
 
-import importlib.util
 import textwrap
 from pathlib import Path
 from typing import Any
 
 from jspec.bench.report import heading
 from jspec.errors import SetupError
+from jspec.extras import require
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _DECODE = "decode_tokens_per_second", "decode tokens/s"
@@ -19,8 +19,7 @@ _SWEEPS = {
 def check_plot(file: Path) -> None:
     if file.suffix.lower() not in _SUFFIXES:
         raise SetupError(f"Cannot draw {file}. End its name with {', '.join(_SUFFIXES)}.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SetupError("--plot needs matplotlib. Run `pip install matplotlib`.")
+    require("bench", "matplotlib", purpose="--plot")
 
 
 def draw(report: dict[str, Any], file: Path) -> None:

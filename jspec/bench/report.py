@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jspec.bench.lineup import PLAIN, SPECULATIVE, TRANSFORMERS
-from jspec.console import format_bytes
+from jspec.console import align, format_bytes
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "decode_tokens_per_second": ("decode tok/s", "{:.1f}".format),
@@ -46,13 +46,6 @@ def heading(report: dict[str, Any]) -> list[str]:
     elif report["synthetic"]:
         lines.append("Weights are random, so acceptance is synthetic.")
     return lines
-
-
-def align(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
 
 
 def _shown(value: float | None, show: Callable[[float], str]) -> str:

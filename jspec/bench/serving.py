@@ -56,7 +56,7 @@ def _bench(flags: dict[str, Any]) -> int:
                 reply.read()
 
         def cold(work: Callable[[], object]) -> float:
-            llm._engine.forget_prefixes()
+            llm._engine.forget()
             return _seconds(work)
 
         prompts = [encode_prompt(llm._plan, PROMPTS[n % len(PROMPTS)][1]) for n in range(count)]

@@ -1,6 +1,7 @@
 """`speculative_config`, and the separate keywords that stand for its keys."""
 
 import json
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -152,6 +153,9 @@ class SpeculativeConfig:
     def from_keys(cls, given: Mapping[str, Any]) -> Self:
         keys, problems = _KEYS.sort(given)
         keys = {key: value for key, value in keys.items() if value is not None}
+        if keys.get("method") == "custom_class":
+            keys["model"] = _make_drafter(keys.get("model"))
+            del keys["method"]
         if keys.get("model") in (*_NGRAM_NAMES, "suffix"):
             keys.setdefault("method", keys.pop("model"))
         if keys.get("method") in _NGRAM_NAMES:
@@ -218,6 +222,20 @@ class SpeculativeConfig:
             for key, own in _KEY_METHODS.items()
             if getattr(self, key) not in _UNSET.get(key, (None,)) and not {*own} & {*methods}
         ]
+
+
+def _make_drafter(name: Any) -> Drafter:
+    try:
+        kind = pkgutil.resolve_name(name)
+        if isinstance(kind, type) and issubclass(kind, Drafter):
+            return kind()
+        cause = "it is no subclass of jspec.Drafter"
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        cause = str(error)
+    raise SetupError(
+        f"Method 'custom_class' cannot make {name!r:.80} ({cause}). As model, give module.Class: "
+        "a Drafter that takes no arguments, in a module on PYTHONPATH."
+    )
 
 
 def _is_range(entry: Any) -> bool:

@@ -1,88 +1,34 @@
-"""The engine's step: schedule, run, record. Every way into jspec drives this."""
+"""The engine's life, from loading to closing. Every way into jspec drives one, from any thread."""
 
 import atexit
-import itertools
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import NamedTuple
-
-import numpy as np
 
 from jspec.console import progress
-from jspec.decode.burst import MAX_ROUNDS
-from jspec.decode.prefill import catch_up, prefill
-from jspec.decode.round import Round
 from jspec.engine.cluster import Cluster
-from jspec.engine.diagnosis import Watch
-from jspec.engine.draft_control import Choice
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.programs import use_disk_cache
-from jspec.engine.recorder import Recorder
 from jspec.engine.runner import Runner
-from jspec.engine.scheduler import Scheduler
 from jspec.engine.sequence import Sequence
-from jspec.engine.shapes import BurstShape, Shapes
-from jspec.errors import JspecError
+from jspec.engine.shapes import Shapes
+from jspec.engine.stepper import Stepper
+from jspec.errors import JspecError, SetupError
 from jspec.plan import Plan
+from jspec.plan.hardware import Hardware
 from jspec.plan.load import free_weights, load_weights
-
-# How long a burst should take, in seconds. Nothing reaches the host while one runs.
-_AWAITED_BURST = 0.05
-_QUIET_BURST = 0.25
-
-Batches = list[list[Sequence]]
-
-
-class Flight(NamedTuple):
-    """A burst that has been launched, and whose tokens have not been read."""
-
-    batches: Batches
-    burst: BurstShape
-    rounds: int
-    catching_up: float
-    """The seconds that the drafter took to get ready for it."""
-    result: Future[tuple[list[Round], float]]
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return list(itertools.chain(*self.batches))
-
-    @property
-    def most_tokens(self) -> int:
-        return self.rounds * (self.burst.choice.drafts + 1)
 
 
 class Engine:
-    """Each replica of a data-parallel mesh has its own scheduler, and they all step together."""
-
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan, self._cluster = plan, cluster
-        memory, drafts = plan.memory, plan.settings.num_drafts
-        self.schedulers = [
-            Scheduler(
-                memory.layout,
-                memory.max_prefill_tokens,
-                drafts,
-                memory.window,
-                memory.predicted_drafts,
-                memory.piece_width,
-                plan.reuse,
-            )
-            for _ in range(plan.config.data_parallel_size)
-        ]
-        self._watch = Watch(plan)
-        self._recorder = Recorder(plan.text.tokenizer, self._watch)
-        self._flight: Flight | None = None
-        self.max_rounds, self.overlap = MAX_ROUNDS, True
         self._lock = threading.Lock()
-        self._closed = False
-        self.results_lock = threading.Lock()
-        """Held while tokens are added to sequences, so that other threads can read them whole."""
+        self._closed = self._unloaded = False
         if cluster is None:  # Only host 0 would write it, and then compile out of step.
             use_disk_cache()
         self.runner = Runner(plan, cluster)
-        self._shapes = Shapes(plan, self.runner.compiler)
+        self.shapes = Shapes(plan, self.runner.compiler)
+        self.stepper = Stepper(plan, self.runner, self.shapes)
+        self.schedulers = self.stepper.schedulers
         try:
             if cluster is None:
                 self._compile_early()
@@ -113,7 +59,7 @@ class Engine:
                 sequence.abort()
             if self._lock.acquire(blocking=False):
                 try:
-                    self._sweep()
+                    self.stepper.sweep()
                 finally:
                     self._lock.release()
 
@@ -121,45 +67,77 @@ class Engine:
         """Run a pass of prefill, a burst, or both. Whatever it raises, the engine stays usable."""
         with self._lock:
             self.runner.show_progress = show_progress
+            self._reload()
             try:
-                self._step()
+                self.stepper.step()
             except BaseException:
-                self._start_over()
+                self.stepper.start_over()
                 raise
             finally:
                 with uninterrupted():
-                    self._sweep()
+                    self.stepper.sweep()
 
     def warm_up(self, kinds: list[Sequence], sizes: Iterable[int], *, show_progress: bool) -> None:
         """Compile all that batches of these `sizes` can need, of sequences like these."""
         with self._lock:
             self._check_open()
+            self._reload()
             runner = self.runner
-            programs = dict.fromkeys([*runner.upkeep, *self._shapes.all_programs(kinds, sizes)])
+            programs = dict.fromkeys([*runner.upkeep, *self.shapes.all_programs(kinds, sizes)])
             runner.show_progress = False
             runner.prepare(programs)
             runner.allocate()
             for program in progress("Compiling", show=show_progress, iterable=programs):
                 runner.make_ready(program, rehearse=True)
 
-    def forget_prefixes(self) -> None:
-        """Running sequences are prefilled again."""
+    def forget(self) -> None:
+        """Drop the caches, and earlier responses. Running sequences are prefilled again."""
         with self._lock:
-            self._start_over()
-            self.runner.allocate()
+            self.stepper.start_over()
+            self.runner.forget_responses()
+
+    def unload(self) -> None:
+        """Give all device memory back until the next step, unless one is running now."""
+        if self._cluster is None and self._lock.acquire(blocking=False):
+            try:
+                self._unloaded = not self._closed
+                self._free()
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         with self._lock, uninterrupted():
             if not self._closed:
-                self._closed = True
-                self._start_over()
+                self._closed, self._unloaded = True, False
+                self._free()
                 for scheduler in self.schedulers:
                     while scheduler.waiting:
                         scheduler.waiting.pop().abort()
                 self.runner.close()
-                free_weights(self.plan)
                 if self._cluster is not None:
                     self._cluster.leave()
+
+    def _free(self) -> None:
+        with uninterrupted():
+            self.stepper.start_over()
+            free_weights(self.plan)
+
+    def _reload(self) -> None:
+        if not self._unloaded:
+            return
+        config, memory = self.plan.config, self.plan.memory
+        room = Hardware.find(config.gpu_memory_utilization, config.num_devices).budget
+        if room < memory.total - memory.parts["temporaries"]:
+            raise SetupError(
+                "This LLM gave up its memory when the cell that made it ran again, and no longer "
+                "fits. Use the newer LLM, or close() that first."
+            )
+        try:
+            load_weights(self.plan)
+        except BaseException:
+            free_weights(self.plan)
+            raise
+        self._unloaded = False
 
     def _check_open(self) -> None:
         if self._closed:
@@ -168,165 +146,8 @@ class Engine:
     def _compile_early(self) -> None:
         """While weights load: the first programs, and then a guess if there are cores to spare."""
         runner = self.runner
-        runner.prepare([*runner.upkeep, *self._shapes.first_programs()])
+        runner.prepare([*runner.upkeep, *self.shapes.first_programs()])
         if self.plan.hardware.platform != "cpu" or runner.compiler.is_idle:
             greedy = Sequence(tokens=[0], prompt_length=1, max_length=2)
             greedy.params.temperature = 0
-            runner.prepare([self._shapes.for_burst([[greedy]]).program])
-
-    def _step(self) -> None:
-        with uninterrupted():
-            self._sweep()
-        if (flight := self._flight or self._schedule()) is not None:
-            self._flight = self._launch_behind(flight)
-            self._record(flight)
-
-    def _schedule(self) -> Flight | None:
-        """With the device idle: admit, prefill, and launch a burst unless prompts remain."""
-        schedulers, runner = self.schedulers, self.runner
-        with uninterrupted():
-            admitted = [scheduler.admit() for scheduler in schedulers]
-        if not (running := self._running()):
-            return None
-        runner.allocate()
-        for replica, sequences in enumerate(admitted):
-            for sequence in sequences:
-                runner.start(sequence, replica)
-        self._copy_slots()
-        if any(admitted):  # It compiles while they are prefilled.
-            runner.prepare([self._shapes.for_burst([s.running for s in schedulers]).program])
-
-        self._prefill()
-        # Prompts go first, so that bursts run on full batches. Only streams cannot wait for that.
-        prefilling = not all(s.prefilled for s in running) or any(s.can_admit() for s in schedulers)
-        if prefilling and not any(s.streamed and s.prefilled for s in running):
-            return None
-        burst = self._shapes.for_burst([[s for s in r.running if s.prefilled] for r in schedulers])
-        wanted = 1 if prefilling else self._burst_length(burst.choice)
-        with uninterrupted():
-            batches, rounds = zip(*(s.reserve_burst(wanted) for s in schedulers), strict=True)
-        if not any(batches):
-            return None
-        catching_up = self._catch_up() if burst.choice.drafts and self.plan.settings.lagging else 0
-        return self._launch(list(batches), burst, min(rounds), catching_up)
-
-    def _prefill(self) -> None:
-        if not (count := max(scheduler.count_pieces() for scheduler in self.schedulers)):
-            return
-        wanted = any(s.prompt_logprobs is not None and not s.prefilled for s in self._running())
-        shape = self._shapes.for_pass(prefill, count, wanted)
-        with uninterrupted():
-            pieces = [scheduler.next_pieces(shape.program.rows) for scheduler in self.schedulers]
-        logprobs, seconds = self.runner.run_pass(shape.program, pieces)
-        self._shapes.record(shape, seconds)
-        with uninterrupted():
-            for done in zip(pieces, logprobs, strict=True):
-                self._recorder.prefill(*done)
-            for scheduler in self.schedulers:
-                scheduler.make_checkpoints()
-        self._copy_slots()
-
-    def _copy_slots(self) -> None:
-        for replica, scheduler in enumerate(self.schedulers):
-            for source, slot in scheduler.copies:
-                self.runner.copy_slot(source, slot, replica)
-            scheduler.copies.clear()
-
-    def _catch_up(self) -> float:
-        """Show a lagging drafter the tokens that it has missed. Returns the seconds it took."""
-        total, missed = 0.0, [s.missed_pieces() for s in self.schedulers]
-        while any(missed):
-            shape = self._shapes.for_pass(catch_up, max(map(len, missed)))
-            rows = shape.program.rows
-            _, seconds = self.runner.run_pass(shape.program, [own[:rows] for own in missed])
-            self._shapes.record(shape, seconds)
-            for sequence, start, size in itertools.chain(*(own[:rows] for own in missed)):
-                sequence.observed = start + size
-            total, missed = total + seconds, [own[rows:] for own in missed]
-        return total
-
-    def _launch_behind(self, flight: Flight) -> Flight | None:
-        """The next burst, if it can be queued without knowing how this one ends.
-
-        On a CPU that gains nothing beside a slow round, and a cancelled request would waste one.
-        """
-        schedulers, running, last = self.schedulers, self._running(), flight.burst.choice
-        is_slow = (
-            self.plan.hardware.platform == "cpu" and (last.round_seconds or 0) > _AWAITED_BURST
-        )
-        if not self.overlap or is_slow or last.probe_rounds or last.round_seconds is None:
-            return None
-        if any(s.guide for s in running):
-            return None
-        if any(s.can_admit() for s in schedulers) or not all(s.prefilled for s in running):
-            return None
-        if all(len(s.tokens) + flight.rounds >= s.max_length for s in running):
-            return None
-        batches = [list(scheduler.running) for scheduler in schedulers]
-        burst = self._shapes.for_burst(batches)
-        wakes = self.plan.settings.lagging and burst.choice.drafts and not last.drafts
-        if wakes or burst.choice.probe_rounds or burst.program not in self.runner.ready:
-            return None
-        rounds = self._burst_length(burst.choice)
-        with uninterrupted():
-            if not all(scheduler.reserve_ahead(rounds) for scheduler in schedulers):
-                return None
-        return self._launch(batches, burst, rounds, 0)
-
-    def _launch(self, batches: Batches, burst: BurstShape, rounds: int, waited: float) -> Flight:
-        result = self.runner.launch(burst.program, batches, rounds)
-        flight = Flight(batches, burst, rounds, waited, result)
-        for sequence in flight.sequences:
-            sequence.ahead += flight.most_tokens
-        return flight
-
-    def _record(self, flight: Flight) -> None:
-        (outputs, seconds), (shape, choice, control) = flight.result.result(), flight.burst
-        replies = list(zip(flight.batches, outputs, strict=True))
-        counts = np.hstack([output.counts[:, : len(batch)] for batch, output in replies])
-        # Near its limit a sequence has no room for drafts, which is no fault of the drafter's.
-        room = [s.params.speculate * (s.max_length - len(s.tokens)) for s in flight.sequences]
-        judged = (counts > 0) & (room - counts.cumsum(0) + counts > choice.drafts)
-        control.record(shape.program.rows, choice, counts, judged, seconds, flight.catching_up)
-        self._shapes.record(shape, seconds)
-        if choice.shares and not choice.drafts:
-            self._watch.rest()
-
-        with uninterrupted(), self.results_lock:
-            unfinished = [sequence for sequence in flight.sequences if not sequence.finished]
-            for batch, output in replies:
-                self._recorder.burst(batch, output)
-            for sequence in unfinished:
-                sequence.ahead -= flight.most_tokens
-                if choice.drafts and sequence.params.speculate:
-                    sequence.observed = sequence.cached - 1
-                if sequence.finish_reason in ("stop", "length"):
-                    self.runner.remember(sequence)
-
-    def _running(self) -> list[Sequence]:
-        return [sequence for scheduler in self.schedulers for sequence in scheduler.running]
-
-    def _sweep(self) -> None:
-        """Programs run in order, so a slot or page can change hands while a burst still uses it."""
-        for scheduler in self.schedulers:
-            scheduler.sweep()
-        if self._flight is not None and all(s.finished for s in self._flight.sequences):
-            self._flight = None
-
-    def _burst_length(self, choice: Choice) -> int:
-        """Short if the host is awaited: by a stream, the queue, a stop string or a grammar."""
-        running, queued = self._running(), any(s.waiting for s in self.schedulers)
-        unanswered = any(s.streamed and not (s.generated or s.ahead) for s in running)
-        if unanswered or any(s.guide for s in running) or choice.round_seconds is None:
-            return 1
-        awaited = queued or any(s.streamed or s.params.stop for s in running)
-        rounds = (_AWAITED_BURST if awaited else _QUIET_BURST) / choice.round_seconds
-        return min(max(int(rounds), 1), choice.probe_rounds or MAX_ROUNDS, self.max_rounds)
-
-    def _start_over(self) -> None:
-        """Drop the device state, which may be ahead of the host's or lost to a failed program."""
-        with uninterrupted():
-            self._flight = None
-            self.runner.free()
-            for scheduler in self.schedulers:
-                scheduler.start_over()
+            runner.prepare([self.shapes.for_burst([[greedy]]).program])

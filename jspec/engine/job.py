@@ -11,7 +11,7 @@ from jspec.engine.feed import Changes, Feed
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.sequence import Sequence
 from jspec.errors import RequestError
-from jspec.outputs import Speculation
+from jspec.outputs import Results, Speculation
 from jspec.prompts import Prompt
 from jspec.sampling_params import SamplingParams
 
@@ -52,6 +52,11 @@ class Job:
     def generated(self) -> int:
         return self._feed.generated
 
+    @property
+    def seconds(self) -> float:
+        """Since the job began, prefill included and compilation left out."""
+        return self._clock() - self._began
+
     def run(self, *, streamed: bool, show_progress: bool) -> Generator[Changes, None, None]:
         """Step until all is finished, yielding what changed. Leaving early cancels the rest."""
         try:
@@ -61,10 +66,12 @@ class Job:
         finally:
             self._feed.cancel()
 
+    def results(self) -> Results:
+        return Results(filter(None, (r.report(r.sequences) for r in self.requests)))
+
     def summary(self) -> str:
-        """Speed since the job began, prefill included and compilation left out."""
         total = sum((sequence.speculation for sequence in self._sequences), Speculation())
-        seconds = self._clock() - self._began
+        seconds = self.seconds
         shares = " ".join(f"{share:.0%}" for share in total.acceptance_by_position)
         accepted = f", {total.accepted} of {total.drafted} drafts accepted (by position: {shares})"
         return (

@@ -16,6 +16,7 @@ from jspec.config import EngineConfig
 from jspec.engine.cluster import check_jax_has_not_started
 from jspec.engine.start import start_engine
 from jspec.errors import SetupError
+from jspec.extras import require
 
 _START_SECONDS = 120
 _workers: list[Any] = []  # Ray ends an actor that nothing refers to.
@@ -102,14 +103,13 @@ def _needs_ray(config: EngineConfig, simulated: int) -> bool:
 
 
 def _connect() -> Any:
-    try:
-        import ray
-        import ray.util.scheduling_strategies
+    require("ray", "ray", purpose="distributed_executor_backend='ray'")
+    import ray
+    import ray.util.scheduling_strategies
 
+    try:
         if not ray.is_initialized():
             ray.init(address=os.environ.get("RAY_ADDRESS", "auto"))
-    except ImportError as error:
-        raise SetupError('Ray is not installed. Run `pip install ".[ray]"` in jspec.') from error
     except ConnectionError as error:
         raise SetupError(
             f"Cannot reach a Ray cluster ({error}). Start one, or set "

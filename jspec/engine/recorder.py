@@ -45,6 +45,7 @@ class Recorder:
                         sequence.append(token, self._entry(token, outputs.logprobs, at, best))
                 if taken := len(sequence.tokens) - before:
                     rounds.append((drafted[row][step], taken - 1))
+                    sequence.from_drafter[-taken:-1] = [True] * (taken - 1)
                     if outputs.cursors is not None:
                         sequence.cursor = int(outputs.cursors[step, row])
                 if failed[row][step] and not sequence.finished:

@@ -64,6 +64,8 @@ class Request:
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,
             speculation=sequence.speculation,
+            from_drafter=sequence.from_drafter[tokens:],
+            _text_ends=[end - characters for end in sequence.text_ends[tokens:]],
         )
 
 

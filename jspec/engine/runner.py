@@ -4,7 +4,6 @@ Arguments and results come as one entry for each replica: each share of the requ
 """
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -44,23 +43,19 @@ class Runner:
         # Hosts tune kernels together, so they have to compile in the same order.
         self.compiler = Compiler(plan, 1 if cluster else min(os.cpu_count() or 1, _MOST_THREADS))
         self.ready: dict[Program, jax.stages.Compiled] = {}
+        self.weights: list[Array] = []
         self._state: State | None = None
         self._reader = ThreadPoolExecutor(1, "jspec-read")
         self._last_read = 0.0
-        keeper = corpus_keeper(plan.drafting.drafter)
-        self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
+        self.forget_responses()
         self.upkeep = [Program(allocate), Program(write_history)]
         """The small programs that every request needs."""
-        self.upkeep += [Program(write_corpus)] * bool(keeper)
+        self.upkeep += [Program(write_corpus)] * (self._responses is not None)
         self.upkeep += [Program(copy_slot)] * (plan.reuse == "checkpoints")
         self.clock = time.perf_counter
         self.show_progress = True
         self.compile_seconds = 0.0
         """Spent waiting for the compiler."""
-
-    @functools.cached_property
-    def weights(self) -> list[Array]:
-        return Programs(self._plan.target, self._plan.drafting.drafter, self._plan.place).weights
 
     def prepare(self, programs: Iterable[Program]) -> None:
         """Start compiling, and do not wait."""
@@ -93,7 +88,7 @@ class Runner:
         if self._cluster is not None:  # No host may leave while another needs it for a collective.
             with contextlib.suppress(JspecError):
                 self._wait()
-        state, self._state = self._state, None
+        state, self._state, self.weights = self._state, None, []
         if self._responses is not None:
             self._responses.resend()
         for leaf in jax.tree.leaves(state):
@@ -113,6 +108,10 @@ class Runner:
     def copy_slot(self, source: int, slot: int, replica: int) -> None:
         slots = self._only_in(replica, slot)
         self._run(Program(copy_slot), [(np.int32(source), slot) for slot in slots])
+
+    def forget_responses(self) -> None:
+        keeper = corpus_keeper(self._plan.drafting.drafter)
+        self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
 
     def remember(self, sequence: Sequence) -> None:
         """Add a response to the corpus, if there is one. Every replica gets it."""
@@ -162,6 +161,9 @@ class Runner:
                 jax.block_until_ready(previous)  # One behind, as the first host is.
             previous = outputs
 
+    def _flat_weights(self) -> list[Array]:
+        return Programs(self._plan.target, self._plan.drafting.drafter, self._plan.place).weights
+
     def _only_in(self, replica: int, slot: int) -> list[np.int32]:
         """The other replicas get a slot past the end, to which writes are dropped."""
         nowhere = self._memory.layout.num_slots
@@ -176,6 +178,7 @@ class Runner:
         # A host that stopped between these two would leave the others in a collective.
         with self._across_hosts(), uninterrupted() if self._cluster else contextlib.nullcontext():
             self._announce("call", program, inputs)
+            self.weights = self.weights or self._flat_weights()
             self._state, outputs = compiled(self.weights, self._state, *inputs)
         return outputs
 

@@ -154,17 +154,16 @@ class Scheduler:
             if sequence.finished:
                 unfilled |= self._release(sequence)
             else:
-                # Only shrink: beside a prediction, `ahead` counts drafts that it never makes.
-                size = self.pool.page_size
-                reach = min(self._reach(sequence, 0), len(sequence.pages) * size)
-                self.pool.resize(sequence.pages, reach)
-                end = min(sequence.cached + sequence.ahead, len(sequence.window_pages) * size)
-                self._slide(sequence, min(end, sequence.max_length))
+                self.pool.resize(sequence.pages, self._reach(sequence, 0))
+                self._slide(sequence, min(sequence.cached + sequence.ahead, sequence.max_length))
                 running.append(sequence)
         self.running = running
         self.waiting.extendleft(reversed(stranded))
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
+
+    def most_drafts(self, sequence: Sequence) -> int:
+        return self.predicted_drafts if sequence.prediction else self.num_drafts
 
     def check(self) -> None:
         """Assert that each slot has one use, and that each page's holders are counted."""
@@ -238,8 +237,7 @@ class Scheduler:
 
     def _reach(self, sequence: Sequence, rounds: int) -> int:
         """The longest that a sequence can be after those in flight, and `rounds` more rounds."""
-        drafts = self.predicted_drafts if sequence.prediction else self.num_drafts
-        growth = sequence.ahead + rounds * (drafts + 1)
+        growth = sequence.ahead + rounds * (self.most_drafts(sequence) + 1)
         return min(len(sequence.tokens) + growth, sequence.max_length)
 
     def _release(self, sequence: Sequence) -> set[int]:

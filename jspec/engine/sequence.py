@@ -52,6 +52,10 @@ class Sequence:
     # The result so far.
     reused: int = 0
     """How many of its prompt's tokens it found cached."""
+    from_drafter: list[bool] = field(default_factory=list)
+    """For each token of the output."""
+    text_ends: "array[int]" = field(default_factory=lambda: array("i"))
+    """The length of the text after each."""
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -79,6 +83,7 @@ class Sequence:
             self.fail(f"Cannot follow structured_outputs ({cause}). Simplify the request.")
             return
         self.tokens.append(token)
+        self.from_drafter.append(False)
         self.cached += 1
         self.news[self] = None
         if logprobs is not None:
@@ -89,6 +94,7 @@ class Sequence:
         if self.detokenizer and (not stops or self.params.include_stop_str_in_output):
             may_stop = self.generated > self.params.min_tokens
             stop_string = self.detokenizer.add(token, may_stop=may_stop)
+        self.text_ends.append(len(self.detokenizer.text) if self.detokenizer else 0)
         if stop_string is not None:
             self.finish("stop", stop_string)
         elif stops:

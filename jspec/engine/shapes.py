@@ -75,6 +75,8 @@ class Shapes:
             lambda: DraftControl(_FREE_TOKENS_ON_CPU if on_cpu else _FREE_TOKENS, draft_cost)
         )
         self._lost: dict[Program, float] = defaultdict(float)
+        self.fixed_drafts: int | None = None
+        """For measuring: make just this many, which is within the plan's number."""
 
     def for_pass(self, function: Callable[..., Any], pieces: int, logprobs: bool = False) -> Shape:
         fitting = self._pass(function, pieces, logprobs)
@@ -176,8 +178,8 @@ class Shapes:
             most = speculative.drafts_for_batch(size, most)
         if not (most and any(s.params.speculate for s in sequences)):
             return (0,)
-        if self._is_pinned(sequences):
-            return (most,)
+        if self.fixed_drafts or self._is_pinned(sequences):
+            return (min(self.fixed_drafts or most, most),)
         # A user's drafter may be written for just the number of drafts that they asked for.
         is_users = speculative is not None and isinstance(speculative.model, Drafter)
         return (0, most) if predicted or is_users else draft_lengths(most)

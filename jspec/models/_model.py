@@ -1,7 +1,7 @@
 """What every architecture offers, and the forward pass that they share."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ class Output(NamedTuple):
 class Model(StoredModule):
     """A decoder-only language model. Subclasses set `layers` and `norm`."""
 
+    config_type: ClassVar[str | None] = None
+    """If transformers does not know this `model_type`: one whose config has the same keys."""
     layers: nnx.List[Any]
     norm: RMSNorm | None
 

@@ -38,7 +38,7 @@ _KNOWN = [
 
 def read_hardware(text: str) -> tuple[int, Accelerator]:
     """The count and the model in a description such as "16xH100"."""
-    match = re.fullmatch(r"(?:([1-9]\d{0,3})x)?(.*)", text.lower(), re.DOTALL)
+    match = re.fullmatch(r"(?:([1-9]\d{0,3})x)?(.*)", str(text).lower(), re.DOTALL)
     assert match is not None
     for model in _KNOWN:
         if model.device_kind.lower() == match[2]:

@@ -14,16 +14,14 @@ from jax._src.xla_bridge import backends_are_initialized
 from jspec.config import EngineConfig
 from jspec.console import format_bytes, notice
 from jspec.errors import SetupError
+from jspec.extras import advice
 from jspec.plan.catalogue import Accelerator, read_hardware
-from pallas_kernels import HAS_TRITON, Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
+from pallas_kernels import Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
 from sharding import Split, make_mesh
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
-_NO_TRITON = (
-    f"jax {jax.__version__} has no Triton backend, which most of the GPU kernels need. To use "
-    'them, install "jax[cuda13]<0.12.2".'
-)
+_DEVICE_FILES = {"cuda": "/dev/nvidia0", "tpu": "/dev/accel0"}  # By the extra that drives them.
 
 
 def claim_memory(utilization: float, cpu_devices: int) -> float | None:
@@ -63,6 +61,9 @@ class Hardware:
     def find(cls, utilization: float, wanted: int = 1, *, everywhere: bool = False) -> Self:
         """JAX's default devices: this host's, or those of `everywhere` that it has joined."""
         share, local = claim_memory(utilization, wanted), jax.local_devices()
+        if local[0].platform == "cpu" and not jax.config.values["jax_platforms"]:
+            for extra in (name for name, file in _DEVICE_FILES.items() if os.path.exists(file)):
+                notice(f"JAX cannot use this machine's accelerator, only its CPU. {advice(extra)}")
         devices = tuple(jax.devices() if everywhere else local)
         if everywhere and wanted != len(devices):
             raise SetupError(
@@ -128,13 +129,7 @@ class Hardware:
         if self.platform == "tpu" and wanted in ("auto", "pallas"):
             return "tpu"
         if wanted == "auto":
-            if has_pallas(self.device):
-                return "pallas"
-            if self.platform == "gpu" and not HAS_TRITON:
-                notice(f"{_NO_TRITON} Without them, a GPU is slower.")
-            return "mosaic_gpu" if has_mosaic_gpu(self.device) else "reference"
-        if wanted in ("pallas", "interpret") and not HAS_TRITON:
-            raise SetupError(f'{_NO_TRITON} Or set kernels to "auto".')
+            return "pallas" if has_pallas(self.device) else "reference"
         if wanted == "pallas" and not has_pallas(self.device):
             raise SetupError(
                 "The Pallas kernels need an NVIDIA GPU from the A100 on, or a TPU, and this "

@@ -52,16 +52,23 @@ def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> No
 
 
 def free_weights(plan: Plan) -> None:
-    """Free whatever `load_weights` allocated, even while something still refers to it."""
-    for leaf in jax.tree.leaves([module for module, _ in _modules(plan)]):
+    """Undo `load_weights`, even while something still refers to what it allocated."""
+
+    def freed(leaf: Any) -> jax.ShapeDtypeStruct:
+        like = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
         if isinstance(leaf, jax.Array):
             leaf.delete()
+        return like
+
+    for module, _ in _modules(plan):
+        for weight in parameters(module).values():
+            weight.set_value(jax.tree.map(freed, weight.get_value()))
 
 
 def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
     module, weights = plan.drafting.module, plan.drafting.weights
     drafting = [] if module is None or weights is None else [(module, weights)]
-    return [(plan.target, plan.weights), *drafting]
+    return drafting if plan.borrows_target else [(plan.target, plan.weights), *drafting]
 
 
 def _read(stages: tuple[Pieces, ...], like: Any) -> Array | Packed:

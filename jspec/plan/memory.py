@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from jspec.config import EngineConfig
-from jspec.console import format_bytes, notice
+from jspec.console import format_bytes, memory_table, notice
 from jspec.decode.state import MAX_PREDICTED_TOKENS
 from jspec.errors import SetupError
 from jspec.layers import CacheLayout, Weight
@@ -61,10 +61,6 @@ class Memory:
     @property
     def total(self) -> int:
         return sum(self.parts.values())
-
-    def table(self) -> str:
-        rows = {**self.parts, "total": self.total, "available": self.budget}
-        return "\n".join(f"  {name:<16}{format_bytes(size):>12}" for name, size in rows.items())
 
 
 def size_of(tree: PyTree) -> int:
@@ -286,7 +282,8 @@ def _out_of_memory(
         remedies.append("raise gpu_memory_utilization")
     device = f"{'each' if config.num_devices > 1 else 'the'} {hardware.device.device_kind}"
     remedies.append(f"{'or ' * bool(remedies)}use a smaller or quantised model")
+    table = memory_table(memory.parts, memory.budget)
     return (
-        f"This does not fit in the memory of {device}:\n{memory.table()}\n"
+        f"This does not fit in the memory of {device}:\n{table}\n"
         f"To make it fit, {'; '.join(remedies)}."
     )

@@ -79,7 +79,8 @@ def check_checkpoint(repository: Repository, load_format: str) -> Checkpoint:
 
 
 def _text_config(config: dict[str, Any]) -> Any:
-    parsed = parse_config(config).get_text_config()
+    kind = find_architecture(config["model_type"]).config_type or config["model_type"]
+    parsed = parse_config(config | {"model_type": kind}).get_text_config()
     if (tied := config.get("tie_word_embeddings")) is not None:
         parsed.tie_word_embeddings = tied
     return parsed

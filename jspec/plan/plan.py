@@ -1,13 +1,11 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
 from convert import read_scheme
 from jspec.config import EngineConfig
-from jspec.console import format_bytes
 from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
@@ -15,7 +13,6 @@ from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_draf
 from jspec.plan.drafters.learned import open_target
 from jspec.plan.drafters.lookup import can_lag, plan_drafting
 from jspec.plan.hardware import Hardware
-from jspec.plan.kernels import describe_kernels
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.prefixes import Reuse, plan_reuse
@@ -38,50 +35,8 @@ class Plan:
     settings: Settings
     memory: Memory
     reuse: Reuse
-
-    def __str__(self) -> str:
-        memory, layout, settings = self.memory, self.memory.layout, self.settings
-        count, config, pipeline = self.weights.count, self.config, self.target.pipeline
-        mesh = [
-            self.hardware.device.device_kind,
-            self.place.dtype.name,
-            config.tensor_parallel_size > 1 and f"layers split {config.tensor_parallel_size} ways",
-            config.data_parallel_size > 1 and f"{config.data_parallel_size} replicas",
-            config.enable_expert_parallel and "whole experts",
-            pipeline
-            and f"{config.pipeline_parallel_size} stages of {len(pipeline.schedule)} slots",
-        ]
-        target = [type(self.target).__name__, f"{count:,} parameters", self.weights.quantization]
-        adapts = config.speculative_config is not None and config.speculative_config.adapts
-        drafter = [
-            self.drafting.description,
-            self.drafting.weights and self.drafting.weights.quantization,
-            settings.num_drafts and f"{'up to ' * adapts}{settings.num_drafts} drafts per round",
-            settings.forced_length and f"synthetic acceptance length {settings.forced_length}",
-        ]
-        cache = [
-            f"{layout.num_pages:,} pages of {layout.page_size} tokens",
-            self.place.cache_dtype is not None and "in fp8",
-            f"{memory.page_bytes // layout.page_size:,} bytes per token",
-            memory.slot_bytes >= 2**17 and f"{format_bytes(memory.slot_bytes)} per sequence",
-            self.reuse and f"prefixes kept as {self.reuse}",
-        ]
-        dummy = self.weights.checkpoint is None and "random weights"
-        lines = {
-            "target": f"{self.config.model} ({_listing([*target, dummy])})",
-            "drafter": _listing(drafter),
-            "device": _listing(mesh),
-            "kernels": describe_kernels(self.target, self.place, layout, memory.max_model_len),
-            "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",
-            "cache": _listing(cache),
-            "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
-        }
-        head = "\n".join(f"{name:<9}{line}".rstrip() for name, line in lines.items())
-        return f"{head}\n{memory.table()}"
-
-
-def _listing(items: Iterable[object]) -> str:
-    return ", ".join(map(str, filter(None, items)))
+    borrows_target: bool = False
+    """The target is loaded already, and belongs to another engine."""
 
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:

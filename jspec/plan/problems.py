@@ -20,13 +20,13 @@ class Problems:
         self._found: list[str] = []
 
     @contextlib.contextmanager
-    def collect(self) -> Iterator[None]:
+    def collect(self, prefix: str = "") -> Iterator[None]:
         """Record a refusal, and carry on after the `with` block."""
         try:
             with as_setup_error():
                 yield
         except SetupError as error:
-            self._found += error.args
+            self._found += [f"{prefix}{problem}" for problem in error.args]
 
     def refuse_if_any(self) -> None:
         if self._found:

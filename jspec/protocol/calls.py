@@ -20,6 +20,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 _SAMPLING = field_names(SamplingParams) - {"logprobs", "prompt_logprobs"}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _COMMON = {"model": str, "stream": bool, "stream_options": dict, "response_format": dict}
+_COMMON |= {"return_token_ids": bool}
 _TYPES: dict[str, dict[str, Any]] = {
     COMPLETIONS: _COMMON | {"prompt": str | list, "logprobs": int, "echo": bool},
     CHAT: _COMMON
@@ -56,6 +57,7 @@ class Call:
     params: SamplingParams
     stream: bool = False
     include_usage: bool = False
+    return_token_ids: bool = False
     echo: bool = False
     tool_format: Format | None = None
     schemas: Schemas = field(default_factory=dict)
@@ -79,7 +81,8 @@ def read_call(
             f"Give at most {MAX_STOPS} stop strings of {MAX_STOP_LENGTH} characters."
         )
     include_usage = bool(body.get("stream_options", {}).get("include_usage"))
-    return replace(call, stream=body.get("stream", False), include_usage=include_usage)
+    stream, ids = (body.get(key, False) for key in ("stream", "return_token_ids"))
+    return replace(call, stream=stream, include_usage=include_usage, return_token_ids=ids)
 
 
 def _checked(route: str, body: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from jspec.protocol.tools import ToolCall
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_NEWS = "delta", "text", "token_ids", "logprobs", "finish_reason"
 
 
 def error_body(status: int, message: str, code: str | None = None) -> Json:
@@ -48,11 +49,13 @@ class Reply:
         for output in result.outputs:
             index = int(result.request_id) * self._call.params.n + output.index
             choice = (self._chat if self._call.is_chat else self._completion)(index, result, output)
+            if self._call.return_token_ids:
+                choice["token_ids"] = output.token_ids
             self._generated += len(output.token_ids)
             self._speculation += output.speculation if output.finish_reason else Speculation()
             if not self._call.stream:
                 self._choices[index] = choice
-            elif any(choice.get(key) for key in ("delta", "text", "logprobs", "finish_reason")):
+            elif any(map(choice.get, _NEWS)):
                 chunks.append(self._chunk([choice]))
         if result.finished:
             self._unfinished -= 1

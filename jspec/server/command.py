@@ -1,7 +1,6 @@
 """Serve a model with OpenAI's API."""
 
 import contextlib
-import importlib.util
 import os
 import signal
 import socket
@@ -12,12 +11,12 @@ from typing import Any
 from jspec.config import EngineConfig
 from jspec.console import notice
 from jspec.errors import SetupError
+from jspec.extras import require
 from jspec.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
 from jspec.protocol.dialect import Dialect, add_dialect_flags
 from jspec.sampling_params import SamplingParams
 
-_LIBRARIES = "fastapi", "uvicorn", "prometheus_client"
 _MAX_QUEUED = 1024
 _MEANINGLESS = "disable_log_requests", "enable_log_requests"
 
@@ -36,6 +35,8 @@ def _parser() -> Parser:
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
     help = f"refuse requests when this many wait for a slot (default: {_MAX_QUEUED})"
     add("--max-queued-requests", type=int, default=_MAX_QUEUED, metavar="N", help=help)
+    help = "after SIGTERM, cancel what is still open after this long (default: never)"
+    add("--shutdown-timeout", type=int, metavar="SECONDS", help=help)
     add("--warm-up", action="store_true", help="compile for every batch size before listening")
     add("--disable-uvicorn-access-log", action="store_true", help="log no line for each request")
     for name in _MEANINGLESS:
@@ -46,12 +47,12 @@ def _parser() -> Parser:
 
 
 def _serve(flags: dict[str, Any]) -> int:
-    if not all(map(importlib.util.find_spec, _LIBRARIES)):
-        raise SetupError('The server needs its extra. In a clone, run: pip install ".[serve]"')
+    require("serve", "fastapi", "uvicorn", "prometheus_client", purpose="The server")
     if flags["target"] and flags.setdefault("model", flags["target"]) != flags["target"]:
         raise SetupError("MODEL and --model differ. Give one.")
-    if flags["max_queued_requests"] < 0:
-        raise SetupError("--max-queued-requests is negative. Give at least 0.")
+    for name in "max_queued_requests", "shutdown_timeout":
+        if flags.get(name, 0) < 0:
+            raise SetupError(f"--{name.replace('_', '-')} is negative. Give at least 0.")
     for name in flags.keys() & _MEANINGLESS:
         notice(f"{name} has no meaning in jspec, and is ignored.")
     keys = flags.get("api_key") or [*filter(None, [os.environ.get("JSPEC_API_KEY")])]
@@ -75,7 +76,10 @@ def _serve(flags: dict[str, Any]) -> int:
         names = flags.get("served_model_name", [keywords["model"]])
         service = Service(llm._engine, names, dialect, keys, flags["max_queued_requests"])
         quiet = "disable_uvicorn_access_log" in flags
-        server = uvicorn.Server(uvicorn.Config(service.app(), access_log=not quiet))
+        patience = flags.get("shutdown_timeout")
+        server = uvicorn.Server(
+            uvicorn.Config(service.app(), access_log=not quiet, timeout_graceful_shutdown=patience)
+        )
         # uvicorn drains on SIGTERM and then raises it again, but the engine has yet to close.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         with contextlib.ExitStack() as stack:

@@ -31,6 +31,7 @@ class _Cancellation(NamedTuple):
 class Driver:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics, self._feed = engine, metrics, Feed(engine)
+        engine.stepper.expects_arrivals = True
         self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
         self._orders: dict[Request, _Order] = {}
         self.failure: JspecError | None = None

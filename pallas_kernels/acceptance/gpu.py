@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.acceptance.reference import Residual, subtract
-from pallas_kernels.backend import triton
 
 Ref = Any
 _STRETCH = 2048

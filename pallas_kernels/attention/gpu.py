@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.pages import KVPages
 from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
-from pallas_kernels.backend import triton
 from pallas_kernels.precision import dot
 from pallas_kernels.storage import from_storage, pad_to
 

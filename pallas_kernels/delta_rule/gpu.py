@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.backend import triton
 from pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
 from pallas_kernels.precision import dot
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import triton
 from pallas_kernels.matmul.groups import Groups
 from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales
 from pallas_kernels.precision import dot

@@ -85,7 +85,7 @@ def test_an_edit_is_counted_as_a_diff_would():
         ("--llama-cpp .", "no llama-server in ."),
         ("--plot out.txt", "End its name with .png"),
         ("--plot absent/out.png", "Cannot write"),
-        ("--plot out.png", "pip install matplotlib"),
+        ("--plot out.png", "needs matplotlib. Install jspec's bench extra"),
         ("--trace absent/deeper", "Cannot write in"),
     ],
 )

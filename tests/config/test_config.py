@@ -93,3 +93,19 @@ def test_dtypes_by_name_or_object(dtype):
 def test_an_option_with_no_meaning_says_so_once(caplog):
     assert config(enforce_eager=True) == config(enforce_eager=True) == config()
     assert caplog.text.count("enforce_eager has no meaning") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("nowhere.Echo", "No module named 'nowhere'"),
+        ("json.JSONDecoder", "no subclass of jspec.Drafter"),
+        ("tests.scripted.Constant", "missing 1 required"),
+        ("owner/name", "invalid format"),
+        (None, "module.Class"),
+    ],
+)
+def test_a_custom_class_that_cannot_be_made(name, cause):
+    keywords = {"spec_method": "custom_class", "spec_model": name, "spec_tokens": 2}
+    with pytest.raises(SetupError, match=cause):
+        EngineConfig.from_keywords({"model": "m", **keywords})

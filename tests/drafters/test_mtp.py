@@ -107,7 +107,7 @@ def test_a_quantised_head_alone_needs_its_config(with_head, checkpoint, tmp_path
         (source / name).unlink()
     (source / "head.safetensors").rename(source / "model.safetensors")
     quantize_checkpoint(source, tmp_path / "fp8", "fp8-block")
-    assert "fp8, blocks" in str(plan(checkpoint("deepseek_v3"), model=tmp_path / "fp8"))
+    assert "fp8, blocks" in tiny.described(plan(checkpoint("deepseek_v3"), model=tmp_path / "fp8"))
     (tmp_path / "fp8" / "config.json").unlink()
     with pytest.raises(SetupError, match=r"no quantization_config for it.*with the config\.json"):
         plan(checkpoint("deepseek_v3"), model=tmp_path / "fp8")

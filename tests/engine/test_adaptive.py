@@ -8,30 +8,12 @@ import numpy as np
 import pytest
 
 from jspec import Drafter, Proposal, RequestError
-from jspec.decode.burst import burst
 from jspec.engine.draft_control import Choice, DraftControl
 from tests import tiny
+from tests.engine.clock import with_clock
 
 pytestmark = pytest.mark.adaptive
 PROMPT = tiny.prompt(40)
-
-
-def with_clock(llm, cost):
-    """A round takes `cost(drafts, length)` seconds. Gives the list of each round's drafts."""
-    llm.warm_up(tiny.params())
-    runner, now, lengths = llm._engine.runner, [0.0], []
-    call = runner._call
-
-    def timed(program, inputs):
-        outputs = call(program, inputs)
-        if program.function is burst:
-            drafts, rounds = program.settings.num_drafts, int(outputs.counts.any(1).sum())
-            now[0] += rounds * cost(drafts, inputs[0].lengths[0])
-            lengths.extend([drafts] * rounds)
-        return outputs
-
-    runner._call, runner.clock, llm._engine.overlap = timed, lambda: now[0], False
-    return lengths
 
 
 @pytest.mark.parametrize("model_type", ["llama", tiny.slow("qwen3_next")])

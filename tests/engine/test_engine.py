@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from jspec import JspecError, RequestError
-from jspec.engine import engine, runner
+from jspec.engine import engine, runner, stepper
 from jspec.engine.compiler import Compiler
 from jspec.engine.runner import Runner
 from jspec.engine.sequence import Sequence
@@ -28,7 +28,7 @@ def solo(oracle):
 
 @pytest.fixture
 def short_bursts(monkeypatch):
-    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 1)
+    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 1)
 
 
 def tokens_of(results):
@@ -44,7 +44,7 @@ def test_requests_come_and_go_in_one_batch(speculative, solo):
 
 
 def test_a_burst_runs_many_rounds_in_one_call(speculative, solo, monkeypatch):
-    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 16)
+    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 16)
     first = next(speculative.stream(IDS[0], tiny.params(60))).outputs[0]
     assert first.speculation.rounds == 16
     assert first.token_ids[:30] == solo[0][: len(first.token_ids)]
@@ -191,8 +191,8 @@ def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatc
 
 def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, monkeypatch):
     """Rows end by their limit, a stop token and a stop string, all unknown to the next launch."""
-    monkeypatch.setattr(engine.Engine, "_burst_length", lambda *_: 2)
-    monkeypatch.setattr(engine, "_AWAITED_BURST", 1e9)  # No round is too slow for it.
+    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 2)
+    monkeypatch.setattr(stepper, "_AWAITED_BURST", 1e9)  # No round is too slow for it.
     launch, unread = runner.Runner.launch, []
 
     def spy(self, program, sequences, rounds):

@@ -66,7 +66,7 @@ def test_what_is_not_reused(make_llm, sibling):
     assert cached(make_llm(sibling, enable_prefix_caching=False)) == [0, 0]
     llm = make_llm(sibling)
     assert cached(llm, prompt_logprobs=0) == [0, 0]
-    llm._engine.forget_prefixes()
+    llm._engine.forget()
     assert cached(llm) == [0, 48]
 
 
@@ -117,7 +117,7 @@ def test_warm_logits_equal_cold_ones(
     # A size that no other test uses, so that this is traced with the spy.
     llm = make_llm(drafter, 2, model=folder, speculative=keys, block_size=6, **options)
     _, cold = run(PROMPTS[2])
-    llm._engine.forget_prefixes()
+    llm._engine.forget()
     first, second = (run(prompt)[0] for prompt in PROMPTS[:2])
     third, warm = run(PROMPTS[2])
 
@@ -130,7 +130,7 @@ def test_warm_logits_equal_cold_ones(
     for place, logits in cold.items():
         np.testing.assert_allclose(warm[place], logits, atol=1e-4)
 
-    llm._engine.forget_prefixes()
+    llm._engine.forget()
     counts = count_prefilled(llm, monkeypatch)
     samples = generate(llm, PROMPTS[2:], n=4)
     assert counts["prefill"] == 61 + 3 * 1

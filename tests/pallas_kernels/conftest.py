@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from pallas_kernels import HAS_TRITON, acceptance, attention
+from pallas_kernels import acceptance, attention
 from pallas_kernels.matmul import reference as matmul_reference
 
 ON_GPU = pytest.mark.gpu
@@ -12,9 +12,6 @@ ON_GPU = pytest.mark.gpu
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("kernels") in ("interpret", "pallas") and not HAS_TRITON:
-        pytest.skip("needs a jax with Triton")
 
 
 @pytest.fixture(

@@ -3,12 +3,13 @@
 import os
 from types import SimpleNamespace
 
+import jax
 import pytest
 
+from jspec import dry_run
 from jspec.config import EngineConfig
 from jspec.errors import SetupError
 from jspec.plan import hardware, make_plan
-from pallas_kernels import backend
 from tests import tiny
 
 SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -56,13 +57,27 @@ def test_each_device_gets_its_own_kernels():
         choose("B200", "mosaic_gpu")
 
 
-def test_without_triton_a_gpu_gets_what_is_left_and_a_remedy(monkeypatch, caplog):
-    for module in hardware, backend:
-        monkeypatch.setattr(module, "HAS_TRITON", False)
-    assert [choose(name, "auto") for name in ("H100", "A100")] == ["mosaic_gpu", "reference"]
-    assert "<0.12.2" in caplog.text
-    with pytest.raises(SetupError, match="no Triton backend"):
-        choose("A100", "pallas")
+def test_an_accelerator_that_jax_cannot_drive_gets_the_command(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", {"cuda": tmp_path, "tpu": tmp_path / "absent"})
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
+    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": None})
+    hardware.Hardware.find(0.9)
+    assert 'pip install "jax[cuda13]' in caplog.text and "tpu" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "kernels"),
+    [
+        ("T4", "float16", "reference"),
+        ("L4", "bfloat16", "pallas (attention: pallas)"),
+        ("A100-40GB", "bfloat16", "pallas (attention: pallas)"),
+        ("v5e", "bfloat16", "tpu (attention: tpu)"),
+        ("v6e", "bfloat16", "tpu (attention: tpu)"),
+    ],
+)
+def test_each_of_colabs_devices_gets_a_dtype_and_kernels_that_it_can_run(name, dtype, kernels):
+    facts = dry_run(tiny.CONFIGS / "meta-llama--Llama-3.2-1B-Instruct", hardware=name).facts
+    assert (facts["device"], facts["kernels"]) == (f"{name}, {dtype}", kernels)
 
 
 @pytest.mark.parametrize(
@@ -78,4 +93,4 @@ def test_without_triton_a_gpu_gets_what_is_left_and_a_remedy(monkeypatch, caplog
 def test_the_plan_says_which_attention_runs(name, options, line):
     model = tiny.CONFIGS / "meta-llama--Llama-3.2-1B-Instruct"  # Its heads are half a TPU's lanes.
     config = EngineConfig(model=model, load_format="dummy", **options)
-    assert line in str(make_plan(config, hardware.Hardware.named(name, 0.9)))
+    assert line in tiny.described(make_plan(config, hardware.Hardware.named(name, 0.9)))

@@ -71,7 +71,10 @@ def test_real_configs(drafter, target, kind, taps, drafts):
 
 def test_a_drafter_named_as_the_model_brings_its_target(deep, tmp_path):
     folder = learned.save(tmp_path, "dspark-glm", deep)
-    assert str(plan(folder)).split("memory")[0] == str(plan(deep, model=folder)).split("memory")[0]
+    assert (
+        tiny.described(plan(folder)).split("memory")[0]
+        == tiny.described(plan(deep, model=folder)).split("memory")[0]
+    )
     assert plan(folder, num_speculative_tokens=2).settings.num_drafts == 2
     with pytest.raises(SetupError, match="method 'suffix' uses none"):
         plan(folder, method="suffix")

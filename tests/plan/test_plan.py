@@ -59,7 +59,7 @@ def plan(model, drafter=None, budget=64 * GIB, **options):
     ],
 )
 def test_real_configs_give_the_published_sizes(name, parameters, bytes_per_token):
-    text = str(plan(tiny.CONFIGS / name, load_format="dummy", budget=2048 * GIB))
+    text = tiny.described(plan(tiny.CONFIGS / name, load_format="dummy", budget=2048 * GIB))
     assert f"{parameters:,} parameters" in text
     assert f"{bytes_per_token:,} bytes per token" in text
 
@@ -118,7 +118,7 @@ def test_an_fp8_cache_is_half_the_size_and_within_the_kernels_reach():
     keywords = {"model": model, "load_format": "dummy", "kv_cache_dtype": "fp8"}
     config = EngineConfig.from_keywords(keywords)
     planned = plan(**keywords)
-    assert "in fp8, 12,288 bytes per token" in str(planned)
+    assert "in fp8, 12,288 bytes per token" in tiny.described(planned)
     memory = plan_memory(config, Hardware(gpu, 90 * GIB), planned.target, planned.drafting, 0)
     assert memory.layout.num_pages * 16 * 8 * 64 == 2**31
 
@@ -158,9 +158,9 @@ def test_a_window_costs_memory_per_sequence_unless_the_context_is_as_short(targe
 def test_a_config_saved_by_a_windows_editor(target, tmp_path, encoding):
     path = tiny.copy(target, tmp_path) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
-    assert str(plan(tmp_path)).replace(str(tmp_path), "") == str(plan(target)).replace(
-        str(target), ""
-    )
+    assert tiny.described(plan(tmp_path)).replace(str(tmp_path), "") == tiny.described(
+        plan(target)
+    ).replace(str(target), "")
 
 
 def test_every_problem_is_reported_together(target, tmp_path):

@@ -81,7 +81,7 @@ def test_the_drafter_is_quantised_by_its_own_key(target, sibling):
 
 def test_the_option_must_agree_with_the_checkpoint(target, tmp_path):
     quantize_checkpoint(target, tmp_path, "gptq")
-    assert "gptq" in str(plan(tmp_path, quantization="gptq_marlin"))
+    assert "gptq" in tiny.described(plan(tmp_path, quantization="gptq_marlin"))
     for folder, name, found in [(tmp_path, "fp8", "gptq"), (target, "awq", "not quantised")]:
         with pytest.raises(SetupError, match=f"'{name}' does not fit .* which is {found}"):
             plan(folder, quantization=name)

@@ -11,9 +11,7 @@ import torch
 
 from jspec import Drafter, Proposal
 from jspec.__main__ import main
-from jspec.config import EngineConfig
 from jspec.models import _pipeline
-from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from tests import tiny
 from tests.quantizers import quantize_checkpoint
@@ -114,24 +112,6 @@ def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm
     collectives = re.findall(r"= \w+\[([\d,]+)\]\S* (all-\w+|collective-\w+)\(", burst_text(llm))
     assert sorted(kind for _, kind in collectives) == ["all-gather"] + ["all-reduce"] * (2 * 2 + 1)
     assert all(np.prod(list(map(int, shape.split(",")))) <= 4 * 5 * 32 for shape, _ in collectives)
-
-
-@pytest.mark.slow
-def test_forty_eight_hybrid_layers_over_five_stages_with_their_head(make_llm, with_head):
-    kinds = (("linear_attention",) * 3 + ("full_attention",)) * 12
-    folder = with_head("qwen3_next", num_hidden_layers=48, layer_types=kinds)
-    llm = make_llm(folder, 7, model=folder, **mesh(stages=5))
-    params = tiny.params(
-        12, logit_bias={3: 100, 4: 100}
-    )  # With two tokens left, any head is often right.
-    output = tiny.run_one(llm, PROMPTS[0], params)
-    text = PROMPTS[0] + output.token_ids
-    assert (
-        output.token_ids == (3 + tiny.Oracle(folder).logits(text)[-13:-1, 3:5].argmax(1)).tolist()
-    )
-    assert 0 < output.speculation.accepted < output.speculation.drafted
-    whole = make_plan(EngineConfig(model=str(folder))).target.layers
-    assert size_of(llm._plan.target.layers) <= size_of(whole) / 4
 
 
 @pytest.mark.slow

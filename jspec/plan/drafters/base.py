@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from convert import (
-    Repository,
-)
+from convert import Repository
 from jspec.config import SpeculativeConfig
 from jspec.config.speculative import NEEDS_DRAFTS, DefaultDrafts
 from jspec.drafters import Drafter
@@ -42,6 +40,10 @@ class DrafterPlan:
     def window(self) -> int:
         return self.module.window if self.module else 0
 
+    @property
+    def most_drafts(self) -> int | None:
+        return self.module.most_drafts if isinstance(self.module, LearnedDrafter) else None
+
 
 def refuse_inapplicable(speculative: SpeculativeConfig, method: str) -> None:
     if problems := speculative.inapplicable(method):
@@ -56,8 +58,7 @@ def count_drafts(speculative: SpeculativeConfig | None, drafting: DrafterPlan) -
         asked = drafting.num_drafts or asked
     if asked is None:
         raise SetupError(NEEDS_DRAFTS)
-    most = drafting.module.most_drafts if isinstance(drafting.module, LearnedDrafter) else None
-    if most is not None and asked > most:
+    if (most := drafting.most_drafts) is not None and asked > most:
         raise SetupError(
             f"num_speculative_tokens={asked} is more than the {most} drafts that "
             f"{speculative.model} can make. Lower it, or leave it out."

@@ -10,8 +10,8 @@ from jspec import DraftContext
 from jspec.config import EngineConfig
 from jspec.plan import make_plan
 from tests import learned, mtp, tiny
+from tests.drafters.lookup_oracles import Follower, counts, rounds_of, suffix_drafts
 from tests.drafters.spy import PROMPTS, SIZES
-from tests.lookup.oracles import Follower, counts, rounds_of, suffix_drafts
 from tests.scripted import Constant
 
 LENGTH, DRAFTS = 24, 3
@@ -102,7 +102,9 @@ def test_a_sure_prediction_comes_first_then_lookup_then_the_drafter(make_llm, pl
 )
 def test_lookup_keys_beside_a_model_add_lookup(target, keywords, description):
     keywords = {"model": target, "spec_model": target, "spec_tokens": 2, **keywords}
-    assert f"{target}, {description}" in str(make_plan(EngineConfig.from_keywords(keywords)))
+    assert f"{target}, {description}" in tiny.described(
+        make_plan(EngineConfig.from_keywords(keywords))
+    )
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from jspec.engine.cluster import _Unpickler
 from jspec.engine.corpus import Responses
 from jspec.plan import make_plan
 from tests import tiny
-from tests.lookup.oracles import counts, newest, rounds_of, suffix_drafts
+from tests.drafters.lookup_oracles import counts, newest, rounds_of, suffix_drafts
 
 PROMPTS = [tiny.prompt(30), tiny.prompt(12)]
 
@@ -96,7 +96,7 @@ def test_each_finished_response_is_kept_once_and_drafted_from(make_llm, plain):
     stream = llm.stream(PROMPTS[0], tiny.params(40))
     next(stream)
     stream.close()
-    llm._engine._start_over()  # As after Ctrl-C.
+    llm._engine.stepper.start_over()  # As after Ctrl-C.
     assert held(llm) == [*answers, answers[0], stopped.token_ids]
 
 

@@ -12,7 +12,7 @@ from jspec.drafters.prediction import advance, align
 from jspec.plan import make_plan, memory
 from jspec.plan.hardware import Hardware
 from tests import tiny
-from tests.lookup.oracles import Follower, counts, edited, predicted_rounds, rounds_of
+from tests.drafters.lookup_oracles import Follower, counts, edited, predicted_rounds, rounds_of
 
 PROMPTS = [tiny.prompt(30), [5], tiny.prompt(12)]
 TIGHT = {"block_size": 4, "num_gpu_blocks_override": 27}

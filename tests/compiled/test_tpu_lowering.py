@@ -12,7 +12,7 @@ from jspec.decode.prefill import prefill
 from jspec.engine.packing import Packer
 from jspec.engine.programs import allocate
 from jspec.plan.hardware import Hardware
-from tests.compiling import first_layers, plan_on
+from tests.compiled.programs import first_layers, plan_on
 
 pytestmark = pytest.mark.slow
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}

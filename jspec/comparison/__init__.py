@@ -1,0 +1,1 @@
+"""`jspec.compare`: which drafter to use, and how much faster it will be."""

@@ -1,0 +1,1 @@
+"""How jspec looks and behaves in a notebook. Nothing here needs IPython until it is shown."""

@@ -1,0 +1,104 @@
+"""Whole programs, at full size, compiled for GPUs that need not be present."""
+
+import functools
+import re
+
+import pytest
+
+from jspec.decode.burst import burst
+from jspec.decode.prefill import catch_up, prefill
+from tests.compiled.gpus import absent_gpu, gathered
+from tests.compiled.programs import ATTENTIONS, INT4, compile_program, first_layers, plan_on
+
+pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
+
+
+def plan_for(gpu, target, drafter, **options):
+    return plan_on(functools.partial(absent_gpu, gpu), target, drafter, **options)
+
+
+def launches(dump):
+    """The kinds of step that the host runs, from XLA's list of them. Their insides are indented."""
+    [listing] = dump.glob("*burst*thunk_sequence_after_thunk_passes.txt")
+    return re.findall(r"^\d+: (\w+)", listing.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "function", "rows", "features"),
+    [
+        ("NVIDIA H100", burst, 1, {}),
+        ("NVIDIA B200", burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
+        ("NVIDIA H100", prefill, 256, {}),
+        ("NVIDIA H100", catch_up, 256, {}),
+    ],
+)
+def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features):
+    plan = plan_for(gpu, "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
+    compiled = compile_program(plan, function, rows, tmp_path, **features)
+    if function is burst:
+        assert launches(tmp_path) == ["kCommandBuffer"]
+    calls = [
+        line
+        for line in compiled.as_text().splitlines()
+        if "custom-call(" in line and "triton" in line
+    ]
+    assert sum("paged_attention" in call for call in calls) >= ATTENTIONS[function]
+    assert any("acceptance" in call for call in calls) == (function is burst)
+    if rows == 1:
+        assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
+
+
+def test_mosaic_attention_compiles_for_an_h100_into_the_same_command_buffer(tmp_path):
+    folder = first_layers("Qwen--Qwen3-8B", tmp_path / "model", 2)
+    plan = plan_for("NVIDIA H100", folder, "ngram", kernels="mosaic_gpu")
+    text = compile_program(plan, burst, 32, tmp_path / "dump").as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 2
+    assert launches(tmp_path / "dump") == ["kCommandBuffer"]
+
+
+LAYERS = {  # What is changed in each config, and the kernel that its layers need.
+    "deepseek-ai--DeepSeek-R1": ({"n_routed_experts": 128}, "latent_attention"),
+    "nvidia--GLM-5.2-NVFP4": ({"max_position_embeddings": 131072}, "latent_attention"),
+    "Qwen--Qwen3-Next-80B-A3B-Instruct": ({"quantization_config": INT4}, "delta_rule"),
+    "openai--gpt-oss-20b": ({}, "paged_attention"),
+}
+R1, GLM, NEXT, OSS = LAYERS
+
+
+@pytest.mark.parametrize(
+    ("target", "gpu", "function", "rows"),
+    [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
+        *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
+        *((target, "NVIDIA H100", prefill, 256) for target in (R1, GLM, NEXT)),
+        *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
+    ],
+)
+def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, function, rows):
+    changes, kernel = LAYERS[target]
+    folder = first_layers(target, tmp_path, **changes)
+    cache = "fp8" if "A100" in gpu else "auto"
+    plan = plan_for(
+        gpu, folder, "ngram" if "oss" in target else folder, kv_cache_dtype=cache, max_num_seqs=64
+    )
+    compiled = compile_program(plan, function, rows)
+    calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
+    assert all(any(f"/{name}/" in call for call in calls) for name in [kernel, "grouped_matmul"])
+    if rows == 1:  # No cache is copied, and no stack of experts unpacked.
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+def test_a_greedy_round_on_sixteen_gpus_exchanges_little(tmp_path):
+    models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
+    options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}
+    short = [first_layers(model, tmp_path / model, 3) for model in models]
+    compiled = compile_program(plan_for("NVIDIA H100", *short, **options), burst, 1)
+    assert gathered(compiled) == [3 * 6 * 16]  # Each device's best token.
+    assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 3 + 1
+
+
+def test_a_t4_compiles_the_reference_in_float16():
+    plan = plan_for("Tesla T4", "meta-llama--Llama-3.2-1B-Instruct", "ngram", max_num_seqs=16)
+    assert (plan.place.dtype, plan.settings.kernels) == ("float16", "reference")
+    text = compile_program(plan, burst, 2, sampled=True).as_text()
+    assert "pallas_call" not in text
+    assert "bf16" not in text

@@ -1,0 +1,123 @@
+"""Llama-3.1-70B spans two Ray nodes of eight devices, and its 1B drafter does not."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.compiled.gpus import assert_as_planned
+from tests.deployments.harness import PROMPTS, ROOT, full_size
+
+pytestmark = pytest.mark.slow
+
+TARGET, DRAFTER = "meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
+KEYWORDS = {
+    "model": TARGET,
+    "tensor_parallel_size": 16,
+    "speculative_model": DRAFTER,
+    "speculative_draft_tensor_parallel_size": 1,
+    "num_speculative_tokens": 5,
+    "disable_log_stats": False,
+    "enforce_eager": True,
+    "trust_remote_code": True,
+}
+SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
+SCRIPT = f"""
+import sys
+from jspec.plan.hf import keep_torch_out
+keep_torch_out()
+from jspec import LLM, SamplingParams
+
+llm = LLM(**{KEYWORDS})
+params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+while True:
+    results = llm.generate({PROMPTS}, params)
+    share = results.speculation.accepted / results.speculation.drafted
+    print([[result.outputs[0].token_ids for result in results], share], flush=True)
+    if "forever" not in sys.argv:
+        break
+"""
+RAY_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@pytest.fixture
+def ray_cluster(tmp_path, hub):
+    """Two nodes on loopback. Yields the environment in which to use them."""
+    pytest.importorskip("ray", reason="needs the ray extra")
+    # Without this file Ray asks cloud metadata addresses where it is, even with reporting off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    variables = os.environ | {
+        "HOME": str(tmp_path),
+        "RAY_TMPDIR": scratch.name,  # Short, since it holds sockets.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # Or it reports that reporting is off.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it finds its address by a public one.
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "8",
+        "PYTHONPATH": ROOT,
+    }
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        scratch,
+        subprocess.Popen([sys.executable, "-c", RAY_NODES], env=variables, **options) as nodes,
+    ):
+        address = next(line for line in nodes.stdout if line.startswith("127.0.0.1:")).strip()
+        yield variables | {"RAY_ADDRESS": address}, psutil.Process(nodes.pid)
+
+
+def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path):
+    """The second node's devices are 8 to 15 in the mesh, and 0 to 7 on the node.
+
+    The script finishes cleanly. Run again, it ends with a message when its worker is killed.
+    """
+    variables, nodes = ray_cluster
+    oracle, log = tiny.Oracle(hub(TARGET, checkpoint(**SIZES))), tmp_path / "log"
+    hub(DRAFTER, checkpoint(**SIZES, noise=0.05))
+    for extra in ([], ["forever"]):
+        with log.open("w") as errors:
+            options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
+            command = [sys.executable, "-c", SCRIPT, *extra]
+            script = subprocess.Popen(command, env=variables, **options)
+        try:
+            line = next((line for line in script.stdout if line.startswith("[[")), None)
+            assert line, log.read_text()
+            answers, accepted = json.loads(line)
+            assert answers == [oracle.greedy(prompt, 24) for prompt in PROMPTS]
+            assert 0.25 < accepted < 0.8
+            if extra:
+                ours = nodes.children(recursive=True)
+                [worker] = [p for p in ours if "_Worker.follow" in "".join(p.cmdline())]
+                worker.kill()
+            script.communicate(timeout=120)
+        finally:
+            script.kill()
+        assert bool(script.returncode) == bool(extra), log.read_text()
+    said = log.read_text()
+    assert "enforce_eager has no meaning" in said and "tokens per round" in said
+    assert "one of them ended" in said or "another task died" in said
+
+
+@pytest.mark.as_shipped
+def test_full_size(hub):
+    plan = full_size(KEYWORDS, "NVIDIA H100", hub)
+    assert (plan.target.split.ways(), plan.drafting.module.split.ways()) == (16, 1)
+    assert_as_planned(plan)

@@ -1,0 +1,97 @@
+"""The notebooks, unchanged and in a real kernel, where their Hub names find tiny checkpoints."""
+
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# For each: text that its tables and results must show, and how many pictures it has.
+SHOWN = {
+    "1-first-steps": (["drafter weights", "drafts accepted", "finished: "], 1),
+    "2-choosing-a-drafter": (["speed-up", "suffix", "(best)"], 1),
+    "3-exactness": (["Once upon a time", "drafts accepted"], 1),
+    "4-your-own-drafter": (["x3 =", "wolves", "drafts accepted"], 1),
+    "5-sharding-and-planning": (["on each of 6 devices", "on each of 16 devices"], 0),
+}
+
+
+@pytest.fixture
+def run(smol, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.delenv("TQDM_DISABLE")
+
+    def run(notebook, **options):
+        where = {"metadata": {"path": tmp_path}}
+        return nbclient.execute(notebook, resources=where, kernel_name="python3", **options)
+
+    return run
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_from_top_to_bottom(run, hub, path):
+    """All but its install cell, which tests/test_packaging.py runs."""
+    hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
+    notebook = nbformat.read(path, 4)
+    assert notebook.cells.pop(1).source.endswith('%pip install -q "..[notebook]"')
+    outputs = [output for cell in run(notebook).cells for output in cell.get("outputs", ())]
+    texts, pictures = SHOWN[path.stem]
+    page = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    assert [text for text in texts if text not in page] == []
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
+    assert not re.search("Warning|Traceback", "".join(o.get("text", "") for o in outputs))
+
+
+MAKE = """
+llm = LLM("converted", spec_model=Slow(), spec_tokens=1, max_num_seqs=1, max_model_len=512)
+first = globals().get("first", llm)
+"""
+SESSION = [
+    """
+import asyncio, os, signal, time, jax
+from jspec import LLM, Drafter, Proposal, SamplingParams
+from jspec.__main__ import main
+
+class Slow(Drafter):
+    def propose(self, state, context):
+        jax.debug.callback(lambda: time.sleep(0.005))
+        return Proposal(context.last_tokens(1)), state
+
+held = lambda: sum(array.nbytes for array in jax.live_arrays())
+short, long = (SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (8, 500))
+assert main(["convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "converted"]) == 0
+""",
+    MAKE,
+    "expected, once = llm.generate('abc', short), held()",
+    MAKE,
+    "assert llm is not first and llm.generate('abc', short) == expected and held() == once > 0",
+    """
+import threading
+threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+display(llm.stream(["abc"] * 50, long))
+""",
+    """
+assert not any(s.running or s.waiting for s in llm._engine.schedulers)
+assert await asyncio.to_thread(llm.generate, "abc", short) == expected and held() == once
+assert first.generate("abc", short) == expected and held() == 2 * once
+first.close(), llm.close()
+assert held() == 0
+""",
+]
+
+
+def test_running_a_cell_again_or_interrupting_it_leaks_nothing(run):
+    """Even while another name holds the old LLM. Orbax's event loops run beside the kernel's."""
+    cells = [nbformat.v4.new_code_cell(source) for source in SESSION]
+    cells[5].metadata.tags = ["raises-exception"]
+    shown, error = run(nbformat.v4.new_notebook(cells=cells)).cells[5].outputs
+    assert error.ename == "KeyboardInterrupt"
+    assert "running" in shown.data["text/html"]

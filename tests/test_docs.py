@@ -1,0 +1,134 @@
+"""The manual's examples run, on tiny stand-ins for the models that they name."""
+
+import re
+import shlex
+import threading
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pyarrow.parquet
+import pytest
+import uvicorn
+
+import jspec.models
+from jspec.__main__ import main
+from jspec.bench.command import _parser as bench_parser
+from jspec.config import EngineConfig, speculative
+from jspec.config.engine import ENGINE_KEYS
+from jspec.flags import engine_keywords
+from jspec.train.command import _parser as train_parser
+from tests import tiny
+from tests.models.paged import TOKENS, paged_logits
+
+ROOT = Path(__file__).parents[1]
+RUN = uvicorn.Server.run
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8}
+SHORTER = {
+    "generate": "--max-tokens 8 --max-num-seqs 1 --max-num-batched-tokens 16",
+    "serve": "--port 0 --max-num-seqs 1 --max-num-batched-tokens 16",
+    "train": "--max-tokens 8 --epochs 1 --drafts 1",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `jspec` command. A bucket is one in memory."""
+    text = "\n".join(blocks(page, "sh")).replace("\\\n", "").replace("s3://", "memory://")
+    lines = re.findall(r"^(?:\w+=\S+ )?(?:python -m )?jspec (.*)", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture
+def workplace(smol, hub, checkpoint, tmp_path, monkeypatch):
+    """The models and files that the examples take for granted."""
+    for name in "openai-community/gpt2", "distilbert/distilgpt2":
+        hub(name, checkpoint("gpt2"))
+    for name in "meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct":
+        hub(name, checkpoint(**WIDE))
+    hub("Qwen/Qwen3-8B", checkpoint("qwen3"))
+    hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    Path("prompts.txt").write_text("\n".join(f"Say {n}." for n in range(20)))
+    Path("prompts.jsonl").write_text('{"prompt": "Hello"}\n')
+    with fsspec.open("memory://bucket/in.parquet", "wb") as file:
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Hello"]}), file)
+    yield tmp_path
+    fsspec.filesystem("memory").rm("bucket", recursive=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if p.stem not in ("deployments", "serving") if "```" in p.read_text()],
+    ids=lambda page: page.stem,
+)
+def test_examples_run(page, workplace):
+    """Commands that exist to take long have only their flags checked."""
+    scripts = blocks(page, "python")
+    for script in scripts:
+        if file := re.match(r"# (\w+\.py)", script):
+            Path(file[1]).write_text(script)
+    for name, *flags in commands(page):
+        if name == "bench" or "--epochs" in flags:
+            parser = bench_parser() if name == "bench" else train_parser()
+            EngineConfig.from_keywords(engine_keywords(parser.read(flags)))
+        elif "--help" not in flags:
+            assert main([name, *flags, *SHORTER.get(name, "").split()]) == 0, flags
+    for script in scripts:
+        exec(script, {"__name__": "example"})
+
+
+@pytest.mark.slow
+def test_the_servers_example_runs(workplace, monkeypatch):
+    page = ROOT / "docs" / "serving.md"
+    [command], [script], names = commands(page), blocks(page, "python"), {}
+
+    def serve_the_script(server, listeners):
+        thread = threading.Thread(target=RUN, args=[server, listeners])
+        thread.start()
+        try:
+            exec(script.replace("8000", str(listeners[0].getsockname()[1])), names)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+    monkeypatch.setattr("uvicorn.Server.run", serve_the_script)
+    assert main([*command, *SHORTER["serve"].split(), "--max-model-len", "32"]) == 0
+    assert names["answer"].choices[0].message.content
+
+
+def test_the_new_architecture_takes_one_file(target, tmp_path, monkeypatch):
+    source = blocks(ROOT / "docs" / "architecture.md", "python")[0]
+    (tmp_path / "scaled_llama.py").write_text(source)
+    monkeypatch.setattr(jspec.models, "__path__", [*jspec.models.__path__, str(tmp_path)])
+    folder = tiny.copy(target, tmp_path / "model", model_type="scaled_llama", embedding_scale=3)
+    oracle = tiny.Oracle(target)
+    oracle.model.get_input_embeddings().weight.data *= 3
+    np.testing.assert_allclose(paged_logits(folder), oracle.logits(TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("title", "keys"), [("The engine", ENGINE_KEYS), ("The speculative config", speculative._KEYS)]
+)
+def test_each_of_vllms_options_is_listed_under_what_becomes_of_it(title, keys):
+    section = (ROOT / "docs" / "vllm.md").read_text().split(f"## {title}")[1].split("##")[0]
+    parts = re.split(r"\*\*(?:Honoured|Ignored|Refused):?\*\*", section)[1:]
+    listed = [set(re.findall(r"`(\w+)`", part)) for part in parts]
+    assert listed == [keys.honoured, keys.meaningless, set(keys.unsupported)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (path := page.parent / file if file else page).exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
