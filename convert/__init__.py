@@ -1,4 +1,4 @@
-"""Checkpoint files, local or on the Hugging Face Hub, as named arrays that are read on demand."""
+"""Checkpoint files, local, on the Hub or in an object store, as named arrays read on demand."""
 
 from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
 from convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter

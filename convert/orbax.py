@@ -22,7 +22,7 @@ import numpy as np
 
 from convert.errors import CheckpointError
 from convert.repository import Repository
-from convert.tensor import Quantized, Tensor
+from convert.tensor import Kind, Quantized, Tensor
 
 MANIFEST = "jspec.json"
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ UNFINISHED = json.dumps({"format_version": FORMAT_VERSION, "unfinished": True}).
 
 _WEIGHTS = "weights"
 _SMALL_FILES = "*.json *.txt *.model *.tiktoken *.jinja additional_chat_templates/*.jinja".split()
-_KINDS = typing.get_args(typing.get_type_hints(Quantized)["kind"])
+_KINDS = typing.get_args(Kind)
 _REMEDY = "Copy or download the folder again, or run `jspec convert` again."
 
 _CHUNK_BYTES = 2**21

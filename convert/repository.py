@@ -24,7 +24,7 @@ class Repository:
     folder: Path
     """Holds the configs and tokenizer, and whichever weights are on this machine."""
     commit: str | None = None
-    """The Hub commit that `folder` mirrors, or None for a folder of the user's."""
+    """The Hub commit or store listing that `folder` mirrors. None for a user's folder."""
     download_dir: str | None = None
 
     def read_json(self, file: str) -> dict[str, Any] | None:

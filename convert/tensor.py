@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+Kind = Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"]
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -37,7 +39,7 @@ class Quantized:
     `scales`) and `gains` (float32) are optional.
     """
 
-    kind: Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"]
+    kind: Kind
     shape: tuple[int, ...]
     group_size: int
     parts: dict[str, Tensor]

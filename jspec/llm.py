@@ -11,6 +11,7 @@ import numpy as np
 
 from jspec.config import EngineConfig
 from jspec.console import progress
+from jspec.engine.engine import Engine
 from jspec.engine.job import Job
 from jspec.engine.on_ray import spread_on_ray
 from jspec.engine.request import make_sequences
@@ -43,7 +44,7 @@ class LLM:
         if (engine := start_engine(spread_on_ray(config))) is None:
             raise SystemExit(0)  # This host has served the first, whose script the rest is.
         self._engine, self._plan = engine, engine.plan
-        self._reader = PromptReader(self._plan.text.tokenizer, self._plan.memory.max_model_len)
+        self._reader = PromptReader.of(self._plan)
         self._entropy = config.entropy()
         cells.remember(engine)
 
@@ -180,3 +181,8 @@ class LLM:
     def _log(self, job: Job) -> None:
         if not self._plan.config.disable_log_stats:
             print(job.summary(), file=sys.stderr)
+
+
+def engine_of(llm: LLM) -> Engine:
+    """For jspec's own commands."""
+    return llm._engine

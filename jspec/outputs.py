@@ -1,8 +1,8 @@
 """What generation returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jspec.notebook import html, plots
 
@@ -54,6 +54,16 @@ class Speculation:
             _add(self.drafted_by_position, other.drafted_by_position),
             _add(self.accepted_by_position, other.accepted_by_position),
         )
+
+
+def count_rounds(rounds: list[tuple[int, int]]) -> Speculation:
+    """From each round's numbers of drafts made and accepted."""
+    drafted, accepted = [n for n, _ in rounds], [n for _, n in rounds]
+    by_position = (
+        tuple(sum(n > position for n in counts) for position in range(max(counts, default=0)))
+        for counts in (drafted, accepted)
+    )
+    return Speculation(len(rounds), sum(drafted), sum(accepted), *by_position)
 
 
 def _add(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -110,3 +120,27 @@ class Results(list[RequestOutput]):
 
     def _repr_html_(self) -> str:
         return html.results(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook keeps this beside the HTML."""
+        printer.pretty([*self[: html.MOST_SAMPLES], *[...] * (len(self) > html.MOST_SAMPLES)])
+
+
+def joined(earlier: RequestOutput, chunk: RequestOutput) -> RequestOutput:
+    """A stream's result so far, with one more chunk."""
+    samples = {output.index: output for output in earlier.outputs}
+    for new in chunk.outputs:
+        samples[new.index] = _extended(samples[new.index], new) if new.index in samples else new
+    outputs = [samples[index] for index in sorted(samples)]
+    return replace(chunk, outputs=outputs, error=chunk.error or earlier.error)
+
+
+def _extended(old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+    return replace(
+        new,
+        text=old.text + new.text,
+        token_ids=old.token_ids + new.token_ids,
+        logprobs=None if old.logprobs is None else old.logprobs + (new.logprobs or []),
+        from_drafter=old.from_drafter + new.from_drafter,
+        _text_ends=old._text_ends + [len(old.text) + end for end in new._text_ends],
+    )

@@ -3,9 +3,10 @@
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from jspec.errors import RequestError
+from jspec.plan import Plan
 from jspec.plan.text import Tokenizer
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -62,6 +63,10 @@ def read_prediction(
 class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, max_tokens: int) -> None:
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        return cls(plan.text.tokenizer, plan.memory.max_model_len)
 
     def either(self, prompt: Any, **template_options: Any) -> Prompt:
         """A conversation to answer, or anything else to complete."""

@@ -1,7 +1,7 @@
 """Arrays name their axes by meaning. A `Split` says which of those are divided over the mesh.
 
-Programs run under one `shard_map`, so code sees its own device's part of every array, and all
-communication is written out as calls to `sum` and `gather`.
+Programs run under one `shard_map`, so code sees its own device's part of every array, and layers
+communicate only by calling a `Split`.
 """
 
 import math

@@ -128,7 +128,8 @@ def test_each_of_vllms_options_is_listed_under_what_becomes_of_it(title, keys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / file if file else page).exists(), file
+        path = page.parent / file if file else page
+        assert path.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

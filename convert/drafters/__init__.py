@@ -5,7 +5,7 @@ from typing import Any
 
 from convert.checkpoint import open_checkpoint
 from convert.drafters import flat, medusa, speculators
-from convert.drafters.description import DrafterFormat, Settings, Shapes
+from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 from convert.errors import CheckpointError
 from convert.repository import Repository
 
@@ -40,7 +40,7 @@ def read_drafter(
             f"{repository.name} has a mask_embedding.pt, which is not supported. Use another."
         )
     if speculators.claims(config):
-        return speculators.describe(Settings(repository.name, config), shapes, target_layers)
+        return speculators.describe(DrafterConfig(repository.name, config), shapes, target_layers)
     if medusa.claims(config):
-        return medusa.describe(Settings(repository.name, config), shapes)
-    return flat.describe(Settings(repository.name, config), shapes, target_layers, method)
+        return medusa.describe(DrafterConfig(repository.name, config), shapes)
+    return flat.describe(DrafterConfig(repository.name, config), shapes, target_layers, method)

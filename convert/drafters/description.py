@@ -40,7 +40,7 @@ class DrafterFormat:
     target_layers: int | None = None
 
 
-class Settings:
+class DrafterConfig:
     """A config.json, whose keys may be at the top or in one of a few sections."""
 
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
@@ -81,10 +81,10 @@ class Settings:
                 self.refuse(f"sets {key}={value!r}, which is not supported", "Use another drafter")
 
 
-def common(settings: Settings, layers: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+def common(settings: DrafterConfig, layers: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
     """The fields that every layout with layers gives in the same way."""
     settings.refuse_rare()
-    sizes, head = Settings(settings.name, layers), shapes.get("lm_head.weight")
+    sizes, head = DrafterConfig(settings.name, layers), shapes.get("lm_head.weight")
     vocab = sizes.size("vocab_size")
     draft_vocab = settings.size("draft_vocab_size", head[0] if head else vocab)
     return {
@@ -97,7 +97,7 @@ def common(settings: Settings, layers: Mapping[str, Any], shapes: Shapes) -> dic
     }
 
 
-def _as_qwen3(sizes: Settings) -> dict[str, Any]:
+def _as_qwen3(sizes: DrafterConfig) -> dict[str, Any]:
     """Qwen3's config allows heads of any size. Another family's keeps its own defaults."""
     layers, heads = dict(sizes.config), sizes.size("num_attention_heads")
     kinds = sizes.get("layer_types", list, [])[: sizes.size("num_hidden_layers")]
@@ -124,7 +124,7 @@ def attention_options(layers: Mapping[str, Any], shapes: Shapes) -> dict[str, bo
     return {"qk_norm": has("q_norm.weight", "qwen3"), "qkv_bias": has("q_proj.bias", "qwen2")}
 
 
-def eagle3_options(settings: Settings) -> dict[str, bool]:
+def eagle3_options(settings: DrafterConfig) -> dict[str, bool]:
     keys = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
     return {key: settings.get(key, bool, False) for key in keys}
 
@@ -140,7 +140,7 @@ def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
     return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
 
 
-def dflash2_options(settings: Settings) -> dict[str, int]:
+def dflash2_options(settings: DrafterConfig) -> dict[str, int]:
     usual = {
         "conv_kernel_size": 2,
         "conv_group_size": 16,
@@ -150,7 +150,7 @@ def dflash2_options(settings: Settings) -> dict[str, int]:
     return {key: settings.size(key, value) for key, value in usual.items()}
 
 
-def dspark_options(settings: Settings) -> dict[str, Any]:
+def dspark_options(settings: DrafterConfig) -> dict[str, Any]:
     """SpecForge, known by its `projector_type`, has defaults of its own."""
     usual = settings.get("projector_type", str, None) is None
     confident = usual or settings.get("confidence_head_alpha", float, 0) > 0

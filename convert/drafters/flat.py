@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convert.drafters import description
-from convert.drafters.description import DrafterFormat, Method, Settings, Shapes
+from convert.drafters.description import DrafterConfig, DrafterFormat, Method, Shapes
 
 _KEYS = {"draft_vocab_size", "dflash_config", "eagle_config", "target_layer_ids"}
 _NAMED: tuple[Method, ...] = ("eagle3", "dflash2", "dspark", "dflash")
@@ -16,7 +16,7 @@ def claims(config: Mapping[str, Any]) -> bool:
 
 
 def describe(
-    settings: Settings, shapes: Shapes, target_layers: int, asked: str | None
+    settings: DrafterConfig, shapes: Shapes, target_layers: int, asked: str | None
 ) -> DrafterFormat | None:
     config = settings.config
     if config.get("model_type") == "mlp_speculator" or "gemma" in _architecture(config):
@@ -44,7 +44,7 @@ def _named(config: Mapping[str, Any]) -> Method | None:
     return next((method for method in _NAMED if method in _architecture(config)), None)
 
 
-def _method(settings: Settings, shapes: Shapes, asked: str | None) -> Method | None:
+def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> Method | None:
     config = settings.config
     if settings.get("projector_type", str, "") == "dspark":
         return "dspark"
@@ -61,7 +61,7 @@ def _method(settings: Settings, shapes: Shapes, asked: str | None) -> Method | N
 
 
 def _eagle3(
-    settings: Settings, shapes: Shapes, target_layers: int, fields: dict[str, Any]
+    settings: DrafterConfig, shapes: Shapes, target_layers: int, fields: dict[str, Any]
 ) -> DrafterFormat:
     # The key counts inputs at the top level, and outputs in SpecForge's section.
     key = "eagle_aux_hidden_state_layer_ids"
@@ -82,7 +82,11 @@ def _eagle3(
 
 
 def _block(
-    settings: Settings, shapes: Shapes, method: Method, target_layers: int, fields: dict[str, Any]
+    settings: DrafterConfig,
+    shapes: Shapes,
+    method: Method,
+    target_layers: int,
+    fields: dict[str, Any],
 ) -> DrafterFormat:
     causal = settings.get("is_causal", bool, settings.get("causal", bool, None))
     size = settings.size("block_size", 16)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from convert.drafters.description import DrafterFormat, Settings, Shapes
+from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 _HEAD = re.compile(r"(medusa_heads?\.)?(lm_heads\.\d+|\d+\.\d+)\.weight")
 
@@ -13,7 +13,7 @@ def claims(config: Mapping[str, Any]) -> bool:
     return "medusa_num_heads" in config or config.get("model_type") == "medusa"
 
 
-def describe(settings: Settings, shapes: Shapes) -> DrafterFormat:
+def describe(settings: DrafterConfig, shapes: Shapes) -> DrafterFormat:
     """Sizes come from the tensors: the authors' configs leave some out, and undercount heads."""
     authors = "medusa_num_heads" in settings.config
     heads = [shape for name, shape in shapes.items() if _HEAD.fullmatch(name) and len(shape) == 2]

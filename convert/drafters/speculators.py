@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convert.drafters import description
-from convert.drafters.description import DrafterFormat, Settings, Shapes
+from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 FORMAT_VERSION = 1  # Of the drafters that jspec trains.
 _VERSION = "jspec_format_version"
@@ -23,7 +23,7 @@ def verifier(config: Mapping[str, Any]) -> Any:
     return None
 
 
-def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterFormat:
+def describe(settings: DrafterConfig, shapes: Shapes, target_layers: int) -> DrafterFormat:
     method, layers = settings.get(_TYPE, str), settings.get("transformer_layer_config", dict)
     if method not in _METHODS:
         settings.refuse(
@@ -35,7 +35,7 @@ def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterF
     drafts = None
     match settings.config:
         case {"speculators_config": {"proposal_methods": [dict(proposal), *_]}}:
-            drafts = Settings(settings.name, proposal).size("speculative_tokens", None)
+            drafts = DrafterConfig(settings.name, proposal).size("speculative_tokens", None)
 
     taps = settings.taps("aux_hidden_state_layer_ids") or settings.taps(
         "eagle_aux_hidden_state_layer_ids"
@@ -59,7 +59,7 @@ def describe(settings: Settings, shapes: Shapes, target_layers: int) -> DrafterF
     )
 
 
-def _block_options(settings: Settings, method: str, drafts: int | None) -> dict[str, Any]:
+def _block_options(settings: DrafterConfig, method: str, drafts: int | None) -> dict[str, Any]:
     """Masks are those that the library trains with."""
     size = settings.size("block_size", 8)
     # DSpark's older checkpoints lack the key, and show by their drafts that they skip the anchor.

@@ -7,13 +7,13 @@ import numpy as np
 from convert.quantization import packing
 from convert.quantization.layout import F16, FLOATS, I32, U8, Layout, Module, View
 from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 from convert.tensor import Quantized
 
 _NIBBLE = (0, 4, 1, 5, 2, 6, 3, 7)  # Where in its word each of eight successive outputs lies.
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     for key in ("version", "format", "checkpoint_format"):
         settings.choice(key, among=["gemm"], default="gemm")
     if settings.get("backend") == "llm-awq":

@@ -22,7 +22,7 @@ from convert.quantization.layout import (
 )
 from convert.quantization.scaled import Bytes, Float4
 from convert.quantization.scheme import Scheme
-from convert.quantization.settings import USE_ANOTHER, Settings
+from convert.quantization.settings import USE_ANOTHER, QuantizationConfig
 from convert.tensor import Quantized
 
 # The types of weight that each format may hold, and their widths in bits.
@@ -36,7 +36,7 @@ _FORMATS = {
 }
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     # Sparse weights that are stored densely are ordinary weights, some of them zero.
     if settings.section("sparsity_config").get("format") not in (None, "dense"):
         raise settings.unsupported("sparsity_config", "jspec does not read sparse storage")
@@ -68,7 +68,7 @@ def read_config(settings: Settings) -> Scheme:
     return Scheme("compressed-tensors", tuple(layouts), layout_for)
 
 
-def _layout(group: Settings, settings: Settings) -> Layout:
+def _layout(group: QuantizationConfig, settings: QuantizationConfig) -> Layout:
     weights = group.section("weights")
     # Under "mixed-precision" each group gives its own format.
     own = group.get("format") is not None or settings.get("format") == "mixed-precision"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from convert.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from convert.quantization.scheme import Scheme
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 from convert.repository import Repository
 
 _METHODS = {
@@ -34,8 +34,8 @@ def read_scheme(repository: Repository) -> Scheme | None:
     return _dispatch(settings, None) if settings.values else None
 
 
-def _embedded(repository: Repository) -> Settings:
-    config = Settings(
+def _embedded(repository: Repository) -> QuantizationConfig:
+    config = QuantizationConfig(
         repository.read_json("config.json") or {}, f"{repository.name}/config.json", ""
     )
     text = config.section("text_config")
@@ -44,10 +44,10 @@ def _embedded(repository: Repository) -> Settings:
     # The first compressed-tensors configs are nested once more, beside their sparsity.
     values = settings.values | settings.section("quantization_config").values
     dtype = text.get("dtype", "torch_dtype") or config.get("dtype", "torch_dtype")
-    return Settings(values, config.source, str(dtype))
+    return QuantizationConfig(values, config.source, str(dtype))
 
 
-def _dispatch(settings: Settings, implied: str | None) -> Scheme:
+def _dispatch(settings: QuantizationConfig, implied: str | None) -> Scheme:
     if settings.get("quant_algo"):
         implied = "modelopt"
     for key in ("load_in_4bit", "load_in_8bit"):  # Early configs of these name no method.

@@ -3,10 +3,10 @@
 from convert.quantization.layout import F32, Layout
 from convert.quantization.scaled import Bytes
 from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     settings.choice("fmt", among=["e4m3"], default="e4m3")
     # Either name is found with either grain, and both multiply. The usual one goes first.
     names = ["weight_scale", "weight_scale_inv"]

@@ -9,11 +9,11 @@ from convert.errors import CheckpointError
 from convert.quantization import packing
 from convert.quantization.layout import F16, FLOATS, I32, Layout, Module, View, checked, in_order
 from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 from convert.tensor import Quantized
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     default = _layout(settings)
     dynamic = settings.section("dynamic")
     rules: list[tuple[re.Pattern[str], Layout | None]] = []
@@ -36,7 +36,7 @@ def read_config(settings: Settings) -> Scheme:
     return Scheme("gptq", tuple(layouts), layout_for)
 
 
-def _listed_modules(settings: Settings) -> tuple[str, ...]:
+def _listed_modules(settings: QuantizationConfig) -> tuple[str, ...]:
     """The endings of the modules to quantise, which Optimum lists stage by stage."""
     key = "modules_in_block_to_quantize"
     stages = settings.get(key) or [""]
@@ -45,7 +45,7 @@ def _listed_modules(settings: Settings) -> tuple[str, ...]:
     return tuple(replace(settings, values={key: stages}).names(key))
 
 
-def _layout(settings: Settings) -> Layout:
+def _layout(settings: QuantizationConfig) -> Layout:
     version = settings.choice(
         "checkpoint_format", "format", among=["gptq", "gptq_v2"], default="gptq"
     )

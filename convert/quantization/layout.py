@@ -3,17 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import ml_dtypes
 import numpy as np
 
 from convert.errors import CheckpointError
-from convert.tensor import Quantized, Tensor
+from convert.tensor import Kind, Quantized, Tensor
 
 Shape = tuple[int, ...]
 View = Callable[[], np.ndarray]
-Kind = Literal["int8", "fp8", "int4", "nvfp4", "mxfp4"]
 
 I8, U8, I32, F16, F32 = map(np.dtype, ["int8", "uint8", "int32", "float16", "float32"])
 BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)

@@ -6,12 +6,12 @@ import re
 from convert.quantization.layout import F32, U8, Layout
 from convert.quantization.scaled import Bytes, Float4
 from convert.quantization.scheme import Scheme
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 
 _ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     if settings.get("quantization") is not None:
         settings = settings.section("quantization")
     if settings.get("quant_algo") is None and settings.get(

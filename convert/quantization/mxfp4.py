@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from convert.quantization.layout import U8, Layout, Module, View
 from convert.quantization.scheme import Scheme
-from convert.quantization.settings import Settings
+from convert.quantization.settings import QuantizationConfig
 from convert.tensor import Quantized
 
 
-def read_config(settings: Settings) -> Scheme:
+def read_config(settings: QuantizationConfig) -> Scheme:
     layout = _Blocks(kind="mxfp4", group_size=32, scale_dtype=U8)
     skipped = [
         settings.regex(rf"{name}(\.|$)") for name in settings.names("modules_to_not_convert")

@@ -14,7 +14,7 @@ USE_ANOTHER = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class QuantizationConfig:
     """A JSON object. A null counts as absent, and several keys are one setting's spellings."""
 
     values: dict[str, Any]
@@ -59,7 +59,7 @@ class Settings:
             raise self.malformed(self._spelling(keys), "a list of module names")
         return value
 
-    def section(self, *keys: str) -> "Settings":
+    def section(self, *keys: str) -> "QuantizationConfig":
         value = {} if self.get(*keys) is None else self.get(*keys)
         if not isinstance(value, dict):
             raise self.malformed(self._spelling(keys), "an object")

@@ -19,7 +19,7 @@ from jspec.config import EngineConfig
 from jspec.engine.cluster import may_span_hosts
 from jspec.errors import SetupError
 from jspec.flags import Parser
-from jspec.llm import LLM
+from jspec.llm import LLM, engine_of
 from jspec.protocol.dialect import Dialect, add_dialect_flags
 from jspec.sampling_params import SAMPLING_KEYS
 
@@ -63,7 +63,7 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
 
         stopped, speed = None, ""
         if ledger.left:
-            engine = start()._engine
+            engine = engine_of(start())
             output.confirm_context(engine.plan.memory.max_model_len)
             layout = (OpenAI if found.is_openai else Plain)(
                 engine.plan, flags, dialect, found.has_ids

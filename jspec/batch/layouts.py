@@ -39,7 +39,7 @@ class Layout(abc.ABC):
     def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect, has_ids: bool) -> None:
         self._has_ids = has_ids
         self._plan, self._flags, self._dialect = plan, flags, dialect
-        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._reader = PromptReader.of(plan)
         self._entropy = plan.config.entropy()
         given = {key: flags[key] for key in flags.keys() & SAMPLING_KEYS - {"seed"}}
         self._defaults = {"max_tokens": None, **plan.text.sampling_defaults, **given}

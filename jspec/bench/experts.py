@@ -11,6 +11,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jspec import LLM, SamplingParams
+from jspec.llm import engine_of
 
 _IN_USE = 8
 _CONFIG = {
@@ -33,10 +34,10 @@ def _engine(experts: int) -> LLM:
         lookup = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 1}
         lookup["adaptive"] = False
         llm = LLM(folder, load_format="dummy", max_model_len=256, speculative_config=lookup)
-    for layer in llm._plan.target.layers:
+    for layer in engine_of(llm).plan.target.layers:
         bias = layer.mlp.gate.bias
         bias.set_value(jnp.where(jnp.arange(experts) < _IN_USE, bias.get_value(), -1e4))
-    del llm._engine.runner.weights  # It will gather them again.
+    engine_of(llm).forget()  # And with that, the weights that it had gathered.
     return llm
 
 

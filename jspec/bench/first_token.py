@@ -11,12 +11,13 @@ from typing import Any
 
 def _jspec(prompt: list[int], keywords: dict[str, Any]) -> None:
     from jspec import LLM, SamplingParams
+    from jspec.llm import engine_of
     from jspec.plan.hf import keep_torch_out
 
     keep_torch_out()
     llm = LLM(**keywords)
     for _ in llm.stream({"prompt_token_ids": prompt}, SamplingParams(temperature=0)):
-        _announce(llm._engine.runner.compile_seconds)
+        _announce(engine_of(llm).runner.compile_seconds)
         break
 
 

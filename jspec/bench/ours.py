@@ -18,7 +18,7 @@ from jspec.drafters.dflash import DFlash
 from jspec.drafters.medusa import Medusa
 from jspec.errors import JspecError
 from jspec.layers import MoE
-from jspec.llm import LLM
+from jspec.llm import LLM, engine_of
 from jspec.models import Model
 from jspec.plan import Plan, make_plan
 from jspec.plan.hf import keep_torch_out
@@ -39,7 +39,8 @@ class Jspec(Contender):
         spoiled = mock.patch("jspec.engine.start.make_plan", _plan_with_random_drafter)
         with spoiled if wrong else contextlib.nullcontext():
             self._llm = LLM(**keywords)
-        self._engine, self._plan, self._predicted = self._llm._engine, self._llm._plan, predicted
+        self._engine = engine_of(self._llm)
+        self._plan, self._predicted = self._engine.plan, predicted
         if one_round:
             self._engine.stepper.max_rounds, self._engine.stepper.overlap = 1, False
         self._target_bytes = _bytes_per_pass(self._plan.target)

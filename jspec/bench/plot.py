@@ -1,4 +1,4 @@
-"""Figures to a picture. matplotlib is imported only here, and only when a plot is asked for."""
+"""Figures to a picture. matplotlib is imported only when a plot is asked for."""
 
 import textwrap
 from pathlib import Path

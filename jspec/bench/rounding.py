@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 from jspec import LLM, SamplingParams
 from jspec.console import format_bytes
 from jspec.flags import DEFAULT_TARGET
+from jspec.llm import engine_of
 
 _PASSAGES = ("execmodel", "objects", "exceptions")
 _LENGTH = 512
@@ -41,9 +42,10 @@ def main(model: str = DEFAULT_TARGET) -> None:
     engines = {kind: LLM(model, quantization=kind, **options) for kind in (None, "int8", "fp8")}
     turns = [{kind: _tokens_per_second(llm) for kind, llm in engines.items()} for _ in range(4)]
     for kind, llm in engines.items():
-        size, speed = llm._plan.memory.parts["target weights"], max(turn[kind] for turn in turns)
+        plan, speed = engine_of(llm).plan, max(turn[kind] for turn in turns)
+        size = plan.memory.parts["target weights"]
         print(
-            f"{kind or llm._plan.place.dtype}: {format_bytes(size)}, {speed:.1f} tokens/s, "
+            f"{kind or plan.place.dtype}: {format_bytes(size)}, {speed:.1f} tokens/s, "
             f"perplexity {_perplexity(llm):.3f}"
         )
 

@@ -16,7 +16,7 @@ import uvicorn
 from jspec.bench.prompts import PROMPTS
 from jspec.bench.workloads import encode_prompt, long_prompt
 from jspec.flags import Parser, engine_keywords, run_command
-from jspec.llm import LLM
+from jspec.llm import LLM, engine_of
 from jspec.plan.hf import keep_torch_out
 from jspec.protocol.dialect import Dialect
 from jspec.sampling_params import SamplingParams
@@ -42,7 +42,7 @@ def _bench(flags: dict[str, Any]) -> int:
         socket.create_server(("127.0.0.1", 0)) as port,
     ):
         llm.warm_up(SamplingParams(**options))
-        service = Service(llm._engine, ["model"], Dialect(), [], count)
+        service = Service(engine := engine_of(llm), ["model"], Dialect(), [], count)
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
         threading.Thread(target=server.run, args=[[port]], daemon=True).start()
         url = f"http://127.0.0.1:{port.getsockname()[1]}/v1/completions"
@@ -55,16 +55,21 @@ def _bench(flags: dict[str, Any]) -> int:
             ) as reply:
                 reply.read()
 
+        def generate() -> None:
+            engine.stepper.expects_arrivals = False  # As if there were no server.
+            llm.generate(prompts, SamplingParams(**options), use_tqdm=False)
+            engine.stepper.expects_arrivals = True
+
         def cold(work: Callable[[], object]) -> float:
-            llm._engine.forget()
+            engine.forget()
+            engine.runner.allocate()
+            engine.runner.wait()
             return _seconds(work)
 
-        prompts = [encode_prompt(llm._plan, PROMPTS[n % len(PROMPTS)][1]) for n in range(count)]
+        prompts = [encode_prompt(engine.plan, PROMPTS[n % len(PROMPTS)][1]) for n in range(count)]
         with ThreadPoolExecutor(count) as clients:
             ways: dict[str, Callable[[], object]] = {
-                "LLM.generate": lambda: llm.generate(
-                    prompts, SamplingParams(**options), use_tqdm=False
-                ),
+                "LLM.generate": generate,
                 "server": lambda: list(clients.map(post, prompts)),
                 "server, streamed": lambda: list(
                     clients.map(lambda p: post(p, stream=True), prompts)
@@ -76,7 +81,7 @@ def _bench(flags: dict[str, Any]) -> int:
             rate = count * flags["max_tokens"] / seconds
             print(f"{name:<18}{rate:8.1f} tokens/s  {medians[0] / seconds:.2f}x")
 
-        first = long_prompt(llm._plan, length)
+        first = long_prompt(engine.plan, length)
         second = first[:-_ENDING] + first[: -_ENDING - 1 : -1]
         new = cold(lambda: post(first, max_tokens=1))
         cached = _seconds(lambda: post(second, max_tokens=1))

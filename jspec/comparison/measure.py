@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from jspec.comparison.candidates import Named, plan_candidates
+from jspec.comparison.candidates import Named, check_candidates, plan_trial
 from jspec.comparison.table import Comparison, Trial
 from jspec.config import EngineConfig
 from jspec.console import progress
@@ -39,7 +39,7 @@ def compare(
 
     A drafter is a `speculative_config`, or a name, "ngram", "suffix", "mtp" or a `Drafter`.
     `options` are those of `LLM`. By default requests run one at a time, greedily, for up to 128
-    tokens. The fastest of `repeats` runs counts, with its prefill and without compilation.
+    tokens. After a run that compiles, the fastest of `repeats` counts, prefill included.
 
         best = compare(TARGET, [DRAFTER, "ngram"], prompts).best
         llm = LLM(TARGET, speculative_config=best.speculative_config)
@@ -49,27 +49,34 @@ def compare(
     keywords = {"model": model, "max_num_seqs": 1, **options}
     cells.unload_earlier_runs()
     plan = _plan_plain(EngineConfig.from_keywords(keywords))
-    candidates = plan_candidates(plan, keywords, drafters, num_speculative_tokens)
-    shortest = min(plan, *(c.plan for c in candidates), key=lambda p: p.memory.max_model_len)
-    requests = _read(shortest, as_list(prompts), sampling_params)
+    candidates = check_candidates(keywords, plan.hardware, drafters, num_speculative_tokens)
+    context = min(plan.memory.max_model_len, *(c.max_model_len for c in candidates))
+    keywords["max_model_len"] = context  # Or they could end at different lengths.
+    if context < plan.memory.max_model_len:
+        plan = make_plan(EngineConfig.from_keywords(keywords), plan.hardware)
+    requests = _read(plan, as_list(prompts), sampling_params)
 
-    runs = repeats * (1 + sum(len(candidate.lengths) for candidate in candidates))
-    with progress("Comparing", show=use_tqdm, total=runs) as bar, closing(Engine(plan)) as plain:
-        fastest = functools.partial(_fastest, requests, repeats, bar.update)
-        base, expected = fastest(plain)
-        trials = [Trial.of(None, None, (base, expected), (base, expected))]
-        for name, keys, own, lengths in candidates:
-            with closing(Engine(own)) as engine:
-                for drafts in lengths:
-                    bar.set_postfix_str(f"{name}, K = {drafts}")
-                    engine.shapes.fixed_drafts = drafts
-                    config = keys | {"num_speculative_tokens": drafts}
-                    trials.append(Trial.of(name, config, fastest(engine), (base, expected)))
-    return Comparison(tuple(trials))
+    count, failures = 1 + sum(len(candidate.configs) for candidate in candidates), []
+    with progress("Comparing", show=use_tqdm, total=count) as bar, closing(Engine(plan)) as plain:
+        base = _fastest(plain, requests, repeats)
+        trials = [Trial.of(None, None, base, base)]
+        for name, config in ((c.name, config) for c in candidates for config in c.configs):
+            label = f"{name}, K = {config['num_speculative_tokens']}"
+            bar.set_postfix_str(label, refresh=False)
+            bar.update()
+            try:
+                own = plan_trial(keywords, plan.hardware, config)
+                with closing(
+                    Engine(replace(own, target=plan.target, borrows_target=True))
+                ) as engine:
+                    trials.append(Trial.of(name, config, _fastest(engine, requests, repeats), base))
+            except Exception as error:  # The others have taken minutes.
+                failures.append(f"{label} failed. {type(error).__name__}: {error}")
+    return Comparison(tuple(trials), tuple(failures))
 
 
 def _plan_plain(config: EngineConfig) -> Plan:
-    if config.nnodes > 1 or config.distributed_executor_backend in ("ray", "external_launcher"):
+    if config.asks_for_hosts:
         raise SetupError(
             "compare uses the devices of one host. Drop nnodes and distributed_executor_backend."
         )
@@ -82,10 +89,12 @@ def _read(plan: Plan, prompts: list[Any], params: Any) -> Requests:
     """Every request gets a seed, so that all drafters are timed on the same text."""
     if not prompts:
         raise RequestError("There is no prompt. Give some like those that you will serve.")
-    reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+    reader = PromptReader.of(plan)
     params = SamplingParams(temperature=0, max_tokens=128) if params is None else params
     entropy, requests = plan.config.entropy(), []
     for index, (given, own) in enumerate(zip(prompts, one_each(params, len(prompts)), strict=True)):
+        if own.prediction:
+            raise RequestError("A prediction would draft in every trial. Leave it out.")
         own = replace(own, seed=int(entropy.integers(2**63)) if own.seed is None else own.seed)
         try:
             make_requests([reader.either(given)], own, plan, entropy)
@@ -95,13 +104,12 @@ def _read(plan: Plan, prompts: list[Any], params: Any) -> Requests:
     return requests
 
 
-def _fastest(
-    requests: Requests, repeats: int, tick: Callable[[], object], engine: Engine
-) -> tuple[float, Results]:
+def _fastest(engine: Engine, requests: Requests, repeats: int) -> tuple[float, Results]:
     """In tokens/s. No run sees what another left in the caches, and the last leaves none."""
-    runs = []
-    for _ in range(repeats):
+    engine.shapes.stand_ins, runs = False, []
+    for _ in range(1 + repeats):  # The first compiles.
         engine.runner.allocate()
+        engine.runner.wait()
         job = Job(engine, requests, engine.plan.config.entropy())
         with closing(job.run(streamed=False, show_progress=False)) as steps:
             for _ in steps:
@@ -110,5 +118,4 @@ def _fastest(
         if failed := next((result for result in results if result.error), None):
             raise RequestError(f"Prompt {failed.request_id}: {failed.error}")
         engine.forget()
-        tick()
-    return max(runs, key=lambda run: run[0])
+    return max(runs[1:], key=lambda run: run[0])

@@ -51,6 +51,8 @@ class Comparison:
 
     trials: tuple[Trial, ...]
     """Plain decoding comes first."""
+    failures: tuple[str, ...] = ()
+    """Why each missing trial is missing."""
 
     @property
     def best(self) -> Trial:
@@ -68,10 +70,14 @@ class Comparison:
         return plots.comparison(plain.tokens_per_second, speeds, longest)
 
     def __repr__(self) -> str:
-        return "\n".join([self._verdict(), *align([_HEADING, *map(self._row, self.trials)])])
+        lines = align([_HEADING, *map(self._row, self.trials)])
+        return "\n".join([self._verdict(), *lines, *self.failures])
 
     def _repr_html_(self) -> str:
-        return html.paragraph(self._verdict()) + html.table(map(self._row, self.trials), _HEADING)
+        table = html.table(map(self._row, self.trials), _HEADING)
+        return "".join(
+            [html.paragraph(self._verdict()), table, *map(html.paragraph, self.failures)]
+        )
 
     def _verdict(self) -> str:
         if (best := self.best).drafter is None:

@@ -89,6 +89,10 @@ class EngineConfig:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
 
     @property
+    def asks_for_hosts(self) -> bool:
+        return self.nnodes > 1 or self.distributed_executor_backend in ("ray", "external_launcher")
+
+    @property
     def couples_samples(self) -> bool:
         """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
         speculative = self.speculative_config

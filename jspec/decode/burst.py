@@ -29,7 +29,7 @@ def burst(
 ) -> tuple[State, Round]:
     """Run up to `rounds` rounds, or until all rows end. The outputs of the rest are zeros."""
     rows = _resumed(rows, state.progress)
-    tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
+    tally = _tally(target, state, rows, settings)
     step = functools.partial(jax.jit(run_round, static_argnames="settings"), target, drafter)
 
     (state, rows, _), outputs = _scan_while(
@@ -46,11 +46,17 @@ def draft(
     target: Model, drafter: Drafter, state: State, rows: Rows, *, settings: Settings
 ) -> tuple[State, Drafts]:
     """The first step of a round alone. A burst of one round takes it from there."""
-    tally = Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
+    tally = _tally(target, state, rows, settings)
     context = draft_context(target, state, Sampler(rows, tally, settings))
-    (tokens, lengths, _), drafter_state, replaced, _ = propose(drafter, state.drafter, context)
+    (tokens, lengths, _), drafter_state, replaced, _ = propose(
+        drafter, state.drafter, rows, context
+    )
     assert lengths is not None
     return state._replace(drafter=drafter_state), Drafts(tokens, lengths, replaced)
+
+
+def _tally(target: Model, state: State, rows: Rows, settings: Settings) -> Tally | None:
+    return Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
 
 
 def _scan_while(

@@ -13,6 +13,7 @@ from jspec.decode.sampler import Sampler
 from jspec.decode.state import Rows, Settings, State, read_history
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
 from jspec.drafters.base import ask
+from jspec.drafters.matching import leading
 from jspec.drafters.none import NoDrafter
 from jspec.drafters.prediction import advance, align
 from jspec.drafters.takeover import observe_beside, propose_beside
@@ -51,7 +52,7 @@ def run_round(
 
     with jax.named_scope("propose"):
         context = draft_context(target, state, sampler)
-        proposal, drafter_state, replaced, match = propose(drafter, state.drafter, context)
+        proposal, drafter_state, replaced, match = propose(drafter, state.drafter, rows, context)
         drafts, drafted, _ = proposal
         assert drafted is not None
         if settings.forced_length:
@@ -108,10 +109,10 @@ def run_round(
 
 
 def propose(
-    drafter: Drafter, state: PyTree, context: DraftContext
+    drafter: Drafter, state: PyTree, rows: Rows, context: DraftContext
 ) -> tuple[Proposal, PyTree, Bool[Array, " rows"], PyTree]:
     """Also the rows drafted from their predictions, and where those were found to match."""
-    rows, match = context._sampler.rows, None
+    match = None
     if rows.predictions is not None:
         match, predicted, sure = align(rows.predictions, context)
     if rows.guidance and (given := rows.guidance.drafts):
@@ -148,7 +149,7 @@ def _usable(proposal: Proposal, context: DraftContext) -> Proposal:
         usable &= jnp.isfinite(probs.sum(-1))
     if lengths is not None:
         limits = jnp.clip(lengths, 0, limits)
-    lengths = jnp.minimum(limits, _first(~usable)).astype(jnp.int32)
+    lengths = jnp.minimum(limits, leading(usable)).astype(jnp.int32)
     return Proposal(jnp.where(usable, tokens, 0).astype(jnp.int32), lengths, probs)
 
 
@@ -182,15 +183,9 @@ def _cut(
     rows: Rows,
 ) -> tuple[Int[Array, " rows"], Bool[Array, " rows"], Bool[Array, " rows"]]:
     """End each row after its first stop token, or before its first broken position."""
-    stop = _first((tokens[:, :, None] == rows.stop_tokens[:, None]).any(-1))
-    failure = _first(broken)
+    stop = leading((tokens[:, :, None] != rows.stop_tokens[:, None]).all(-1))
+    failure = leading(~broken)
     counts = jnp.minimum(counts, stop + 1)
     failed = failure < counts
     counts = jnp.minimum(counts, failure)
     return counts, stop < counts, failed
-
-
-def _first(flags: Bool[Array, "rows width"]) -> Int[Array, " rows"]:
-    """The index of each row's first true flag, or `width` if it has none."""
-    width = flags.shape[1]
-    return jnp.min(jnp.where(flags, jnp.arange(width)[None], width), axis=1, initial=width)

@@ -130,6 +130,11 @@ class Drafter(nnx.Module, abc.ABC):
         """Guess `context.num_drafts` tokens for each row, and return them with the new state."""
 
 
+def limits_within(context: DraftContext, max_length: int) -> Int[Array, " rows"]:
+    """For a drafter with so many positions. Its last draft takes none, since it is never run."""
+    return jnp.clip(max_length + 1 - context.lengths, 0, context.limits)
+
+
 def ask(drafter: Drafter, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
     """`propose`, with the shapes of its answer checked."""
     answer, state = drafter.propose(state, context)

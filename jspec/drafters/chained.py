@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
+from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, limits_within
 from jspec.drafters.learned import keep_newest
 from jspec.layers import Block, CacheLayout, Mixed
 from jspec.models import Model
@@ -77,7 +77,7 @@ class ChainedDrafter(Drafter):
     def propose(self, state: ChainState, context: DraftContext) -> tuple[Proposal, ChainState]:
         lengths, target = context.lengths, context.target
         # Until a sequence has two tokens, the target has run on nothing of it.
-        limits = jnp.clip(self.max_length + 1 - lengths, 0, context.limits) * (lengths > 1)
+        limits = limits_within(context, self.max_length) * (lengths > 1)
         output, selection = jax.tree.map(lambda held: held[context.slots], state[1:])
 
         def choose(output: Array, drafts: Array, step: Array | int) -> tuple[Array, Array | None]:

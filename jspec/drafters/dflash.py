@@ -17,7 +17,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.drafters.base import DraftContext, Observation, Proposal
+from jspec.drafters.base import DraftContext, Observation, Proposal, limits_within
 from jspec.drafters.learned import Blueprint, LearnedDrafter
 from jspec.layers import Block, BlockAttention, CacheLayout, Linear, TransformerLayer
 from jspec.models import Model
@@ -121,7 +121,7 @@ class DFlash(LearnedDrafter):
 
     def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
         lengths, count, anchors = context.lengths, context.num_drafts, context.last_tokens(1)[:, 0]
-        limits = jnp.clip(self.max_length + 1 - lengths, 0, context.limits)
+        limits = limits_within(context, self.max_length)
         block = context.block(self.masked(anchors), lengths - 1, self.block_size * (limits > 0))
 
         def draft(carry: PyTree, inputs: tuple[Array, Array, Array]) -> tuple[PyTree, PyTree]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal
+from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, limits_within
 from jspec.layers import Block, CacheLayout
 from jspec.models import Model, Output
 
@@ -43,7 +43,7 @@ class DraftModel(Drafter):
         The first step has to: when all drafts are accepted, the last was never run. Doing the same
         in the others reads no more weights, and keeps a single copy of the model in the program.
         """
-        limits = jnp.clip(self.max_length + 1 - context.lengths, 0, context.limits)
+        limits = limits_within(context, self.max_length)
         rows = jnp.arange(len(limits))
 
         def draft(carry: tuple[Array, Array, PyTree], step: Array) -> tuple[PyTree, Array | None]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jspec.drafters.base import DraftContext, Observation, Proposal
+from jspec.drafters.base import DraftContext, Observation, Proposal, limits_within
 from jspec.drafters.learned import Blueprint, LearnedDrafter, keep_newest
 from jspec.layers import CacheLayout, Linear
 from jspec.models import Source
@@ -60,7 +60,7 @@ class Medusa(LearnedDrafter):
 
     def propose(self, state: Hidden, context: DraftContext) -> tuple[Proposal, Hidden]:
         lengths = context.lengths
-        limits = jnp.clip(self.max_length + 1 - lengths, 0, context.limits) * (lengths > 1)
+        limits = limits_within(context, self.max_length) * (lengths > 1)
         drafts, all_probs = jnp.zeros((len(lengths), context.num_drafts), jnp.int32), []
         for step in range(context.num_drafts):
             x = state[context.slots, 0]

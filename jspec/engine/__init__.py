@@ -1,1 +1,1 @@
-"""The host's side: requests in, a step at a time. Only `runner` and `programs` touch the device."""
+"""The host's side: requests in, a step at a time. Only `runner` runs programs."""

@@ -27,7 +27,7 @@ _SHIPPED = {
     ),
     "jspec.drafters.suffix": {"CorpusUpdate"},
     "jspec.engine.compiler": {"Program"},
-    "jspec.engine.programs": {"allocate", "copy_slot", "write_corpus", "write_history"},
+    "jspec.engine.upkeep": {"allocate", "copy_slot", "write_corpus", "write_history"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},
 }

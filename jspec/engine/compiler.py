@@ -15,7 +15,8 @@ from jspec.decode.burst import burst, draft
 from jspec.decode.state import Settings, State
 from jspec.engine.corpus import blank_update
 from jspec.engine.packing import Packer, join_replicas
-from jspec.engine.programs import Programs, allocate, copy_slot, write_corpus, write_history
+from jspec.engine.programs import Programs
+from jspec.engine.upkeep import allocate, copy_slot, write_corpus, write_history
 from jspec.plan import Plan
 
 

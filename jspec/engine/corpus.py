@@ -18,7 +18,7 @@ def blank_update() -> CorpusUpdate:
     return CorpusUpdate(*arrays)
 
 
-class Responses:
+class HostCorpus:
     """The newest responses that fit. Positions count all that was ever added, and never wrap."""
 
     def __init__(self, capacity: int, max_responses: int) -> None:

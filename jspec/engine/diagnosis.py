@@ -1,4 +1,4 @@
-"""Counts acceptance, and says once if it has collapsed. A broken drafter shows in nothing else."""
+"""Says once if acceptance has collapsed. A broken drafter shows in nothing else."""
 
 from jspec.console import logger
 from jspec.outputs import Speculation
@@ -10,17 +10,7 @@ _ROUNDS_JUDGED = 64
 _ROUNDS_JUDGED_AT_REST = 12  # A drafter that rests would take long to reach the other number.
 
 
-def tally(rounds: list[tuple[int, int]]) -> Speculation:
-    """From each round's numbers of drafts made and accepted."""
-    drafted, accepted = [n for n, _ in rounds], [n for _, n in rounds]
-    by_position = (
-        tuple(sum(n > position for n in counts) for position in range(max(counts, default=0)))
-        for counts in (drafted, accepted)
-    )
-    return Speculation(len(rounds), sum(drafted), sum(accepted), *by_position)
-
-
-class Watch:
+class AcceptanceWatch:
     """Judges each stretch of rounds alone, so that a collapse after a good start is seen too."""
 
     def __init__(self, plan: Plan) -> None:

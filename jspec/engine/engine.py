@@ -17,6 +17,8 @@ from jspec.plan import Plan
 from jspec.plan.hardware import Hardware
 from jspec.plan.load import free_weights, load_weights
 
+_SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may have come since.
+
 
 class Engine:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
@@ -127,7 +129,7 @@ class Engine:
             return
         config, memory = self.plan.config, self.plan.memory
         room = Hardware.find(config.gpu_memory_utilization, config.num_devices).budget
-        if room < memory.total - memory.parts["temporaries"]:
+        if room < memory.total - _SLACK:
             raise SetupError(
                 "This LLM gave up its memory when the cell that made it ran again, and no longer "
                 "fits. Use the newer LLM, or close() that first."

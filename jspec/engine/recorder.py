@@ -5,10 +5,10 @@ import numpy as np
 
 from jspec.decode.logprobs import Logprobs
 from jspec.decode.round import Round
-from jspec.engine.diagnosis import Watch, tally
+from jspec.engine.diagnosis import AcceptanceWatch
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
-from jspec.outputs import Logprob
+from jspec.outputs import Logprob, count_rounds
 from jspec.plan.text import Tokenizer
 
 _NOT_FINITE = (
@@ -18,7 +18,7 @@ _NOT_FINITE = (
 
 
 class Recorder:
-    def __init__(self, tokenizer: Tokenizer | None, watch: Watch) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, watch: AcceptanceWatch) -> None:
         self._tokenizer, self._watch = tokenizer, watch
 
     def prefill(self, pieces: list[Piece], logprobs: Logprobs | None) -> None:
@@ -50,7 +50,7 @@ class Recorder:
                         sequence.cursor = int(outputs.cursors[step, row])
                 if failed[row][step] and not sequence.finished:
                     sequence.fail(_NOT_FINITE)
-            speculation = tally(rounds)
+            speculation = count_rounds(rounds)
             sequence.speculation += speculation
             if not sequence.prediction:  # A poor one is no fault of the drafter's.
                 self._watch.add(speculation)

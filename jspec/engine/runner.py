@@ -21,12 +21,13 @@ from jspec.decode.round import Round
 from jspec.decode.state import State
 from jspec.engine.cluster import Cluster
 from jspec.engine.compiler import Compiler, Program
-from jspec.engine.corpus import Responses
+from jspec.engine.corpus import HostCorpus
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.packing import Packer, join_replicas, split_replicas
-from jspec.engine.programs import Programs, allocate, copy_slot, write_corpus, write_history
+from jspec.engine.programs import Programs
 from jspec.engine.scheduler import Piece
 from jspec.engine.sequence import Sequence
+from jspec.engine.upkeep import allocate, copy_slot, write_corpus, write_history
 from jspec.errors import JspecError
 from jspec.plan import Plan
 from jspec.plan.drafters.lookup import corpus_keeper
@@ -75,7 +76,7 @@ class Runner:
             self.ready[program] = self.compiler.result(program)
         if function is burst or (rehearse and rows):
             self._call(program, self.compiler.blank_inputs(program))
-            self._wait()
+            self.wait()
         self.compile_seconds += time.perf_counter() - began
 
     def allocate(self) -> None:
@@ -87,7 +88,7 @@ class Runner:
         self._announce("free")
         if self._cluster is not None:  # No host may leave while another needs it for a collective.
             with contextlib.suppress(JspecError):
-                self._wait()
+                self.wait()
         state, self._state, self.weights = self._state, None, []
         if self._responses is not None:
             self._responses.resend()
@@ -111,7 +112,7 @@ class Runner:
 
     def forget_responses(self) -> None:
         keeper = corpus_keeper(self._plan.drafting.drafter)
-        self._responses = Responses(keeper.capacity, keeper.max_responses) if keeper else None
+        self._responses = HostCorpus(keeper.capacity, keeper.max_responses) if keeper else None
 
     def remember(self, sequence: Sequence) -> None:
         """Add a response to the corpus, if there is one. Every replica gets it."""
@@ -125,7 +126,7 @@ class Runner:
         self.make_ready(program)
         packer, began = Packer.of(program.rows, self._memory), self.clock()
         outputs = self._run(program, [(packer.pieces(own),) for own in pieces])
-        self._wait()
+        self.wait()
         return self._read(outputs, began)
 
     def launch(
@@ -182,7 +183,7 @@ class Runner:
             self._state, outputs = compiled(self.weights, self._state, *inputs)
         return outputs
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self._state is not None and not self._state.history.is_deleted():
             with self._across_hosts():
                 self._state.history.block_until_ready()

@@ -55,7 +55,7 @@ class Sequence:
     from_drafter: list[bool] = field(default_factory=list)
     """For each token of the output."""
     text_ends: "array[int]" = field(default_factory=lambda: array("i"))
-    """The length of the text after each."""
+    """The length of the text after each, if there is a tokenizer."""
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -94,7 +94,8 @@ class Sequence:
         if self.detokenizer and (not stops or self.params.include_stop_str_in_output):
             may_stop = self.generated > self.params.min_tokens
             stop_string = self.detokenizer.add(token, may_stop=may_stop)
-        self.text_ends.append(len(self.detokenizer.text) if self.detokenizer else 0)
+        if self.detokenizer:
+            self.text_ends.append(len(self.detokenizer.text))
         if stop_string is not None:
             self.finish("stop", stop_string)
         elif stops:

@@ -75,8 +75,8 @@ class Shapes:
             lambda: DraftControl(_FREE_TOKENS_ON_CPU if on_cpu else _FREE_TOKENS, draft_cost)
         )
         self._lost: dict[Program, float] = defaultdict(float)
-        self.fixed_drafts: int | None = None
-        """For measuring: make just this many, which is within the plan's number."""
+        self.stand_ins = True
+        """Whether a program may stand in for the one that fits. That would skew a comparison."""
 
     def for_pass(self, function: Callable[..., Any], pieces: int, logprobs: bool = False) -> Shape:
         fitting = self._pass(function, pieces, logprobs)
@@ -149,7 +149,7 @@ class Shapes:
     def _rows(self, fitting: Program, others: list[int]) -> int:
         nearest = min(others, key=lambda rows: _loss(rows, fitting.rows), default=0)
         worth_it = self._lost[fitting] >= self._compiler.price(Program(fitting.function))
-        return fitting.rows if worth_it or not nearest else nearest
+        return fitting.rows if worth_it or not (nearest and self.stand_ins) else nearest
 
     def _features(self, sequences: list[Sequence]) -> Settings:
         width = prediction_width(sequences, self._memory.max_predicted_tokens)
@@ -178,8 +178,8 @@ class Shapes:
             most = speculative.drafts_for_batch(size, most)
         if not (most and any(s.params.speculate for s in sequences)):
             return (0,)
-        if self.fixed_drafts or self._is_pinned(sequences):
-            return (min(self.fixed_drafts or most, most),)
+        if self._is_pinned(sequences):
+            return (most,)
         # A user's drafter may be written for just the number of drafts that they asked for.
         is_users = speculative is not None and isinstance(speculative.model, Drafter)
         return (0, most) if predicted or is_users else draft_lengths(most)

@@ -10,7 +10,7 @@ import numpy as np
 from jspec.decode.burst import MAX_ROUNDS
 from jspec.decode.prefill import catch_up, prefill
 from jspec.decode.round import Round
-from jspec.engine.diagnosis import Watch
+from jspec.engine.diagnosis import AcceptanceWatch
 from jspec.engine.draft_control import Choice
 from jspec.engine.interrupts import uninterrupted
 from jspec.engine.recorder import Recorder
@@ -60,7 +60,7 @@ class Stepper:
             )
             for _ in range(plan.config.data_parallel_size)
         ]
-        self._watch = Watch(plan)
+        self._watch = AcceptanceWatch(plan)
         self._recorder = Recorder(plan.text.tokenizer, self._watch)
         self._flight: Flight | None = None
         self.max_rounds, self.overlap = MAX_ROUNDS, True

@@ -35,7 +35,7 @@ class Router(Linear):
                 f"A token cannot use {choices} of {experts} experts. Correct config.json."
             )
         super().__init__((experts, embed), (None, "embed"), place, bias=bias, packable=False)
-        self.num_experts, self.choices, self.normalise = experts, choices, normalise
+        self.choices, self.normalise = choices, normalise
 
     def route(self, x: Float[Array, "tokens embed"]) -> Routes:
         shares, experts = lax.top_k(jax.nn.softmax(self(x, jnp.float32)), self.choices)

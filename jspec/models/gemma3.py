@@ -22,7 +22,7 @@ from jspec.layers import (
 from jspec.models._model import Config
 from jspec.models.qwen3 import Qwen3
 
-_UNUSED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 class SandwichLayer(TransformerLayer):
@@ -41,7 +41,7 @@ class Gemma3(Qwen3):
     norm_offset = 1.0
 
     def __init__(self, config: Config, place: Placement) -> None:
-        if used := [key for key in _UNUSED if getattr(config, key, None)]:
+        if used := [key for key in _UNSUPPORTED if getattr(config, key, None)]:
             raise SetupError(f"{used[0]} is not supported. Use a checkpoint without it.")
         super().__init__(config, place)
         self.embed_gain = float(place.dtype.type(config.hidden_size**0.5))  # Rounded, as trained.

@@ -6,7 +6,7 @@ device. So the first is unloaded. It loads again if it is used after all.
 
 import sys
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from jspec.engine.engine import Engine
@@ -16,7 +16,7 @@ class _Run(NamedTuple):
     count: int
     cell: str | None
     """Its id, which lasts through edits. Not every front end sends one."""
-    code: str | None
+    code: str
 
 
 _made: "weakref.WeakKeyDictionary[Engine, _Run]" = weakref.WeakKeyDictionary()
@@ -31,15 +31,22 @@ def unload_earlier_runs() -> None:
     if (now := _current_run()) is None:
         return
     for engine, then in list(_made.items()):
-        if then.count != now.count and (then.code == now.code or then.cell == now.cell is not None):
+        same = then.cell == now.cell if then.cell and now.cell else then.code == now.code
+        if same and then.count != now.count:
             engine.unload()
 
 
-def _current_run() -> _Run | None:
+def kernel_shell() -> Any:
+    """IPython's, if this is a notebook."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is None or not hasattr(shell, "kernel"):
+    return shell if hasattr(shell, "kernel") else None
+
+
+def _current_run() -> _Run | None:
+    if (shell := kernel_shell()) is None:
         return None
     request = shell.get_parent()
     metadata = request.get("metadata", {})
     cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
-    return _Run(shell.execution_count, cell, request.get("content", {}).get("code"))
+    code = request.get("content", {}).get("code")  # None in a widget's callback.
+    return _Run(shell.execution_count, cell, code) if code else None

@@ -83,9 +83,9 @@ def _sample(output: "CompletionOutput", result: "RequestOutput | None" = None) -
 
 
 def _pieces(output: "CompletionOutput") -> Iterator[tuple[str, bool]]:
-    """Each token's text, or its id if none has any. A character goes to the token that ends it."""
+    """Each token's text, or its id with no tokenizer. A character goes to its last token."""
     marks = itertools.chain(output.from_drafter, itertools.repeat(False))
-    if not output.text and output.finish_reason:
+    if not (output.text or output._text_ends):
         texts = [f"{token} " for token in output.token_ids]
     else:
         cuts = [0, *output._text_ends[:-1], None]

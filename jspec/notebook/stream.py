@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections.abc import Generator
-from dataclasses import replace
 from typing import Any
 
-from jspec.outputs import CompletionOutput, RequestOutput, Results
+from jspec.notebook.cells import kernel_shell
+from jspec.outputs import RequestOutput, Results, joined
 
 _REFRESH_SECONDS = 0.1
 
@@ -27,6 +27,8 @@ class Stream(Generator[RequestOutput, None, None]):
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
+        if kernel_shell() is None:
+            raise NotImplementedError  # A terminal, which then prints the usual repr.
         whole: dict[int, RequestOutput] = {}
         shown, last = display(Results(), display_id=True), 0.0
 
@@ -41,22 +43,3 @@ class Stream(Generator[RequestOutput, None, None]):
                 if time.monotonic() - last > _REFRESH_SECONDS:
                     refresh()
                     last = time.monotonic()
-
-
-def joined(earlier: RequestOutput, chunk: RequestOutput) -> RequestOutput:
-    samples = {output.index: output for output in earlier.outputs}
-    for new in chunk.outputs:
-        samples[new.index] = _extended(samples[new.index], new) if new.index in samples else new
-    outputs = [samples[index] for index in sorted(samples)]
-    return replace(chunk, outputs=outputs, error=chunk.error or earlier.error)
-
-
-def _extended(old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
-    return replace(
-        new,
-        text=old.text + new.text,
-        token_ids=old.token_ids + new.token_ids,
-        logprobs=None if old.logprobs is None else old.logprobs + (new.logprobs or []),
-        from_drafter=old.from_drafter + new.from_drafter,
-        _text_ends=old._text_ends + [len(old.text) + end for end in new._text_ends],
-    )

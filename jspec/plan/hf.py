@@ -23,9 +23,10 @@ def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool
 def keep_torch_out() -> None:
     """Import transformers as if torch were absent, which saves about 4 s and 240 MB.
 
-    Its torch models then stop working, so this is only for processes that are jspec's own.
+    Its torch models then stop working, so this is only for processes that are jspec's own. A
+    notebook's is not, even while `%run` runs a command.
     """
-    if sys.modules.keys().isdisjoint({"torch", "transformers"}):
+    if sys.modules.keys().isdisjoint({"torch", "transformers", "IPython"}):
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             _transformers()

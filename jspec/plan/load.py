@@ -1,7 +1,5 @@
 """Carries out a plan: gives its modules their values."""
 
-import functools
-import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,17 +13,16 @@ from jaxtyping import Array
 from convert import Quantized, Stored, Tensor
 from jspec.console import progress
 from jspec.models import StoredModule
-from jspec.plan.matching import Pieces, parameters
+from jspec.plan.matching import ParameterTensors, parameters
 from jspec.plan.memory import size_of
 from jspec.plan.plan import Plan
 from jspec.plan.problems import as_setup_error
+from jspec.plan.random_weights import random_weight
 from jspec.plan.weights import Weights
-from pallas_kernels import Packed, to_storage, unpack
+from pallas_kernels import Packed, unpack
 
 _ALIGNMENT = 64
 _READERS = 8
-_SPREAD = 0.02  # Of random weights.
-_CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
 
 def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
@@ -44,7 +41,7 @@ def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> No
                 for name, weight in parameters(module).items():
                     like = weight.get_value()
                     if weights.checkpoint is None:
-                        weight.set_value(_invent(name, like))
+                        weight.set_value(random_weight(name, like))
                     else:
                         weight.set_value(_read(weights.by_parameter[name], like))
                     bar.update(size_of(like))
@@ -71,7 +68,7 @@ def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
     return drafting if plan.borrows_target else [(plan.target, plan.weights), *drafting]
 
 
-def _read(stages: tuple[Pieces, ...], like: Any) -> Array | Packed:
+def _read(stages: tuple[ParameterTensors, ...], like: Any) -> Array | Packed:
     if not isinstance(like, Packed):
         return _place([[_as_floats(piece) for piece in pieces] for pieces in stages], like)
     packed = [[p.parts for p in pieces if isinstance(p, Quantized)] for pieces in stages]
@@ -154,37 +151,3 @@ def aligned_copy(values: np.ndarray) -> np.ndarray:
     copy = _aligned(values.shape, values.dtype)
     np.copyto(copy, values)
     return copy
-
-
-def _invent(name: str, like: Any) -> Array | Packed:
-    """Random weights, which depend only on the parameter's name and shape."""
-    seed = np.uint32(zlib.crc32(name.encode()))
-
-    def random(like: Any, mean: float = 0, spread: float = 0, draw: Any = _normal) -> Any:
-        if like is None:
-            return None
-        return _sharded(draw, like.sharding)(seed, mean, spread, like.shape, like.dtype)
-
-    if not isinstance(like, Packed):
-        is_gain = like.ndim == 1 and name.endswith(".weight")
-        return random(like, float(is_gain), _SPREAD)
-    scale = _SPREAD / _CODE_SPREAD[like.kind]
-    scales = random(like.scales, scale)
-    if like.kind == "mxfp4":
-        scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
-    codes, zeros, gains = random(like.codes, draw=_bytes), random(like.zeros), random(like.gains, 1)
-    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains)
-
-
-@functools.cache
-def _sharded(draw: Any, sharding: Any) -> Any:
-    return jax.jit(draw, static_argnums=(3, 4), out_shardings=sharding)
-
-
-def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
-    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
-    return to_storage(mean + spread * noise, dtype)
-
-
-def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
-    return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)

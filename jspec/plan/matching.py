@@ -15,7 +15,7 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 
-Pieces = tuple[Stored, ...]
+ParameterTensors = tuple[Stored, ...]
 """A parameter's values: one tensor, or one for each expert."""
 
 
@@ -32,33 +32,35 @@ def output_axis(weight: Weight) -> int:
     return int(weight.axes[0] == "experts")
 
 
-def bare(name: str) -> str:
+def without_wrappers(name: str) -> str:
     """A tensor's name without the wrappers, which checkpoints of one model differ in."""
     return _WRAPPERS.sub("", name)
 
 
 def match_tensors(
     module: StoredModule, checkpoint: Checkpoint
-) -> tuple[dict[str, Pieces], list[str]]:
+) -> tuple[dict[str, ParameterTensors], list[str]]:
     """Refuses, by name, tensors that are missing, that do not fit, or that nothing would read.
 
     Also returns the names of biases that have no place, and so must turn out to be zero.
     """
-    names = {bare(name): name for name in checkpoint.tensors}
+    names = {without_wrappers(name): name for name in checkpoint.tensors}
     weights = parameters(module)
     if HEAD not in weights and HEAD in names:  # Of a tied pair, either may be the one saved.
-        names.setdefault(bare(module.tensor_name(EMBEDDING)), names[HEAD])
+        names.setdefault(without_wrappers(module.tensor_name(EMBEDDING)), names[HEAD])
 
     found, used, missing, misfits = {}, set(), [], []
     for parameter, weight in weights.items():
         shape, axis = weight.stored_shape, output_axis(weight)
         sources = module.sources(parameter, shape[axis])
-        source = next((s for s in sources if bare(_names(s, 1)[0]) in names), sources[0])
+        source = next(
+            (s for s in sources if without_wrappers(_names(s, 1)[0]) in names), sources[0]
+        )
         wanted = _names(source, shape[0])
-        present = [names[key] for name in wanted if (key := bare(name)) in names]
+        present = [names[key] for name in wanted if (key := without_wrappers(name)) in names]
         used.update(present)
         if len(present) < len(wanted):
-            missing += [name for name in wanted if bare(name) not in names]
+            missing += [name for name in wanted if without_wrappers(name) not in names]
             continue
         if EXPERT in source.name:
             shape, axis = shape[1:], 0
@@ -83,7 +85,7 @@ def match_tensors(
 
     remedy = "Use a complete checkpoint, with the config.json that it was saved with."
     if problems := [
-        f"{checkpoint.repository.name} {fault}: {some(examples)}. {remedy}"
+        f"{checkpoint.repository.name} {fault}: {list_examples(examples)}. {remedy}"
         for fault, examples in (
             ("lacks tensors", missing),
             ("has tensors that do not fit its config", misfits),
@@ -100,8 +102,8 @@ def _is_packed_bias(name: str, checkpoint: Checkpoint) -> bool:
     return leaf == "bias" and isinstance(checkpoint.tensors.get(f"{module}.weight"), Quantized)
 
 
-def some(examples: list[str], shown: int = 3) -> str:
-    examples = list(dict.fromkeys(examples))
+def list_examples(examples: list[str]) -> str:
+    examples, shown = list(dict.fromkeys(examples)), 3
     rest = f"; and {len(examples) - shown} more" if len(examples) > shown else ""
     return "; ".join(examples[:shown]) + rest
 

@@ -142,10 +142,21 @@ class _Sizer:
             "token history": slots * (length + 3) * 4,
             "temporaries": self._temporaries(slots),
         }
-        width = min(_PIECE_WIDTH_ON_CPU if self.on_cpu else _PIECE_WIDTH, self.prefill_tokens)
-        sizes = length, self.prefill_tokens, width, self.page_bytes, self.slot_bytes
-        drafts = self.predicted_drafts, self._working(slots) // self.scoring
-        return Memory(self.layout(pages, slots), self.window, *sizes, parts, self.budget, *drafts)
+        return Memory(
+            layout=self.layout(pages, slots),
+            window=self.window,
+            max_model_len=length,
+            max_prefill_tokens=self.prefill_tokens,
+            piece_width=min(
+                _PIECE_WIDTH_ON_CPU if self.on_cpu else _PIECE_WIDTH, self.prefill_tokens
+            ),
+            page_bytes=self.page_bytes,
+            slot_bytes=self.slot_bytes,
+            parts=parts,
+            budget=self.budget,
+            predicted_drafts=self.predicted_drafts,
+            round_tokens=self._working(slots) // self.scoring,
+        )
 
     def cost_of(self, slots: int) -> int:
         """All the memory that depends on the number of slots."""

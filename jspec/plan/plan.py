@@ -10,8 +10,8 @@ from jspec.decode.state import Settings
 from jspec.layers import Placement
 from jspec.models import Model
 from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_drafts
+from jspec.plan.drafters.choice import can_lag, plan_drafting
 from jspec.plan.drafters.learned import open_target
-from jspec.plan.drafters.lookup import can_lag, plan_drafting
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.model import build_model, read_config, text_setting
@@ -97,5 +97,6 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,
     )
     reuse = plan_reuse(config, target.model, drafting.drafter, memory.layout)
-    parts = target.model, weights, drafting, text, settings, memory, reuse
-    return Plan(config, hardware, place, *parts)
+    return Plan(
+        config, hardware, place, target.model, weights, drafting, text, settings, memory, reuse
+    )

@@ -25,12 +25,12 @@ from jspec.models import EXPERT, StoredModule
 from jspec.plan.matching import (
     EMBEDDING,
     HEAD,
-    Pieces,
-    bare,
+    ParameterTensors,
+    list_examples,
     match_tensors,
     output_axis,
     parameters,
-    some,
+    without_wrappers,
 )
 from pallas_kernels import Packed, storage_dtype
 
@@ -46,7 +46,7 @@ _SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
 class Weights:
     checkpoint: Checkpoint | None
     """None stands for random weights."""
-    by_parameter: dict[str, tuple[Pieces, ...]]
+    by_parameter: dict[str, tuple[ParameterTensors, ...]]
     """One entry, or one for each pipeline stage. That is empty where the stage skips the slot."""
     count: int
     """Of the module's parameters, padding aside."""
@@ -59,11 +59,17 @@ class Weights:
             return
         self.checkpoint.fetch()
         name = self.checkpoint.repository.name
-        plain = {bare(n): t for n, t in self.checkpoint.tensors.items() if isinstance(t, Tensor)}
-        if used := [bias for bias in self.spare_biases if plain[bare(bias)].view().any()]:
+        plain = {
+            without_wrappers(n): t
+            for n, t in self.checkpoint.tensors.items()
+            if isinstance(t, Tensor)
+        }
+        if used := [
+            bias for bias in self.spare_biases if plain[without_wrappers(bias)].view().any()
+        ]:
             raise SetupError(
-                f"{name} has biases that its config has no place for: {some(used)}. Use the "
-                "config.json that it was saved with."
+                f"{name} has biases that its config has no place for: {list_examples(used)}. Use "
+                "the config.json that it was saved with."
             )
         head, [[table]] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [[None]])
         if HEAD in self.by_parameter or head is None or not isinstance(table, Tensor):
@@ -117,7 +123,9 @@ def _names(scheme: Scheme | None) -> tuple[str, ...]:
     return (scheme.method, *_SAME_FORMAT.get(scheme.method, ())) if scheme else ()
 
 
-def _imagine(module: StoredModule, name: str, weight: Weight, scheme: Scheme | None) -> Pieces:
+def _imagine(
+    module: StoredModule, name: str, weight: Weight, scheme: Scheme | None
+) -> ParameterTensors:
     """What a checkpoint with this config would hold, for shapes alone."""
     shape = weight.stored_shape
     stored: Stored | None = None
@@ -128,7 +136,7 @@ def _imagine(module: StoredModule, name: str, weight: Weight, scheme: Scheme | N
     return (stored or Tensor(shape, np.dtype(np.float32), NotImplemented),)
 
 
-def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> Pieces:
+def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> ParameterTensors:
     """Give `weight` its packed shape. Groups that the mesh would cut become smaller ones."""
     like, first = weight.get_value(), pieces[0]
     own = like.sharding.shard_shape(like.shape)[-1]

@@ -17,10 +17,10 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _NEWS = "delta", "text", "token_ids", "logprobs", "finish_reason"
 
 
-def error_body(status: int, message: str, code: str | None = None) -> Json:
+def error_body(status: int, message: str) -> Json:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 class Reply:

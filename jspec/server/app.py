@@ -42,7 +42,7 @@ class Service:
         self._plan, self._names, self._dialect = engine.plan, names, dialect
         plan, self._started = engine.plan, int(time.time())
         self._keys = [key.encode() for key in api_keys]
-        self._reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+        self._reader = PromptReader.of(plan)
         self._entropy = plan.config.entropy()
         self._open = 0
         self._most = max_queued + plan.memory.layout.num_slots * plan.config.data_parallel_size

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jspec.config import EngineConfig
@@ -13,9 +14,8 @@ from jspec.console import notice
 from jspec.errors import SetupError
 from jspec.extras import require
 from jspec.flags import Parser, engine_keywords, run_command
-from jspec.llm import LLM
+from jspec.llm import LLM, engine_of
 from jspec.protocol.dialect import Dialect, add_dialect_flags
-from jspec.sampling_params import SamplingParams
 
 _MAX_QUEUED = 1024
 _MEANINGLESS = "disable_log_requests", "enable_log_requests"
@@ -67,14 +67,13 @@ def _serve(flags: dict[str, Any]) -> int:
         if flags.get("warm_up"):
             llm.warm_up()
         else:  # The first request is then likely to find its programs.
-            usual = {**llm._plan.text.sampling_defaults, "max_tokens": 2}
-            llm.generate([0, 0], SamplingParams(**usual))
+            llm.generate([0, 0], replace(llm.get_default_sampling_params(), max_tokens=2))
         import uvicorn
 
         from jspec.server.app import Service
 
         names = flags.get("served_model_name", [keywords["model"]])
-        service = Service(llm._engine, names, dialect, keys, flags["max_queued_requests"])
+        service = Service(engine_of(llm), names, dialect, keys, flags["max_queued_requests"])
         quiet = "disable_uvicorn_access_log" in flags
         patience = flags.get("shutdown_timeout")
         server = uvicorn.Server(

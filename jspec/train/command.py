@@ -16,11 +16,11 @@ from jspec.config.options import check_fields, field_names
 from jspec.console import format_bytes
 from jspec.errors import SetupError
 from jspec.flags import Parser, engine_keywords, run_command
-from jspec.llm import LLM
+from jspec.llm import LLM, engine_of
 from jspec.plan import Plan, make_plan
 from jspec.train.conversations import Entry, read_entries
 from jspec.train.course import MAX_ANCHORS, Course
-from jspec.train.folder import Folder, Settings
+from jspec.train.folder import Folder, RunRecord
 from jspec.train.options import TrainConfig
 from jspec.train.responses import check_prompts, regenerate
 from jspec.train.student import Student
@@ -61,9 +61,9 @@ def _train(flags: dict[str, Any]) -> int:
         Folder.claim(output, _settings(plan, student, options, entries)) as folder,
         LLM(**keywords) as llm,
     ):
-        plan = llm._plan
+        plan = engine_of(llm).plan
         talks = regenerate(llm, plan, entries, options, folder.responses)
-        llm._engine.runner.free()  # The cache makes way for training.
+        engine_of(llm).forget()  # The cache makes way for training.
         try:
             course = Course(plan, student, talks, options)
             count = sum(map(math.prod, student.shapes.values()))
@@ -84,7 +84,7 @@ def _plan_target(flags: dict[str, Any]) -> tuple[dict[str, Any], Plan]:
         raise SetupError("Name the model to draft for, with --model.")
     keywords = engine_keywords(flags)
     config = EngineConfig.from_keywords({"max_model_len": "auto", **keywords})
-    if config.nnodes > 1 or config.distributed_executor_backend in ("ray", "external_launcher"):
+    if config.asks_for_hosts:
         raise SetupError("Training uses the devices of one host. Leave out the flags for several.")
     plan = make_plan(config)
     if not isinstance(config.max_model_len, int):
@@ -115,7 +115,9 @@ def _check_size(plan: Plan, student: Student, options: TrainConfig) -> None:
         )
 
 
-def _settings(plan: Plan, student: Student, options: TrainConfig, entries: list[Entry]) -> Settings:
+def _settings(
+    plan: Plan, student: Student, options: TrainConfig, entries: list[Entry]
+) -> RunRecord:
     digest, config, checkpoint = hashlib.sha256(), plan.config, plan.weights.checkpoint
     for entry in entries:
         digest.update(json.dumps(entry).encode())
@@ -135,4 +137,4 @@ def _settings(plan: Plan, student: Student, options: TrainConfig, entries: list[
         },
         **{key: training.pop(key) for key in ("max_tokens", "temperature")},
     }
-    return Settings(answers, training)
+    return RunRecord(answers, training)

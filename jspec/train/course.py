@@ -9,9 +9,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jspec.console import progress as progress_bar
-from jspec.engine.diagnosis import tally
 from jspec.errors import JspecError
-from jspec.outputs import Speculation
+from jspec.outputs import Speculation, count_rounds
 from jspec.plan import Plan
 from jspec.train.folder import Folder
 from jspec.train.learner import Learner, Progress
@@ -115,7 +114,7 @@ class Course:
                 right = self._learner.guess(state, lessons, some)
                 np.put_along_axis(runs, some, right.cumprod(1).sum(1), 1)
             for index in range(len(numbers)):
-                total += _decode(lessons[index].row, runs[index], self._student.drafts)
+                total += _simulated_rounds(lessons[index].row, runs[index], self._student.drafts)
         shares = " ".join(f"{share:.0%}" for share in total.acceptance_by_position)
         return (
             f"Step {step} of {self.steps}: {total.tokens_per_round:.2f} tokens per round on "
@@ -137,7 +136,7 @@ def _save(saved: Any, step: int, state: Progress) -> None:
         raise OSError(str(error)[:200]) from error
 
 
-def _decode(row: Row, runs: np.ndarray, drafts: int) -> Speculation:
+def _simulated_rounds(row: Row, runs: np.ndarray, drafts: int) -> Speculation:
     """The rounds that the engine would take, given how many drafts are right at each anchor."""
     rounds, reached = [], 0
     for anchor in np.flatnonzero(row.anchors).tolist():
@@ -145,4 +144,4 @@ def _decode(row: Row, runs: np.ndarray, drafts: int) -> Speculation:
             drafted = int(min(drafts, row.end[anchor] - anchor - 2))
             rounds.append((drafted, min(int(runs[anchor]), drafted)))
             reached = anchor + rounds[-1][1] + 1
-    return tally(rounds)
+    return count_rounds(rounds)

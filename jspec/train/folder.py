@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import filelock
 import numpy as np
 import safetensors.numpy
 
 from jspec.errors import SetupError
+from jspec.locks import lock
 
 FORMAT_VERSION = 1
 
 
-class Settings(NamedTuple):
+class RunRecord(NamedTuple):
     """What each stage's results depend on. They bind a later run once there are such results."""
 
     answers: dict[str, Any]
@@ -31,7 +31,7 @@ class Folder:
 
     @classmethod
     @contextlib.contextmanager
-    def claim(cls, path: Path, settings: Settings) -> Iterator[Self]:
+    def claim(cls, path: Path, settings: RunRecord) -> Iterator[Self]:
         """Refuses a folder that is neither empty nor this same run's."""
         folder = cls(path)
         try:
@@ -39,15 +39,14 @@ class Folder:
             if not folder._record.exists() and any(file not in ours for file in path.rglob("*")):
                 raise SetupError(f"{path} has other files in it. Name a new or empty folder.")
             folder._own.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(folder._lock, timeout=0):
+            with folder._lock.open("a") as file:
+                lock(file.fileno(), f"Another `jspec train` is writing {path}. Wait for it.")
                 if folder._record.exists():
                     folder._check(settings)
                 folder._write(
                     folder._record, {"format_version": FORMAT_VERSION} | settings._asdict()
                 )
                 yield folder
-        except filelock.Timeout:
-            raise SetupError(f"Another `jspec train` is writing {path}. Wait for it.") from None
         except OSError as error:
             raise SetupError(
                 f"Cannot write in {path} ({error}). Make room and run this again, or name another."
@@ -60,10 +59,10 @@ class Folder:
         self._partial.replace(self._path / "model.safetensors")
         self._write(self._path / "config.json", config)
 
-    def _check(self, settings: Settings) -> None:
+    def _check(self, settings: RunRecord) -> None:
         try:
             record = json.loads(self._record.read_bytes())
-            before = Settings(dict(record["answers"]), dict(record["training"]))
+            before = RunRecord(dict(record["answers"]), dict(record["training"]))
             known = record["format_version"] == FORMAT_VERSION
         except (ValueError, KeyError, TypeError):
             known = False

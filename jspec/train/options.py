@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from jspec.config.options import Rule, at_least, between, option
+from jspec.config.options import FRACTION, at_least, between, option
 from jspec.config.speculative import MAX_DRAFTS
 
 
@@ -35,6 +35,6 @@ class TrainConfig:
     learning_rate: float | None = option(
         None,
         "at its peak (default: 6e-4 for a hidden size of 4096, and more for smaller)",
-        Rule(lambda rate: 0 < rate <= 1, "above 0 and at most 1"),
+        FRACTION,
     )
     save_seconds: float = option(300, "time between checkpoints (default: 300)", at_least(0))

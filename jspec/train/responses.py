@@ -110,7 +110,7 @@ class Talk:
 
 
 def _talks(plan: Plan, entries: list[Entry], first: int = 0) -> Iterator[Talk]:
-    reader = PromptReader(plan.text.tokenizer, plan.memory.max_model_len)
+    reader = PromptReader.of(plan)
     return (Talk(plan, reader, number, entries[number]) for number in range(first, len(entries)))
 
 

@@ -10,6 +10,7 @@ import psutil
 from jaxtyping import Array, Float
 
 from jspec.drafters.none import NoDrafter
+from jspec.engine.packing import join_replicas
 from jspec.engine.programs import Programs
 from jspec.layers import Block, CacheLayout, Weight
 from jspec.models import Model
@@ -59,8 +60,7 @@ class Teacher:
     def _joined(self, numbers: list[int]) -> Row:
         """A row for each replica."""
         texts = [self._rows[n] for n in numbers] + [[]] * (self._replicas - len(numbers))
-        rows = [lay_out(turns, self._length) for turns in texts]
-        return jax.tree.map(lambda *each: np.stack(each), *rows) if len(rows) > 1 else rows[0]
+        return join_replicas([lay_out(turns, self._length) for turns in texts])
 
 
 def _read_states(

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +13,34 @@ from numpy._core._multiarray_umath import __cpu_features__
 from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
 from pallas_kernels.precision import einsum
 
-# XLA's dot repacks the weights. Streaming stays level with it to about 20 rows, but every pass is
-# one more loop to compile.
-_STREAMED_ROWS = 12
 # One register for each row and band, of AVX-512's 32 or AVX2's 16.
 _SUMS, _ROWS_PER_PASS = (24, 8) if __cpu_features__.get("AVX512F") else (12, 6)
+# XLA's dot takes as long for 16 rows as for 64, which is about three passes.
+_STREAMED_ROWS = 2 * _ROWS_PER_PASS
+_BAND = 1024  # Outputs.
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
     if len(x) > _STREAMED_ROWS:
+        is_bits = not isinstance(weight, Packed) and weight.dtype == jnp.uint16
         # The right operand is the one that gets repacked, so the weight goes on the left.
-        return lax.optimization_barrier(einsum("oi,ri->or", unpack(weight), x)).T
+        product = _by_bands(x, weight) if is_bits else einsum("oi,ri->or", unpack(weight), x)
+        return lax.optimization_barrier(product).T
     passes = jnp.array_split(x.astype(jnp.float32), math.ceil(len(x) / _ROWS_PER_PASS))
     return jnp.concatenate([_stream(rows, weight) for rows in passes])
+
+
+def _by_bands(x: Float[Array, "rows inputs"], bits: Any) -> Float[Array, "outputs rows"]:
+    """A dot needs a copy of a matrix that is held as bits. A band's copy stays in the cache."""
+    size = min(_BAND, len(bits))
+
+    def band(index: Array, product: Array) -> Array:
+        start = jnp.minimum(index * size, len(bits) - size)  # The last may overlap.
+        weight = lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, start, size), jnp.bfloat16)
+        return lax.dynamic_update_slice_in_dim(product, einsum("oi,ri->or", weight, x), start, 0)
+
+    product = jnp.zeros((len(bits), len(x)), jnp.float32)
+    return lax.fori_loop(0, math.ceil(len(bits) / size), band, product)
 
 
 def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:

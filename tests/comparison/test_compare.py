@@ -31,7 +31,7 @@ def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculat
     params, before = tiny.params(30), live_bytes()
     drafters = [sibling, {"model": Constant(1), "num_speculative_tokens": 4}]
     found = compare(target, drafters, PROMPTS, params, num_speculative_tokens=[4, 1], **OPTIONS)
-    assert len(loads) == 2 * len(jax.tree.leaves(speculative._plan.target))  # And the sibling.
+    assert len(loads) == 3 * len(jax.tree.leaves(speculative._plan.target))  # The sibling twice.
     assert live_bytes() <= before
 
     plain, one, four, wrong = found.trials
@@ -62,6 +62,17 @@ def test_lookup_is_not_flattered_by_an_earlier_run_of_the_same_prompts(target):
     assert found.best.speculative_config is None and str(found).startswith("Use no drafter")
 
 
+def test_a_drafter_that_fails_costs_only_its_own_trial(target):
+    class Broken(Constant):
+        def propose(self, state, context):
+            raise TypeError("oops")
+
+    drafters, params = [Broken(1), Constant(1)], tiny.params(4)
+    found = compare(target, drafters, PROMPTS, params, num_speculative_tokens=4, **OPTIONS)
+    assert [trial.drafter for trial in found.trials] == [None, "Constant"]
+    assert str(found).endswith("Broken, K = 4 failed. TypeError: oops")
+
+
 @pytest.mark.slow
 def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, tmp_path):
     target = with_head("deepseek_v3")
@@ -81,6 +92,7 @@ def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, t
         ({"spec_method": "suffix"}, SetupError, "Move its drafter"),
         ({"nnodes": 2, "tensor_parallel_size": 2}, SetupError, "one host"),
         ({"repeats": 0}, SetupError, "repeats is 0"),
+        ({"sampling_params": tiny.params(prediction="a")}, RequestError, "prediction"),
         ({"prompts": []}, RequestError, "no prompt"),
         ({"prompts": ["abc", "z" * 200]}, RequestError, "Prompt 1: .* no room"),
     ],

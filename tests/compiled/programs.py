@@ -12,7 +12,8 @@ from jspec.decode.burst import burst
 from jspec.decode.prefill import catch_up, prefill
 from jspec.decode.state import Settings
 from jspec.engine.packing import Packer
-from jspec.engine.programs import Programs, allocate
+from jspec.engine.programs import Programs
+from jspec.engine.upkeep import allocate
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from pallas_kernels.matmul import _PACKED_ROWS

@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jspec.decode.burst import burst
 from jspec.decode.prefill import prefill
 from jspec.engine.packing import Packer
-from jspec.engine.programs import allocate
+from jspec.engine.upkeep import allocate
 from jspec.plan.hardware import Hardware
 from tests.compiled.programs import first_layers, plan_on
 

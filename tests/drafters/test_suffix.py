@@ -11,7 +11,7 @@ from jspec import DraftContext
 from jspec.config import EngineConfig
 from jspec.drafters.suffix import Corpus, SuffixDrafter
 from jspec.engine.cluster import _Unpickler
-from jspec.engine.corpus import Responses
+from jspec.engine.corpus import HostCorpus
 from jspec.plan import make_plan
 from tests import tiny
 from tests.drafters.lookup_oracles import counts, newest, rounds_of, suffix_drafts
@@ -39,7 +39,7 @@ def test_matches_a_plain_search_of_the_newest_responses(capacity, most, longest)
     @given(seed=st.integers(0, 999), vocab=st.integers(2, 6))
     def check(seed, vocab):
         rng, responses = np.random.default_rng(seed), []
-        host, corpus = Responses(capacity, most), drafter.init_state(None)
+        host, corpus = HostCorpus(capacity, most), drafter.init_state(None)
         for _ in range(4):
             for length in rng.integers(1, rng.choice([8, longest, longest]), 2):
                 responses.append(rng.integers(0, vocab, length).tolist())
@@ -59,7 +59,7 @@ def test_matches_a_plain_search_of_the_newest_responses(capacity, most, longest)
 
 
 def test_no_match_or_draft_runs_across_two_responses():
-    drafter, host = SuffixDrafter(1, 4, 40, 9), Responses(40, 9)
+    drafter, host = SuffixDrafter(1, 4, 40, 9), HostCorpus(40, 9)
     for response in [2, 3, 7], [9, 1, 2], [3, 8, 8]:
         host.add(response)
     corpus = drafter.init_state(None).updated(*host.updates())

@@ -7,7 +7,7 @@ import pytest
 
 from jspec import Results, Speculation
 from jspec.notebook import html
-from jspec.notebook.stream import joined
+from jspec.outputs import joined
 from tests import tiny
 from tests.scripted import Scripted
 
@@ -73,6 +73,11 @@ def test_prompts_output_errors_and_names_stay_text(plain, make_llm, target, tmp_
 
     page = Page(make_llm(model=tiny.copy(target, tmp_path / "<img src=x>")).plan._repr_html_())
     assert "img" not in page.tags and "<img src=x>" in page.text and "target weights" in page.text
+
+
+def test_an_empty_answer_shows_nothing(plain, oracle):
+    [result] = plain.generate(PROMPT, tiny.params(stop_token_ids=oracle.greedy(PROMPT, 1)))
+    assert result.outputs[0].token_ids and Page(result._repr_html_()).tokens == []
 
 
 def test_many_results_are_cut_short(plain):

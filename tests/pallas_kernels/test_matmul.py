@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Packed, compiler_options, group_by_expert, grouped_matmul, matmul
+from pallas_kernels.matmul import cpu
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, "bits"])
@@ -118,3 +119,14 @@ def test_grouped_products_read_only_the_chosen_experts(
     expected = (values[chosen % experts] @ x[..., None])[..., 0]
     np.testing.assert_allclose(np.asarray(products)[real], expected[real], atol=1e-4)
     assert groups.used == np.ceil(np.bincount(chosen[real]) / groups.members.shape[1]).sum()
+
+
+@pytest.mark.parametrize("outputs", [5, 1024, 2500])
+def test_many_rows_by_a_table_of_bits_never_widen_it_whole(outputs):
+    rng = np.random.default_rng(outputs)
+    x, table = (rng.normal(size=(n, 256)).astype(jnp.bfloat16) for n in (17, outputs))
+    compiled = jax.jit(cpu.multiply).lower(x, table.view(np.uint16)).compile()
+    expected = x.astype(np.float64) @ table.astype(np.float64).T
+    np.testing.assert_allclose(compiled(x, table.view(np.uint16)), expected, atol=1e-3)
+    if outputs > 2048 and jax.default_backend() == "cpu":
+        assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.nbytes

@@ -3,11 +3,11 @@
 import pytest
 
 from jspec import SetupError
-from jspec.train.folder import Folder, Settings
+from jspec.train.folder import Folder, RunRecord
 
 
 def claim(path, seed=0, epochs=1):
-    with Folder.claim(path, Settings({"seed": seed}, {"epochs": epochs})) as folder:
+    with Folder.claim(path, RunRecord({"seed": seed}, {"epochs": epochs})) as folder:
         return folder
 
 

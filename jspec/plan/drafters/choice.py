@@ -11,19 +11,47 @@ from convert import (
     read_drafter,
 )
 from jspec.config import EngineConfig, SpeculativeConfig
-from jspec.config.speculative import LEARNED
+from jspec.config.speculative import LEARNED, LOOKUPS
 from jspec.drafters import Drafter
+from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.none import NoDrafter
+from jspec.drafters.takeover import Combined
 from jspec.errors import SetupError
 from jspec.layers import Indivisible, Placement
 from jspec.plan.drafters import mtp
 from jspec.plan.drafters.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.plan.drafters.draft_model import plan_draft_model
 from jspec.plan.drafters.learned import plan_learned
+from jspec.plan.drafters.lookup import plan_lookup
 from jspec.plan.model import build_head
 
+_SUFFIX_DRAFTS = 8
 
-def plan_drafter(
+
+def plan_drafting(
+    config: EngineConfig, place: Placement, target: Target | None
+) -> DrafterPlan | None:
+    """With the lookup that the keys ask for, alone or beside a drafter."""
+    speculative = config.speculative_config
+    if speculative is None or speculative.lookup is None:
+        return _plan_without_lookup(config, place, target)
+    description, lookup = plan_lookup(speculative)
+    if speculative.method in LOOKUPS:
+        drafts = min(_SUFFIX_DRAFTS, lookup.longest) if speculative.method == "suffix" else None
+        return DrafterPlan(description, lookup, num_drafts=drafts)
+    if (inner := _plan_without_lookup(config, place, target)) is None:
+        return None
+    description = f"{inner.description}, with {description}"
+    return replace(inner, description=description, drafter=Combined(lookup, inner.drafter))
+
+
+def can_lag(drafter: Drafter, has_window_pool: bool) -> bool:
+    """A draft model can catch up from tokens alone, unless its old pages have been given back."""
+    inner = drafter.inner if isinstance(drafter, Combined) else drafter
+    return isinstance(inner, DraftModel) and not (has_window_pool and inner.model.window)
+
+
+def _plan_without_lookup(
     config: EngineConfig, place: Placement, target: Target | None
 ) -> DrafterPlan | None:
     """Without a `target`, what can be checked is, and the result may be None."""

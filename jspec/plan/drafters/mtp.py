@@ -14,7 +14,7 @@ from jspec.errors import SetupError
 from jspec.layers import Placement
 from jspec.models import MTPHead
 from jspec.plan.drafters.base import DrafterPlan, Target, refuse_inapplicable
-from jspec.plan.matching import some
+from jspec.plan.matching import list_examples
 from jspec.plan.model import text_setting
 from jspec.plan.weights import plan_weights
 
@@ -67,7 +67,7 @@ def _locate_head(repository: Repository, head: MTPHead, load_format: str) -> Non
     if load_format == "dummy" or head.locate(tensor_names(repository, load_format)):
         return
     names = ["embedding_norm", "hidden_norm", "projection"]
-    expected = some([head.tensor_name(f"{name}.weight") for name in names])
+    expected = list_examples([head.tensor_name(f"{name}.weight") for name in names])
     raise SetupError(
         f"{repository.name} has no MTP head: it lacks {expected}, and the rest of "
         f"{head.checkpoint_prefix}*. Quantisers often drop it. Take it from the original "
