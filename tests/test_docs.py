@@ -1,5 +1,6 @@
 """The manual's examples run, on tiny stand-ins for the models that they name."""
 
+import json
 import re
 import shlex
 import threading
@@ -46,6 +47,9 @@ def commands(page):
 @pytest.fixture
 def workplace(smol, hub, checkpoint, tmp_path, monkeypatch):
     """The models and files that the examples take for granted."""
+    for snapshot in tmp_path.glob("hub/*/snapshots/*"):  # So that chats end soon.
+        ends = {"eos_token_id": list(range(0, tiny.VOCAB, 10))}
+        (snapshot / "generation_config.json").write_text(json.dumps(ends))
     for name in "openai-community/gpt2", "distilbert/distilgpt2":
         hub(name, checkpoint("gpt2"))
     for name in "meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct":

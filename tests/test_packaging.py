@@ -60,4 +60,4 @@ def test_the_wheel_generates_outside_the_checkout_without_extras(target, oracle,
 def test_the_notebooks_install_cell_resolves():
     command = [sys.executable, "-m", "pip", "install", "--dry-run", "..[notebook]"]
     said = subprocess.check_output(command, cwd=ROOT / "notebooks", text=True)
-    assert "Would install jspec" in said and "ipywidgets" in said
+    assert f"jspec-{jspec.__version__}" in said and "ipywidgets" in said

@@ -91,7 +91,7 @@ def _read(plan: Plan, prompts: list[Any], params: Any) -> Requests:
         raise RequestError("There is no prompt. Give some like those that you will serve.")
     reader = PromptReader.of(plan)
     params = SamplingParams(temperature=0, max_tokens=128) if params is None else params
-    entropy, requests = plan.config.entropy(), []
+    entropy, requests = plan.config.entropy(), Requests()
     for index, (given, own) in enumerate(zip(prompts, one_each(params, len(prompts)), strict=True)):
         if own.prediction:
             raise RequestError("A prediction would draft in every trial. Leave it out.")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class _Run(NamedTuple):
-    count: int
+    number: int
     cell: str | None
     """Its id, which lasts through edits. Not every front end sends one."""
     code: str
@@ -32,13 +32,13 @@ def unload_earlier_runs() -> None:
         return
     for engine, then in list(_made.items()):
         same = then.cell == now.cell if then.cell and now.cell else then.code == now.code
-        if same and then.count != now.count:
+        if same and then.number != now.number:
             engine.unload()
 
 
 def kernel_shell() -> Any:
     """IPython's, if this is a notebook."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     return shell if hasattr(shell, "kernel") else None
 
 

@@ -5,7 +5,7 @@ import io
 from matplotlib.figure import Figure
 
 
-class ShownFigure(Figure):  # type: ignore[misc]
+class ShownFigure(Figure):
     def _repr_png_(self) -> bytes:
         self.savefig(picture := io.BytesIO(), format="png")
         return picture.getvalue()

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from convert.drafters import speculators
-from convert.drafters.description import Settings, eagle3_taps, spread_taps
+from convert.drafters.description import DrafterConfig, eagle3_taps, spread_taps
 from jspec.drafters.eagle3 import Eagle3
 from jspec.errors import SetupError
 from jspec.layers import Placement
@@ -52,7 +52,9 @@ class Student:
             drafts,
             _keys(plan.target, options, drafts) | {"dtype": plan.place.dtype.name},
         )
-        described = speculators.describe(Settings("to train", config), {}, plan.target.num_layers)
+        described = speculators.describe(
+            DrafterConfig("to train", config), {}, plan.target.num_layers
+        )
         if (lent := plan.target.embed_tokens.weight.stored_shape[1]) != plan.target.hidden_size:
             raise SetupError(
                 f"{name} has an embedding of width {lent} and layers of {plan.target.hidden_size}. "

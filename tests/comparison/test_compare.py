@@ -28,8 +28,8 @@ def live_bytes():
 def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculative, monkeypatch):
     read, loads = load._read, []
     monkeypatch.setattr(load, "_read", lambda *a: loads.append(1) or read(*a))
-    params, before = tiny.params(30), live_bytes()
     drafters = [sibling, {"model": Constant(1), "num_speculative_tokens": 4}]
+    params, before = tiny.params(30), live_bytes()
     found = compare(target, drafters, PROMPTS, params, num_speculative_tokens=[4, 1], **OPTIONS)
     assert len(loads) == 3 * len(jax.tree.leaves(speculative._plan.target))  # The sibling twice.
     assert live_bytes() <= before

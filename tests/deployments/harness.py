@@ -38,7 +38,7 @@ TOKENS = 20
 class Answer(NamedTuple):
     prompt: list[int]
     tokens: list[int]
-    logprobs: list[float]
+    logprobs: list[float] | None
     accepted: int
     rejected: int
 
@@ -88,8 +88,9 @@ def assert_follows(oracle, answers, bound=None, accepted=(0.25, 0.8)):
     for prompt, tokens, logprobs, *_ in answers:
         exact = log_softmax(oracle.logits(prompt + tokens)[len(prompt) - 1 : -1], -1)
         own = exact[np.arange(len(tokens)), tokens]
-        print("ERR", np.abs(logprobs - own).max(), (exact.max(-1) - own).max())
-        np.testing.assert_allclose(logprobs, own, atol=bound or 1e-4)
+        if bound or logprobs:
+            print("ERR", np.abs(logprobs - own).max(), (exact.max(-1) - own).max())
+            np.testing.assert_allclose(logprobs, own, atol=bound or 1e-4)
         assert (exact.max(-1) - own).max() <= (bound or 0)
     kept, lost = (sum(getattr(a, count) for a in answers) for count in ("accepted", "rejected"))
     print("ACC", kept, lost)
@@ -102,11 +103,11 @@ class Server(NamedTuple):
     name: str
     log: Path
 
-    def complete(self, prompts, tokens=TOKENS):
-        """All at once, each on its own connection."""
+    def complete(self, prompts, tokens=TOKENS, logprobs=None):
+        """All at once, each on its own connection. Log-probabilities take one more program."""
 
         def one(prompt):
-            options = {"max_tokens": tokens, "temperature": 0, "logprobs": 0}
+            options = {"max_tokens": tokens, "temperature": 0, "logprobs": logprobs}
             extra = {"ignore_eos": True, "return_token_ids": True}
             reply = self.client.completions.create(
                 model=self.name, prompt=prompt, extra_body=extra, **options
@@ -114,7 +115,12 @@ class Server(NamedTuple):
             [choice], drafts = reply.choices, reply.usage.completion_tokens_details
             assert len(choice.token_ids) == tokens
             counts = drafts.accepted_prediction_tokens, drafts.rejected_prediction_tokens
-            return Answer(prompt, choice.token_ids, choice.logprobs.token_logprobs, *counts)
+            return Answer(
+                prompt,
+                choice.token_ids,
+                choice.logprobs and choice.logprobs.token_logprobs,
+                *counts,
+            )
 
         with ThreadPoolExecutor(len(prompts)) as clients:
             return list(clients.map(one, prompts))
@@ -127,7 +133,6 @@ class Server(NamedTuple):
             messages=[{"role": "user", "content": "abc"}],
             max_tokens=6,
             temperature=0,
-            logprobs=True,
             extra_body={"return_token_ids": True},
             **offered,
         ).choices
@@ -136,10 +141,16 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def server(line, folder, hosts=1):
-    """`jspec serve`, as a process on each host. All must end cleanly on SIGTERM to the first."""
+def server(line, folder, hosts=1, slots=1):
+    """`jspec serve`, as a process on each host. All must end cleanly on SIGTERM to the first.
+
+    To compile few programs, sizes are small, and the checkpoints under `folder` are made greedy.
+    """
+    for snapshot in folder.glob("*/models--*/snapshots/*"):
+        (snapshot / "generation_config.json").write_text('{"do_sample": false}')
     command = [sys.executable, "-m", "jspec", "serve", *shlex.split(line)]
-    command += ["--host", "127.0.0.1", "--port", "0"]
+    command += ["--host", "127.0.0.1", "--port", "0", "--max-num-seqs", str(slots)]
+    command += ["--max-num-batched-tokens", "64"]
     joined = {
         "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}",
         "JAX_NUM_PROCESSES": str(hosts),

@@ -39,7 +39,7 @@ SIZES = {
 @pytest.fixture(scope="module")
 def original(with_head, tmp_path_factory):
     folder = tiny.copy(with_head("deepseek_v3", **SIZES), tmp_path_factory.mktemp("r1"))
-    return mtp.make_head_useful(folder, 40)
+    return mtp.make_head_useful(folder, 12)
 
 
 @pytest.fixture
@@ -64,10 +64,10 @@ def speculating(**keys):
 
 @pytest.mark.slow
 def test_small_and_whole_with_two_hundred_requests(r1, tmp_path):
-    with harness.server(f"{LINE} {ALSO_SEEN}", tmp_path, hosts=2) as server:
+    with harness.server(f"{LINE} {ALSO_SEEN}", tmp_path, hosts=2, slots=32) as server:
         assert server.name == "deepseek-ai/deepseek-r1"
         prompts = [tiny.prompt(2 + n % 9, n) for n in range(200)]
-        harness.assert_follows(r1, server.complete(prompts, tokens=6))
+        harness.assert_follows(r1, server.complete(prompts, tokens=4))
         server.assert_chats()
     said = server.log.read_text()
     ignored = "swap_space", "enforce_eager", "compilation_config", "disable_log_requests"

@@ -32,7 +32,9 @@ def test_small_and_whole(downloaded, tmp_path):
     line, oracle = downloaded
     with harness.server(line, tmp_path) as server:
         to_the_last_position = tiny.prompt(2048 - harness.TOKENS)
-        harness.assert_follows(oracle, server.complete([*PROMPTS, to_the_last_position]), 0.02)
+        harness.assert_follows(
+            oracle, server.complete([*PROMPTS, to_the_last_position], logprobs=0), 0.02
+        )
         with pytest.raises(openai.BadRequestError, match="max_model_len=2048"):
             server.complete([tiny.prompt(2048)])
 

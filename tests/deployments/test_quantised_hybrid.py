@@ -24,15 +24,21 @@ BOTH = f"{STAGED} --speculative-config '{_BORROWED}'"
 _FOUR = ("linear_attention",) * 3 + ("full_attention",)
 
 
-@pytest.fixture(scope="module")
-def deep(with_head, tmp_path_factory):
-    """48 layers: the original, one in int4 that has lost its head, and that one's float32 twin."""
-    folder = tmp_path_factory.mktemp("deep")
-    source = with_head("qwen3_next", num_hidden_layers=48, layer_types=_FOUR * 12)
-    original = mtp.make_head_useful(tiny.copy(source, folder / "original"), 1000)
-    headless = mtp.without_head(original, folder / "headless")
-    twin = quantize_checkpoint(headless, folder / "int4", "ct-int4", only=r"\.experts\.")
-    return original, folder / "int4", twin
+@pytest.fixture
+def headless(hub, with_head, tmp_path):
+    """Publishes an original, and one in int4 that has lost its head. Gives that one's oracle."""
+
+    def publish(layers):
+        source = with_head(
+            "qwen3_next", num_hidden_layers=layers, layer_types=_FOUR * (layers // 4)
+        )
+        original = mtp.make_head_useful(hub(ORIGINAL, source), 150 * layers**0.5)
+        source = mtp.without_head(original, tmp_path / "headless")
+        twin = quantize_checkpoint(source, tmp_path / "int4", "ct-int4", only=r"\.experts\.")
+        hub(AWQ, tmp_path / "int4")
+        return tiny.Oracle(twin)
+
+    return publish
 
 
 @pytest.fixture
@@ -54,20 +60,22 @@ def test_seven_drafts_from_one_layer(hub, with_head, tmp_path):
 
 
 @pytest.mark.slow
-def test_five_stages_with_the_originals_head(hub, deep, tmp_path):
-    original, int4, twin = deep
-    hub(ORIGINAL, original), hub(AWQ, int4)
+def test_five_stages_with_the_originals_head(headless, tmp_path):
+    oracle = headless(20)
     with harness.server(BOTH, tmp_path) as server:
-        harness.assert_follows(tiny.Oracle(twin), server.complete(PROMPTS), 0.05)
+        harness.assert_follows(oracle, server.complete(PROMPTS, logprobs=0), 0.02)
         server.assert_chats(tools=True)
 
 
 @pytest.mark.slow
-def test_five_stages_alone_in_float32(hub, deep):
-    _, int4, twin = deep
-    hub(AWQ, int4)
-    answers = harness.complete(f"{STAGED} --dtype float32 --kv-cache-dtype auto")
-    harness.assert_follows(tiny.Oracle(twin), answers, accepted=None)
+def test_five_stages_alone(headless):
+    harness.assert_follows(headless(20), harness.complete(STAGED), 0.02, accepted=None)
+
+
+@pytest.mark.slow
+def test_all_forty_eight_layers_in_float32(headless):
+    oracle, line = headless(48), f"{BOTH} --dtype float32 --kv-cache-dtype auto"
+    harness.assert_follows(oracle, harness.complete(line))
     staged, whole = (
         make_plan(EngineConfig.from_keywords(keywords(f"{STAGED} -pp {stages}"))).target.layers
         for stages in (5, 1)
@@ -75,9 +83,8 @@ def test_five_stages_alone_in_float32(hub, deep):
     assert size_of(staged) <= size_of(whole) / 4
 
 
-@pytest.mark.slow
-def test_a_lost_head_is_refused_with_where_to_find_it(hub, deep, refusal):
-    hub(AWQ, deep[1])
+def test_a_lost_head_is_refused_with_where_to_find_it(headless, refusal):
+    headless(4)
     message = refusal(WITH_MTP)
     assert "mtp.fc" in message and '"model": NAME' in message
 

@@ -18,12 +18,14 @@ OPTIONS = {"max_num_batched_tokens": 64, "block_size": 4, "num_gpu_blocks_overri
 PROMPTS = [tiny.prompt(13) * 5 + [7] * 5, [5], tiny.prompt(9) * 3]
 QUICK = {("qwen3_next", "scripted"), ("gpt_oss", "scripted"), ("glm_moe_dsa", "scripted")}
 EXTRA = {"mistral": {"sliding_window": 9}}
+# The scripted drafter takes a target through every outcome of a round. Those that do not read the
+# target meet just one for each kind of cache.
 CASES = [
     (target, drafter) if (target, drafter) in QUICK else tiny.slow(target, drafter)
     for target in tiny.DEFAULTS
     for drafter in ("none", "ngram", "scripted", "sibling", "mtp")
     if drafter != "mtp" or target in mtp.TYPES
-    if drafter != "sibling" or target in ("qwen3_next", "glm_moe_dsa", "gemma3_text")
+    if drafter in ("scripted", "mtp") or target in ("qwen3_next", "glm_moe_dsa", "gemma3_text")
 ]
 # Taps do not depend on the kind of layer, so each kind of target meets a method or two.
 LEARNED = {

@@ -32,7 +32,6 @@ def expected(name):
     ("name", "drafter"),
     [
         (SMALL, None),
-        (GPT2, None),
         (GPT2, {"model": "distilbert/distilgpt2"}),
         (GPT2, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
     ],

@@ -29,11 +29,7 @@ def run(smol, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.delenv("TQDM_DISABLE")
 
-    def run(notebook, **options):
-        where = {"metadata": {"path": tmp_path}}
-        return nbclient.execute(notebook, resources=where, kernel_name="python3", **options)
-
-    return run
+    return lambda notebook: nbclient.execute(notebook, str(tmp_path), kernel_name="python3")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

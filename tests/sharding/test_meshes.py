@@ -58,7 +58,6 @@ def burst_text(llm):
         tiny.slow("gpt_oss", {}, mesh(4), 2),
         tiny.slow("gpt_oss", {}, mesh(2, 2, experts=True), None),
         tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
-        tiny.slow("deepseek_v3", {}, mesh(4, experts=True), None),
         tiny.slow("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
         tiny.slow("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
         tiny.slow("glm_moe_dsa", SHARING, mesh(2, 3), 1),

@@ -19,8 +19,6 @@ from jspec.train import objectives
 from tests import learned, tiny
 from tests.drafters import spy
 
-pytestmark = pytest.mark.as_shipped
-
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
@@ -56,6 +54,7 @@ def reported(text):
     return [float(figure) for figure in re.findall(r"([\d.]+) tokens per round on held-out", text)]
 
 
+@pytest.mark.as_shipped
 @pytest.mark.parametrize(
     ("method", "vocab"), [("eagle3", 40), tiny.slow("dflash", 48), tiny.slow("dspark", 40)]
 )
@@ -104,6 +103,7 @@ def test_training_and_decoding_and_the_library_agree(
         return result
 
     words = command(folder, tmp_path, "--method", method, "--epochs", 1, *flags.split(), prompts=30)
+    words += "--max-num-seqs 8 --max-num-batched-tokens 32".split()
     monkeypatch.setattr(objectives, name, watched)
     assert main(words) == 0
     jax.effects_barrier()
@@ -123,6 +123,7 @@ def test_training_and_decoding_and_the_library_agree(
 
 
 @pytest.mark.slow
+@pytest.mark.as_shipped
 def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(teacher, tmp_path, capsys):
     flags = "--epochs", 30, "--save-seconds", 0.2
     broken, whole = (command(teacher, tmp_path / name, *flags, prompts=60) for name in "ab")
