@@ -91,7 +91,7 @@ def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path):
     """
     variables, nodes = ray_cluster
     oracle, log = tiny.Oracle(hub(TARGET, checkpoint(**SIZES))), tmp_path / "log"
-    hub(DRAFTER, checkpoint(**SIZES, noise=0.05))
+    hub(DRAFTER, checkpoint(**SIZES, noise=0.02))
     for extra in ([], ["forever"]):
         with log.open("w") as errors:
             options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}

@@ -18,7 +18,7 @@ LINE = """--model facebook/opt-6.7b --seed 42 -tp 1 --download-dir DIR --gpu_mem
 @pytest.fixture
 def downloaded(hub, tmp_path):
     """The command line, and the target. They are not in the usual cache."""
-    for name, noise in ("facebook/opt-125m", 0.1), ("facebook/opt-6.7b", 0):
+    for name, noise in ("facebook/opt-125m", 0.06), ("facebook/opt-6.7b", 0):
         model = tiny.build("opt", noise, max_position_embeddings=2048).half()
         model.config.dtype, folder = "float16", tmp_path / name
         model.config.save_pretrained(folder)

@@ -47,18 +47,20 @@ def test_it_runs_from_top_to_bottom(run, hub, path):
 
 
 MAKE = """
-llm = LLM("converted", spec_model=Slow(), spec_tokens=1, max_num_seqs=1, max_model_len=512)
+llm = LLM("converted", spec_model=Interrupting(), spec_tokens=1, max_num_seqs=1)
 first = globals().get("first", llm)
 """
 SESSION = [
     """
-import asyncio, os, signal, time, jax
+import asyncio, os, signal, jax
 from jspec import LLM, Drafter, Proposal, SamplingParams
 from jspec.__main__ import main
 
-class Slow(Drafter):
+actions = iter(())
+
+class Interrupting(Drafter):
     def propose(self, state, context):
-        jax.debug.callback(lambda: time.sleep(0.005))
+        jax.debug.callback(lambda: next(actions, None) and os.kill(os.getpid(), signal.SIGINT))
         return Proposal(context.last_tokens(1)), state
 
 held = lambda: sum(array.nbytes for array in jax.live_arrays())
@@ -70,9 +72,8 @@ assert main(["convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "converted"]) == 
     MAKE,
     "assert llm is not first and llm.generate('abc', short) == expected and held() == once > 0",
     """
-import threading
-threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-display(llm.stream(["abc"] * 50, long))
+actions = iter([False] * 100 + [True])
+display(llm.stream("abc", long))
 """,
     """
 assert not any(s.running or s.waiting for s in llm._engine.schedulers)
