@@ -74,6 +74,7 @@ DEFAULTS = {
     "mistral": {**_LLAMA, "sliding_window": None},
     "qwen2": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 16},
+    "smollm3": {**_LLAMA, "no_rope_layer_interval": 2},
     "opt": {**_SIZES, "ffn_dim": 48},
     "gpt2": _SIZES,
     "mixtral": {**_LLAMA, "num_local_experts": 4},

@@ -25,6 +25,7 @@ CASES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}}),
+    "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 7}),
     "opt": ("opt", {}),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 16}),
     "gpt2": ("gpt2", {}),
