@@ -20,6 +20,7 @@ from jspec.config.engine import ENGINE_KEYS
 from jspec.flags import engine_keywords
 from jspec.train.command import _parser as train_parser
 from tests import tiny
+from tests.deployments import harness
 from tests.models.paged import TOKENS, paged_logits
 
 ROOT = Path(__file__).parents[1]
@@ -107,6 +108,14 @@ def test_the_servers_example_runs(workplace, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", serve_the_script)
     assert main([*command, *SHORTER["serve"].split(), "--max-model-len", "32"]) == 0
     assert names["answer"].choices[0].message.content
+
+
+def test_the_deployments_commands_are_taken():
+    """tests/deployments runs them."""
+    lines = commands(ROOT / "docs" / "deployments.md")
+    assert len(lines) == 5
+    for _, *flags in lines:
+        EngineConfig.from_keywords(harness.keywords(shlex.join(flags)))
 
 
 def test_the_new_architecture_takes_one_file(target, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +90,11 @@ def test_only_the_default_target_brings_the_default_drafter():
     assert engine_keywords({"no_speculation": True}) == {"model": DEFAULT_TARGET}
     assert engine_keywords({"model": "other"}) == {"model": "other"}
     assert "model" not in engine_keywords({"spec_method": "ngram"})["speculative_config"]
+
+
+@pytest.mark.slow
+def test_a_command_leaves_torch_unimported_where_it_is_installed(target):
+    script = "import sys, IPython; from jspec.__main__ import main\n"
+    script += "assert main() == 0 and 'torch' not in sys.modules"
+    command = [sys.executable, "-c", script, "generate", "--model", target, "--dry-run"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)

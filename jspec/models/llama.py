@@ -54,7 +54,7 @@ class Llama(Model):
             **self.attention_options(config, place, index),
         )
 
-    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope:
+    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope | None:
         return Rope.from_parameters(config.rope_parameters, head_dim)
 
     def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Qwen3Next(Qwen3MoE):
             eps=config.rms_norm_eps,
         )
 
-    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope:
+    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope | None:
         share = config.rope_parameters.get("partial_rotary_factor", 1)
         return super().make_rope(config, int(head_dim * share), index)
 

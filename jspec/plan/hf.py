@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jspec.notebook.cells import kernel_shell
+
 
 def parse_config(config: dict[str, Any]) -> Any:
     """With defaults filled in and older keys translated. No code of the checkpoint's is run."""
@@ -26,7 +28,7 @@ def keep_torch_out() -> None:
     Its torch models then stop working, so this is only for processes that are jspec's own. A
     notebook's is not, even while `%run` runs a command.
     """
-    if sys.modules.keys().isdisjoint({"torch", "transformers", "IPython"}):
+    if sys.modules.keys().isdisjoint({"torch", "transformers"}) and not kernel_shell():
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             _transformers()

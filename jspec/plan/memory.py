@@ -285,7 +285,7 @@ def _out_of_memory(
         remedies.append("lower max_num_seqs and max_num_batched_tokens")
     if config.kv_cache_dtype == "auto" and memory.page_bytes * memory.layout.num_pages > 2 * excess:
         remedies.append('set kv_cache_dtype="fp8"')
-    if memory.parts["drafter weights"]:
+    if (size := memory.parts["drafter weights"]) and size + memory.parts["drafter cache"] >= excess:
         remedies.append("use a smaller drafter or method 'ngram'")
     if hardware.platform != "cpu":
         remedies.append("use more devices (tensor_parallel_size or pipeline_parallel_size)")

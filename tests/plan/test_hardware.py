@@ -69,8 +69,8 @@ def test_an_accelerator_that_jax_cannot_drive_gets_the_command(monkeypatch, capl
     ("name", "dtype", "kernels"),
     [
         ("T4", "float16", "reference"),
-        ("L4", "bfloat16", "pallas (attention: pallas)"),
-        ("A100-40GB", "bfloat16", "pallas (attention: pallas)"),
+        ("L4", "bfloat16", "pallas (attention: triton)"),
+        ("A100-40GB", "bfloat16", "pallas (attention: triton)"),
         ("v5e", "bfloat16", "tpu (attention: tpu)"),
         ("v6e", "bfloat16", "tpu (attention: tpu)"),
     ],
