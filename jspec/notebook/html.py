@@ -16,11 +16,11 @@ MOST_SAMPLES = 20  # A page with thousands of them would hang the browser.
 _MOST_PROMPT = 300  # Characters.
 
 _DRAFTED = (
-    "background:rgba(46,160,67,.18);text-decoration:underline;text-underline-offset:3px;"
+    "background:rgba(46,160,67,.18);text-decoration:underline;text-underline-offset:5px;"
     "margin-right:1px"
 )
 _OWN = "font-weight:bold;margin-right:1px"
-_TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;line-height:1.6"
+_TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;line-height:1.8"
 _QUIET = "opacity:.7;font-size:90%"
 _SAMPLE = "border-left:3px solid rgba(128,128,128,.4);padding-left:10px;margin:10px 0"
 # Jupyter looks for formulas in output, between dollar signs, unless it has these classes.
@@ -77,7 +77,7 @@ def _sample(output: "CompletionOutput", result: "RequestOutput | None" = None) -
     ]
     return (
         f'<div style="{_SAMPLE}">{_element("div", prompt, f"{_TEXT};{_QUIET}")}'
-        f'<div style="{_TEXT}">{tokens}</div>'
+        f'<pre style="{_TEXT};background:none;margin:0;padding:0">{tokens}</pre>'
         f"{_element('div', ' · '.join(map(str, filter(None, facts))), _QUIET)}</div>"
     )
 
