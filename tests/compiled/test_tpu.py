@@ -19,7 +19,7 @@ from jspec.decode.prefill import prefill
 from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from pallas_kernels import KVPages, Packed, matmul, paged_attention, storage_width, write_pages
-from tests import compiling
+from tests.compiled import programs as compiling
 from tests.compiled.programs import ATTENTIONS, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]

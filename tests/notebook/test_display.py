@@ -69,7 +69,9 @@ def test_prompts_output_errors_and_names_stay_text(plain, make_llm, target, tmp_
     forced = tiny.params(60, ignore_eos=False, structured_outputs={"choice": [HOSTILE]})
     results = plain.generate([HOSTILE, {"<b>": 1}], forced)
     page = Page(results._repr_html_())
-    assert page.tags == {"div", "pre", "span"} and page.text.count(HOSTILE) == 2 and "<b>" in page.text
+    assert (
+        page.tags == {"div", "pre", "span"} and page.text.count(HOSTILE) == 2 and "<b>" in page.text
+    )
 
     page = Page(make_llm(model=tiny.copy(target, tmp_path / "<img src=x>")).plan._repr_html_())
     assert "img" not in page.tags and "<img src=x>" in page.text and "target weights" in page.text
