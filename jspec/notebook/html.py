@@ -22,6 +22,7 @@ _DRAFTED = (
 _OWN = "font-weight:bold;margin-right:1px"
 _TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;line-height:1.8"
 _QUIET = "opacity:.7;font-size:90%"
+_UNSTYLED = "background:none;margin:0;padding:0;word-break:normal"  # Themes restyle <pre>.
 _SAMPLE = "border-left:3px solid rgba(128,128,128,.4);padding-left:10px;margin:10px 0"
 # Jupyter looks for formulas in output, between dollar signs, unless it has these classes.
 _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
@@ -77,7 +78,7 @@ def _sample(output: "CompletionOutput", result: "RequestOutput | None" = None) -
     ]
     return (
         f'<div style="{_SAMPLE}">{_element("div", prompt, f"{_TEXT};{_QUIET}")}'
-        f'<pre style="{_TEXT};background:none;margin:0;padding:0">{tokens}</pre>'
+        f'<pre style="{_TEXT};{_UNSTYLED}">{tokens}</pre>'
         f"{_element('div', ' · '.join(map(str, filter(None, facts))), _QUIET)}</div>"
     )
 

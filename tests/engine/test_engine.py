@@ -237,3 +237,20 @@ def test_a_core_left_idle_while_weights_load_compiles_the_burst(make_llm, monkey
         started = set(llm._engine.runner.compiler.started)
         tiny.run_one(llm, [1, 2], tiny.params(3))
         assert set(llm._engine.runner.ready) == started
+
+
+def test_a_request_counts_on_no_pages_for_a_neighbours_drafts(plain, monkeypatch):
+    """Or the next sweep would take pages that were never reserved, and that may not be there."""
+    launch, drafts = stepper.Stepper._launch, []
+
+    def spy(self, *arguments):
+        flight = launch(self, *arguments)
+        for s in flight.sequences:
+            assert min(len(s.tokens) + s.ahead, s.max_length) <= 16 * len(s.pages)
+        drafts.append(flight.burst.choice.drafts)
+        return flight
+
+    monkeypatch.setattr(stepper.Stepper, "_launch", spy)
+    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 8)
+    tiny.run(plain, [[5], [6]], [tiny.params(80), tiny.params(80, prediction=[7] * 50)])
+    assert len(drafts) > 1 and all(drafts)

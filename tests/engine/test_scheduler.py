@@ -143,16 +143,6 @@ def test_a_full_queue_keeps_the_checkpoint_that_it_shares():
     assert [sequence.reused for sequence in everyone] == [0, 0] + [48] * 98
 
 
-def test_a_sweep_takes_no_pages_for_a_neighbours_drafts():
-    scheduler = Scheduler(CacheLayout(2, 4, 1), 8, 0, predicted_drafts=5)
-    scheduler.waiting.append(sequence := Sequence(tokens=[0], prompt_length=1, max_length=99))
-    scheduler.admit()
-    _, rounds = scheduler.reserve_burst(4)
-    sequence.ahead = rounds * 6
-    scheduler.sweep()
-    assert len(sequence.pages) == 2
-
-
 def test_a_sequence_starts_again_if_the_one_that_promised_its_pages_leaves():
     scheduler = Scheduler(CacheLayout(20, 4, 2), 8, 0, reuse="pages")
     first, second = (Sequence(tokens=[*range(19)], prompt_length=19, max_length=30) for _ in "ab")
