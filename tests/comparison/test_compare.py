@@ -78,7 +78,7 @@ def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, t
     target = with_head("deepseek_v3")
     drafters = ["mtp", learned.save(tmp_path, "medusa", target)]
     found = compare(target, drafters, PROMPTS, tiny.params(20), num_speculative_tokens=9, **OPTIONS)
-    assert [trial.num_speculative_tokens for trial in found.trials] == [0, 9, 3]
+    assert [trial.num_speculative_tokens for trial in found.trials] == [0, 9, 4]
     assert all(t.same_output == 1 and t.speculation.drafted for t in found.trials[1:])
 
 

@@ -39,7 +39,7 @@ SIZES = {
 @pytest.fixture(scope="module")
 def original(with_head, tmp_path_factory):
     folder = tiny.copy(with_head("deepseek_v3", **SIZES), tmp_path_factory.mktemp("r1"))
-    return mtp.make_head_useful(folder, 12)
+    return mtp.make_head_useful(folder, 120)
 
 
 @pytest.fixture
@@ -64,7 +64,11 @@ def speculating(**keys):
 
 @pytest.mark.slow
 def test_small_and_whole_with_two_hundred_requests(r1, tmp_path):
-    with harness.server(f"{LINE} {ALSO_SEEN}", tmp_path, hosts=2, slots=32) as server:
+    """The drafts are pinned. Left to choose, a CPU would make none for such a batch."""
+    pinned = speculating(method="deepseek_mtp", num_speculative_tokens=1, adaptive=False)
+    with harness.server(
+        f"{R1} {FLAGS} {pinned} {ALSO_SEEN}", tmp_path, hosts=2, slots=32
+    ) as server:
         assert server.name == "deepseek-ai/deepseek-r1"
         prompts = [tiny.prompt(2 + n % 9, n) for n in range(200)]
         harness.assert_follows(r1, server.complete(prompts, tokens=4))

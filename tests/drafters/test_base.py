@@ -66,8 +66,8 @@ def test_a_tap_past_the_last_layer_is_refused(make_llm):
 
 
 def test_the_manuals_example_drafts(make_llm, plain):
-    manual, names = (tiny.CONFIGS.parents[1] / "docs" / "drafters.md").read_text(), {}
-    exec(manual.split("```python")[1].split("```")[0], names)
+    manual, names = (tiny.CONFIGS.parents[1] / "docs" / "architecture.md").read_text(), {}
+    exec(manual.split("# echo.py")[1].split("```")[0], names)
     params = tiny.params(logit_bias={5: 20, 6: 20})
     output = tiny.run_one(make_llm(names["Echo"]()), [5], params)
     assert output.token_ids == tiny.run_one(plain, [5], params).token_ids

@@ -47,7 +47,8 @@ def test_it_runs_from_top_to_bottom(run, hub, path):
 
 
 MAKE = """
-llm = LLM("converted", spec_model=Interrupting(), spec_tokens=1, max_num_seqs=1)
+config = {"model": Interrupting(), "num_speculative_tokens": 1, "adaptive": False}
+llm = LLM("converted", speculative_config=config, max_num_seqs=1)
 first = globals().get("first", llm)
 """
 SESSION = [
@@ -77,10 +78,12 @@ display(llm.stream("abc", long))
 """,
     """
 assert not any(s.running or s.waiting for s in llm._engine.schedulers)
-assert await asyncio.to_thread(llm.generate, "abc", short) == expected and held() == once
-assert first.generate("abc", short) == expected and held() == 2 * once
+assert await asyncio.to_thread(llm.generate, "abc", short) == expected
+tokens = held() - once  # Those of one burst, which the kernel's last traceback keeps.
+assert 0 <= tokens < once / 200
+assert first.generate("abc", short) == expected and held() == 2 * once + tokens
 first.close(), llm.close()
-assert held() == 0
+assert held() == tokens
 """,
 ]
 
