@@ -89,11 +89,9 @@ def assert_follows(oracle, answers, bound=None, accepted=(0.25, 0.8)):
         exact = log_softmax(oracle.logits(prompt + tokens)[len(prompt) - 1 : -1], -1)
         own = exact[np.arange(len(tokens)), tokens]
         if bound or logprobs:
-            print("ERR", np.abs(logprobs - own).max(), (exact.max(-1) - own).max())
             np.testing.assert_allclose(logprobs, own, atol=bound or 1e-4)
         assert (exact.max(-1) - own).max() <= (bound or 0)
     kept, lost = (sum(getattr(a, count) for a in answers) for count in ("accepted", "rejected"))
-    print("ACC", kept, lost)
     if accepted:
         assert accepted[0] < kept / (kept + lost) < accepted[1]
 
