@@ -9,14 +9,14 @@ not use. At each tick a stage runs one part of the block and hands it to the nex
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jspec.layers import Block
 from pallas_kernels import Selection
@@ -75,9 +75,7 @@ class Pipeline:
             ):
                 layer = jnp.array(layers)[stage]
                 run = functools.partial(_run_slot, slot, block, layer, taps, bool(selected))
-                stream, held = lax.cond(
-                    busy & (layer != IDLE), run, lambda *same: same, stream, held
-                )
+                stream, held = _only_if(busy & (layer != IDLE), run, stream, held)
                 new_cache.append(held)
             return (lax.ppermute(stream, STAGE, ring), new_cache), stream._replace(selection=None)
 
@@ -86,6 +84,11 @@ class Pipeline:
             lambda a: jnp.where(stage == stages - 1, a[stages - 1 :].reshape(x.shape), 0), streams
         )
         return lax.psum(finished, STAGE), cache
+
+
+def _only_if(wanted: Bool[Array, ""], run: Callable[..., PyTree], *values: PyTree) -> PyTree:
+    """A loop of one turn or none. On a GPU, the idle branch of a `cond` would copy the cache."""
+    return lax.fori_loop(0, wanted.astype(jnp.int32), lambda _, held: run(*held), values)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
