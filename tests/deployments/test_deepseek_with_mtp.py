@@ -39,7 +39,7 @@ SIZES = {
 @pytest.fixture(scope="module")
 def original(with_head, tmp_path_factory):
     folder = tiny.copy(with_head("deepseek_v3", **SIZES), tmp_path_factory.mktemp("r1"))
-    return mtp.make_head_useful(folder, 120)
+    return mtp.make_head_useful(folder, 60)
 
 
 @pytest.fixture

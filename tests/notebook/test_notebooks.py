@@ -47,43 +47,46 @@ def test_it_runs_from_top_to_bottom(run, hub, path):
 
 
 MAKE = """
-config = {"model": Interrupting(), "num_speculative_tokens": 1, "adaptive": False}
+config = {"method": "ngram", "num_speculative_tokens": 1, "adaptive": False}
 llm = LLM("converted", speculative_config=config, max_num_seqs=1)
 first = globals().get("first", llm)
 """
 SESSION = [
     """
-import asyncio, os, signal, jax
-from jspec import LLM, Drafter, Proposal, SamplingParams
+import asyncio, signal, jax
+from jspec import LLM, SamplingParams
 from jspec.__main__ import main
 
-actions = iter(())
+def held(*unclosed):
+    for each in unclosed:  # A burst that was launched ahead may still be on its way back.
+        each._engine.runner._reader.submit(int).result()
+    return sum(array.nbytes for array in jax.live_arrays())
 
-class Interrupting(Drafter):
-    def propose(self, state, context):
-        jax.debug.callback(lambda: next(actions, None) and os.kill(os.getpid(), signal.SIGINT))
-        return Proposal(context.last_tokens(1)), state
-
-held = lambda: sum(array.nbytes for array in jax.live_arrays())
 short, long = (SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (8, 500))
 assert main(["convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "converted"]) == 0
 """,
     MAKE,
-    "expected, once = llm.generate('abc', short), held()",
+    "expected, once = llm.generate('abc', short), held(llm)",
     MAKE,
-    "assert llm is not first and llm.generate('abc', short) == expected and held() == once > 0",
+    "assert llm is not first and llm.generate('abc', short) == expected and held(llm) == once > 0",
     """
-actions = iter([False] * 100 + [True])
+launch, due = llm._engine.runner.launch, iter([False] * 4 + [True])
+
+def interrupted(*arguments):
+    flight = launch(*arguments)
+    if next(due, False):
+        signal.raise_signal(signal.SIGINT)
+    return flight
+
+llm._engine.runner.launch = interrupted
 display(llm.stream("abc", long))
 """,
     """
 assert not any(s.running or s.waiting for s in llm._engine.schedulers)
-assert await asyncio.to_thread(llm.generate, "abc", short) == expected
-tokens = held() - once  # Those of one burst, which the kernel's last traceback keeps.
-assert 0 <= tokens < once / 200
-assert first.generate("abc", short) == expected and held() == 2 * once + tokens
+assert await asyncio.to_thread(llm.generate, "abc", short) == expected and held(llm) == once
+assert first.generate("abc", short) == expected and held(first, llm) == 2 * once
 first.close(), llm.close()
-assert held() == tokens
+assert held() == 0
 """,
 ]
 
