@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, ask
 from jspec.drafters.ngram import NgramDrafter
 from jspec.layers import CacheLayout
+from jspec.layers.skipping import only_if
 
 
 def propose_beside(
@@ -33,13 +33,9 @@ def propose_beside(
     usable = (found.lengths > 0) & (context.limits > 0)
     limits = jnp.where(usable & sure, 0, context.limits)
     work = functools.partial(ask, drafter, context=replace(context, limits=limits))
-    shapes, _ = jax.eval_shape(work, state)
-    own, state = lax.cond(
-        context.target.split.anywhere(limits.any()),
-        work,
-        lambda state: (jax.tree.map(jnp.zeros_like, shapes), state),
-        state,
-    )
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, state)[0])
+    needed = context.target.split.anywhere(limits.any())
+    own, state = only_if(needed, lambda held: work(held[1]), (nothing, state))
     lengths = limits if own.lengths is None else jnp.minimum(own.lengths, limits)
     replaced = usable & ((lengths <= 0) | (own.tokens[:, 0] < 0))
     tokens, probs = jnp.where(replaced[:, None], found.tokens, own.tokens), own.probs
@@ -57,17 +53,15 @@ def observe_beside(
     num_slots: int,
 ) -> PyTree:
     """Show the drafter its own rows as `proposed`, then the others as not. The rest is padding."""
-    for rows, proposed in ((~replaced, True), (replaced, False)):
+
+    def show(state: PyTree, rows: Bool[Array, " rows"], *, proposed: bool) -> PyTree:
         slots, counts = jnp.where(rows, seen.slots, num_slots), rows * seen.block.counts
         block = replace(seen.block, slots=slots, counts=counts)
         part = replace(seen, slots=slots, block=block, proposed=proposed)
-        state = lax.cond(
-            seen.target.split.anywhere(counts.any()),
-            lambda state, part=part: drafter.observe(state, part),
-            lambda state: state,
-            state,
-        )
-    return state
+        needed = seen.target.split.anywhere(counts.any())
+        return only_if(needed, lambda state: drafter.observe(state, part), state)
+
+    return show(show(state, ~replaced, proposed=True), replaced, proposed=False)
 
 
 class CombinedState(NamedTuple):

@@ -9,16 +9,17 @@ not use. At each tick a stage runs one part of the block and hands it to the nex
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jspec.layers import Block
+from jspec.layers.skipping import only_if
 from pallas_kernels import Selection
 from sharding import IDLE, STAGE, Schedule, Split
 
@@ -75,7 +76,7 @@ class Pipeline:
             ):
                 layer = jnp.array(layers)[stage]
                 run = functools.partial(_run_slot, slot, block, layer, taps, bool(selected))
-                stream, held = _only_if(busy & (layer != IDLE), run, stream, held)
+                stream, held = only_if(busy & (layer != IDLE), run, (stream, held))
                 new_cache.append(held)
             return (lax.ppermute(stream, STAGE, ring), new_cache), stream._replace(selection=None)
 
@@ -86,11 +87,6 @@ class Pipeline:
         return lax.psum(finished, STAGE), cache
 
 
-def _only_if(wanted: Bool[Array, ""], run: Callable[..., PyTree], *values: PyTree) -> PyTree:
-    """A loop of one turn or none. On a GPU, the idle branch of a `cond` would copy the cache."""
-    return lax.fori_loop(0, wanted.astype(jnp.int32), lambda _, held: run(*held), values)
-
-
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _run_slot(
     slot: Any,
@@ -98,9 +94,9 @@ def _run_slot(
     layer: Array,
     taps: tuple[int, ...],
     takes: bool,
-    stream: Stream,
-    cache: PyTree,
+    held: tuple[Stream, PyTree],
 ) -> tuple[Stream, PyTree]:
+    stream, cache = held
     block = replace(block, selection=stream.selection if takes else None)
     x, cache, selection = slot(stream.x, block, cache)
     seen = (jnp.where(tap == layer + 1, x, old) for tap, old in zip(taps, stream.taps, strict=True))

@@ -96,6 +96,12 @@ def test_a_greedy_round_on_sixteen_gpus_exchanges_little(tmp_path):
     assert len(re.findall(r" all-reduce(-start)?\(", compiled.as_text())) == 2 * 3 + 1
 
 
+def test_a_drafter_that_gives_way_to_a_prediction_keeps_its_cache_in_place(tmp_path):
+    models = "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B"
+    short = [first_layers(model, tmp_path / model, 2) for model in models]
+    compile_program(plan_for("NVIDIA H100", *short), burst, 2, prediction_width=64)
+
+
 def test_a_t4_compiles_the_reference_in_float16():
     plan = plan_for("Tesla T4", "meta-llama--Llama-3.2-1B-Instruct", "ngram", max_num_seqs=16)
     assert (plan.place.dtype, plan.settings.kernels) == ("float16", "reference")
