@@ -95,8 +95,11 @@ class DraftControl:
         costs = {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
         if not costs:
             ready = [k for k in lengths if not price(k)] or lengths
-            guess = max(ready, key=lambda k: tokens[k] / work[k])
-            return Choice(guess if self._acceptance.is_known else ready[-1])
+            guessed = {k: tokens[k] / work[k] for k in ready}
+            # The longest shows most of a new drafter, but a large batch would pay dearly for that.
+            if not self._acceptance.is_known and guessed[ready[-1]] >= guessed[ready[0]]:
+                return Choice(ready[-1])
+            return Choice(max(ready, key=guessed.__getitem__))
 
         best = max(costs, key=lambda k: tokens[k] / costs[k])
         speed, shares = tokens[best] / costs[best], {}

@@ -57,6 +57,10 @@ def test_it_falls_to_zero_and_comes_back(rows):
         assert lengths[200:].count(best) > 180
 
 
+def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithmetic():
+    assert [Machine(0.25, rows).run(0.9, 1)[1] for rows in (1, 4, 16)] == [[4], [4], [0]]
+
+
 def test_it_compiles_only_what_the_time_lost_would_have_paid_for():
     good, bad = Machine(0.25, price=20), Machine(0.25, price=20)
     assert set(good.run(0.9, 1000)[1]) == {4}
