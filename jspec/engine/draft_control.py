@@ -83,10 +83,16 @@ class DraftControl:
         self._savings: dict[tuple[int, int], float] = defaultdict(float)
 
     def choose(
-        self, rows: int, lengths: Sequence[int], drafting: float, price: Callable[[int], float]
+        self,
+        rows: int,
+        lengths: Sequence[int],
+        drafting: float,
+        price: Callable[[int], float],
+        unread: int = 0,
     ) -> Choice:
         """`drafting` is the share of rows that draft, and `price` the seconds to compile a length.
 
+        `unread` counts the prompts' tokens that a resting drafter would first have to read.
         `lengths` ascend. Asking changes nothing.
         """
         tokens = {k: 1 + drafting * self._acceptance.expected(k) for k in lengths}
@@ -105,6 +111,7 @@ class DraftControl:
         speed, shares = tokens[best] / costs[best], {}
         longer = min((k for k in lengths if k > best), default=None)
         rounds = min(max(int(_PROBE_SECONDS / costs[best]), 1), MAX_ROUNDS)
+        waking = 0.0 if best else unread * self._draft_cost * costs[best] / work[best]
         for k in (k for k in lengths if k != best):
             eager = k == longer or len(timings[k]) < _TIMINGS
             shares[k] = _EAGER_SHARE if eager else _IDLE_SHARE
@@ -112,7 +119,7 @@ class DraftControl:
                 spared = (1 + self._draft_cost * min(k, best)) / (1 + self._draft_cost * best)
                 costs[k] = costs[best] * work[k] / work[best] * spared
                 shares[k] = max(shares[k], 1 - speed * costs[k] / tokens[k])
-            stake = rounds * max(costs[k] - tokens[k] / speed, costs[best])
+            stake = waking + rounds * max(costs[k] - tokens[k] / speed, costs[best])
             if self._savings[rows, k] >= price(k) + stake:
                 return Choice(k, costs[k], rounds, speed, stake=stake)
         return Choice(best, costs[best], 0, speed, shares)

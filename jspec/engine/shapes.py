@@ -100,8 +100,9 @@ class Shapes:
         rows, control = self._rows(fitting, others), self._controls[features]
         programs = {drafts: Program(burst, rows, settings) for drafts, settings in lengths.items()}
         drafting = sum(s.params.speculate for s in sequences) / len(sequences)
+        unread = self._unread(sequences)
         choice = control.choose(
-            rows, list(programs), drafting, lambda drafts: self._compiler.price(programs[drafts])
+            rows, list(programs), drafting, lambda k: self._compiler.price(programs[k]), unread
         )
         return BurstShape(Shape(programs[choice.drafts], fitting), choice, control)
 
@@ -150,6 +151,12 @@ class Shapes:
         nearest = min(others, key=lambda rows: _loss(rows, fitting.rows), default=0)
         worth_it = self._lost[fitting] >= self._compiler.price(Program(fitting.function))
         return fitting.rows if worth_it or not (nearest and self.stand_ins) else nearest
+
+    def _unread(self, sequences: list[Sequence]) -> int:
+        """Answers are left out: they could grow faster than a probe saves up, and bar it."""
+        if not self._plan.settings.lagging:
+            return 0
+        return sum(max(s.prompt_length - s.observed, 0) for s in sequences if s.params.speculate)
 
     def _features(self, sequences: list[Sequence]) -> Settings:
         width = prediction_width(sequences, self._memory.max_predicted_tokens)

@@ -13,13 +13,16 @@ LENGTHS = (0, 2, 4)
 class Machine:
     """A round takes `1 + slope * drafts` tenths of a second, give or take 10%."""
 
-    def __init__(self, slope, rows=1, price=0.0, seed=0):
-        self.slope, self.rows, self.price = slope, rows, price
+    def __init__(self, slope, rows=1, price=0.0, seed=0, unread=0):
+        self.slope, self.rows, self.price, self.unread = slope, rows, price, unread
         self.control, self.rng = DraftControl(4, 0.15), np.random.default_rng(seed)
         self.compiled = set()
 
     def cost(self, drafts):
         return 0.1 * (1 + self.slope * drafts)
+
+    def compiling(self, drafts):
+        return self.price * (drafts not in self.compiled)
 
     def speeds(self, rate):
         return [sum(rate**i for i in range(k + 1)) / self.cost(k) for k in LENGTHS]
@@ -28,14 +31,14 @@ class Machine:
         """Tokens per row and second, and each round's length."""
         tokens, seconds, lengths = 0, 0, []
         for _ in range(rounds):
-            choice = self.control.choose(
-                self.rows, LENGTHS, 1.0, lambda k: self.price * (k not in self.compiled)
-            )
+            choice = self.control.choose(self.rows, LENGTHS, 1.0, self.compiling, self.unread)
             self.compiled.add(choice.drafts)
             counts = np.minimum(self.rng.geometric(1 - rate, (1, self.rows)), choice.drafts + 1)
             taken = self.cost(choice.drafts) * self.rng.uniform(0.9, 1.1)
-            self.control.record(self.rows, choice, counts, counts > 0, taken, 0)
-            tokens, seconds = tokens + counts.mean(), seconds + taken
+            reading = 0.0005 * self.unread * bool(choice.drafts)
+            self.unread *= not choice.drafts
+            self.control.record(self.rows, choice, counts, counts > 0, taken, reading)
+            tokens, seconds = tokens + counts.mean(), seconds + taken + reading
             lengths.append(choice.drafts)
         return tokens / seconds, lengths
 
@@ -59,6 +62,16 @@ def test_it_falls_to_zero_and_comes_back(rows):
 
 def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithmetic():
     assert [Machine(0.25, rows).run(0.9, 1)[1] for rows in (1, 4, 16)] == [[4], [4], [0]]
+
+
+@pytest.mark.parametrize("rounds", [60, 120, 500])
+def test_a_short_job_does_not_pay_for_the_drafter_to_read_its_prompts(rounds):
+    machine = Machine(0.8, rows=16, unread=1500)
+    assert machine.run(0.5, rounds)[0] > 0.97 * machine.speeds(0.5)[0]
+
+
+def test_a_long_job_wakes_the_drafter_all_the_same():
+    assert Machine(0.25, rows=16, unread=1500).run(0.9, 1000)[1][-100:].count(4) > 90
 
 
 def test_it_compiles_only_what_the_time_lost_would_have_paid_for():
