@@ -7,6 +7,7 @@ os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve other workers.
 os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Programs compile sooner.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jspec-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
@@ -29,6 +30,7 @@ jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # Tracing makes millions of objects, and few of them are garbage.
 
 
 _patches = pytest.MonkeyPatch()
