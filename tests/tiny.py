@@ -22,6 +22,8 @@ EOS = 0
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+    UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
+    UNOPTIMISED["xla_llvm_disable_expensive_passes"] = True
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
     "{% if tools %}{{ tools[0].name }};{% endif %}{{ mood }}"

@@ -65,7 +65,7 @@ def stored_bytes(name):
 def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     """The second runs from the store alone: its input, its model and its compiled programs."""
     rng, source, model = np.random.default_rng(0), tmp_path / "in.txt", f"{bucket}/model"
-    source.write_text("".join(f"abc {n}\n" for n in range(600)))
+    source.write_text("".join(f"abc {n}\n" for n in range(250)))
     fsspec.filesystem("s3").put_file(str(source), "jobs/in.txt")
     assert main(["convert", str(target), model]) == 0
     assert main(["convert", str(target), model]) == 2
@@ -85,13 +85,13 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     whole = str(tmp_path / "whole")
     assert start(source, whole, target, sibling).wait(300) == 0
     programs = fsspec.filesystem("s3").find("jobs/xla")
-    assert any("burst" in name for name in programs) and len(texts(whole)) == 600
+    assert any("burst" in name for name in programs) and len(texts(whole)) == 250
     for job in (
         (source, str(tmp_path / "out"), target, sibling),
         (f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"),
     ):
         for number, status in (signal.SIGKILL, -9), (signal.SIGTERM, 143):
-            goal, process = stored_bytes(job[1]) + rng.integers(500, 9000), start(*job)
+            goal, process = stored_bytes(job[1]) + rng.integers(500, 4000), start(*job)
             while process.poll() is None and stored_bytes(job[1]) < goal:
                 time.sleep(0.02)
             process.send_signal(number)

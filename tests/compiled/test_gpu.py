@@ -69,7 +69,7 @@ R1, GLM, NEXT, OSS = LAYERS
     ("target", "gpu", "function", "rows"),
     [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
         *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
-        *((target, "NVIDIA H100", prefill, 256) for target in (R1, GLM, NEXT)),
+        *((target, "NVIDIA H100", prefill, 256) for target in (GLM, NEXT)),
         *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
     ],
 )

@@ -1,4 +1,4 @@
-"""Every target with every kind of drafter: the output is the target's own.
+"""Every target, and every kind of drafter: the output is the target's own.
 
 Prompts fill several rows and passes of prefill, outgrow the windows and the sparse attention's
 limit, and compete for a pool that is too small for them all.
@@ -16,28 +16,31 @@ from tests.scripted import Constant, Scripted
 
 OPTIONS = {"max_num_batched_tokens": 64, "block_size": 4, "num_gpu_blocks_override": 31}
 PROMPTS = [tiny.prompt(13) * 5 + [7] * 5, [5], tiny.prompt(9) * 3]
-QUICK = {("qwen3_next", "scripted"), ("gpt_oss", "scripted"), ("glm_moe_dsa", "scripted")}
+QUICK = ("qwen3_next", "gpt_oss", "glm_moe_dsa")
 EXTRA = {"mistral": {"sliding_window": 9}}
-# The scripted drafter takes a target through every outcome of a round. Those that do not read the
-# target meet just one for each kind of cache.
-CASES = [
-    (target, drafter) if (target, drafter) in QUICK else tiny.slow(target, drafter)
-    for target in tiny.DEFAULTS
-    for drafter in ("none", "ngram", "scripted", "sibling", "mtp")
-    if drafter != "mtp" or target in mtp.TYPES
-    if drafter in ("scripted", "mtp") or target in ("qwen3_next", "glm_moe_dsa", "gemma3_text")
-]
 # Taps do not depend on the kind of layer, so each kind of target meets a method or two.
 LEARNED = {
     "eagle": ["gpt2"],
-    "eagle3-speculators": ["qwen3_next", "gemma3_text"],
+    "eagle3-speculators": ["qwen3_next"],
     "dflash-sliding": ["deepseek_v3"],
     "dflash2": ["gpt_oss"],
-    "dspark-glm": ["qwen3_5_moe_text", "opt"],
+    "dspark-glm": ["qwen3_5_moe_text"],
     "medusa": ["mistral"],
 }
-CASES += [tiny.slow(target, name) for name, targets in LEARNED.items() for target in targets]
-CASES += [tiny.slow("qwen3", "translated")]
+MEETINGS = {
+    **LEARNED,
+    "mtp": mtp.TYPES,
+    "none": ["qwen3_next"],
+    "ngram": ["glm_moe_dsa"],
+    "sibling": ["qwen3_next", "gemma3_text"],
+    "translated": ["qwen3"],
+}
+# The scripted drafter takes a target through every outcome of a round. It meets each kind of cache,
+# and any target that no other drafter meets.
+_UNMET = [t for t in tiny.DEFAULTS if t not in set(QUICK).union(*MEETINGS.values())]
+MEETINGS["scripted"] = ["deepseek_v3", "gemma3_text", *_UNMET]
+CASES = [(target, "scripted") for target in QUICK]
+CASES += [tiny.slow(target, kind) for kind, targets in MEETINGS.items() for target in targets]
 
 
 @functools.cache

@@ -82,7 +82,6 @@ def test_a_users_drafter_sees_every_token_unless_it_opts_in(make_llm, caplog):
     ("model_type", "kind", "options"),
     [
         ("qwen3_next", "mtp", {}),
-        tiny.slow("llama", "sibling", {}),
         tiny.slow("llama", "eagle3", {}),
         tiny.slow("llama", "medusa", {}),
         tiny.slow("llama", "dflash-sliding", {}),

@@ -16,6 +16,10 @@ from tests import tiny
 from tests.models.paged import TOKENS, paged_logits
 from tests.quantizers import FORMATS, quantize_checkpoint
 
+# The model that each format is tried on, where it is not Qwen3-MoE.
+QUICK = {"ct-int4": "qwen3_next", "fp8-block": "deepseek_v3", "mxfp4": "gpt_oss"}
+OTHERS = {"modelopt-nvfp4": "glm_moe_dsa", "awq": "mixtral", "gptq": "qwen3_5_moe_text"}
+
 
 def plan(folder, **options):
     return make_plan(EngineConfig.from_keywords({"model": folder, **options}))
@@ -24,13 +28,8 @@ def plan(folder, **options):
 @pytest.mark.parametrize(
     ("model_type", "format_"),
     [
-        ("qwen3_next", "ct-int4"),
-        ("deepseek_v3", "fp8-block"),
-        ("gpt_oss", "mxfp4"),
-        tiny.slow("glm_moe_dsa", "modelopt-nvfp4"),
-        tiny.slow("mixtral", "awq"),
-        tiny.slow("qwen3_5_moe_text", "gptq"),
-        *(tiny.slow("qwen3_moe", format_) for format_ in FORMATS if format_ != "mxfp4"),
+        (QUICK[name], name) if name in QUICK else tiny.slow(OTHERS.get(name, "qwen3_moe"), name)
+        for name in FORMATS
     ],
 )
 def test_logits_are_those_of_the_dequantised_model(checkpoint, tmp_path, model_type, format_):

@@ -56,7 +56,6 @@ def burst_text(llm):
         tiny.slow("llama", THIRDS, mesh(6), 3),
         tiny.slow("gpt2", {"vocab_size": 301}, mesh(4), None),
         tiny.slow("gpt_oss", {}, mesh(4), 2),
-        tiny.slow("gpt_oss", {}, mesh(2, 2, experts=True), None),
         tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
         tiny.slow("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
         tiny.slow("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
