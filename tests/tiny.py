@@ -234,6 +234,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def extended(*values):
+    """A case of the second tier that CI has no time for."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.extended])
+
+
 def described(plan):
     return str(summarise(plan))
 

@@ -180,6 +180,7 @@ def test_forced_acceptance_is_labelled_and_not_checked(bench, roomy, capsys):
 
 @pytest.mark.slow
 @pytest.mark.as_shipped
+@pytest.mark.extended
 def test_contenders_and_fresh_starts_have_processes_of_their_own(roomy, tmp_path, capsys):
     flags = f"--model {roomy[0]} --num-prompts 1 --max-tokens 4 --max-num-batched-tokens 32"
     assert main(["bench", *flags.split(), "--startup", "--json", str(tmp_path / "out.json")]) == 0

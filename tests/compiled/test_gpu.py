@@ -7,6 +7,7 @@ import pytest
 
 from jspec.decode.burst import burst
 from jspec.decode.prefill import catch_up, prefill
+from tests import tiny
 from tests.compiled.gpus import absent_gpu, gathered
 from tests.compiled.programs import ATTENTIONS, INT4, compile_program, first_layers, plan_on
 
@@ -69,7 +70,8 @@ R1, GLM, NEXT, OSS = LAYERS
     ("target", "gpu", "function", "rows"),
     [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
         *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
-        *((target, "NVIDIA H100", prefill, 256) for target in (GLM, NEXT)),
+        (GLM, "NVIDIA H100", prefill, 256),
+        tiny.extended(NEXT, "NVIDIA H100", prefill, 256),
         *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
     ],
 )

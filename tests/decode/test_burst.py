@@ -72,7 +72,7 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     ("model_type", "options"),
     [
         ("qwen3_next", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
-        tiny.slow("glm_moe_dsa", {}),
+        tiny.extended("glm_moe_dsa", {}),
         tiny.slow("gpt_oss", {"quantization": "fp8"}),
     ],
 )

@@ -80,6 +80,7 @@ def test_small_and_whole_with_two_hundred_requests(r1, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.as_shipped
+@pytest.mark.extended
 def test_full_size(hub):
     assert_as_planned(full_size(keywords(f"{LINE} {ALSO_SEEN}"), "NVIDIA H100", hub))
 
@@ -148,6 +149,7 @@ def test_a_broken_head_changes_no_output_and_gets_one_warning(hub, with_head, ca
 
 @pytest.mark.slow
 @pytest.mark.adaptive
+@pytest.mark.extended
 def test_two_drafts_back_off_where_each_costs_more_than_it_brings(r1):
     sizes = "--max-num-seqs 1 --max-model-len 256 --max-num-batched-tokens 16"
     drafting = speculating(method="deepseek_mtp", num_speculative_tokens=2)

@@ -70,6 +70,7 @@ def test_small_and_whole(hub, checkpoint, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_fp8_checkpoint_with_an_unquantised_cache(hub, checkpoint, tmp_path):
     oracle, _ = publish(hub, checkpoint, tmp_path, FP8, "fp8-block", fp8_cache=False)
     harness.assert_follows(oracle, harness.complete(f"{FP8_LINE} --kv-cache-dtype auto"))
@@ -77,6 +78,7 @@ def test_the_fp8_checkpoint_with_an_unquantised_cache(hub, checkpoint, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.as_shipped
+@pytest.mark.extended
 def test_full_size(hub):
     assert_as_planned(full_size(keywords(f"{LINE} {ALSO_SEEN}"), "NVIDIA B200", hub))
 

@@ -117,6 +117,7 @@ def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path):
 
 
 @pytest.mark.as_shipped
+@pytest.mark.extended
 def test_full_size(hub):
     plan = full_size(KEYWORDS, "NVIDIA H100", hub)
     assert (plan.target.split.ways(), plan.drafting.module.split.ways()) == (16, 1)

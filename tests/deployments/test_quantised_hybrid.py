@@ -68,11 +68,13 @@ def test_five_stages_with_the_originals_head(headless, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_five_stages_alone(headless):
     harness.assert_follows(headless(20), harness.complete(STAGED), 0.02, accepted=None)
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_all_forty_eight_layers_in_float32(headless):
     oracle, line = headless(48), f"{BOTH} --dtype float32 --kv-cache-dtype auto"
     harness.assert_follows(oracle, harness.complete(line))

@@ -40,7 +40,7 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafts", [1, 7])
+@pytest.mark.parametrize("drafts", [tiny.extended(1), 7])
 def test_a_seed_gives_one_text_with_any_number_of_drafts(make_llm, with_head, drafts):
     folder, seeded = with_head("qwen3_5_text"), tiny.params(40, temperature=3, seed=1)
     llm = make_llm(folder, drafts, model=folder)

@@ -21,7 +21,7 @@ LENGTH, DRAFTS = 24, 3
     ("model_type", "method"),
     [
         ("mistral", "draft_model"),
-        tiny.slow("qwen3_5_text", "draft_model"),
+        tiny.extended("qwen3_5_text", "draft_model"),
         tiny.slow("qwen3_5_text", "mtp"),
         tiny.slow("llama", "dspark"),
     ],

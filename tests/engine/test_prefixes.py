@@ -83,7 +83,7 @@ def test_a_users_drafter_sees_every_token_unless_it_opts_in(make_llm, caplog):
     [
         ("qwen3_next", "mtp", {}),
         tiny.slow("llama", "eagle3", {}),
-        tiny.slow("llama", "medusa", {}),
+        tiny.extended("llama", "medusa", {}),
         tiny.slow("llama", "dflash-sliding", {}),
         tiny.slow("glm_moe_dsa", "mtp", {}),
         tiny.slow("gemma3_text", "sibling", {}),

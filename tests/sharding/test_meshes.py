@@ -58,8 +58,8 @@ def burst_text(llm):
         tiny.slow("gpt_oss", {}, mesh(4), 2),
         tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
         tiny.slow("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
-        tiny.slow("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
-        tiny.slow("glm_moe_dsa", SHARING, mesh(2, 3), 1),
+        tiny.extended("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
+        tiny.extended("glm_moe_dsa", SHARING, mesh(2, 3), 1),
     ],
 )
 def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, draft_ways):

@@ -56,7 +56,7 @@ def reported(text):
 
 @pytest.mark.as_shipped
 @pytest.mark.parametrize(
-    ("method", "vocab"), [("eagle3", 40), tiny.slow("dflash", 48), tiny.slow("dspark", 40)]
+    ("method", "vocab"), [("eagle3", 40), tiny.extended("dflash", 48), tiny.slow("dspark", 40)]
 )
 def test_a_drafter_learns(teacher, tmp_path, capsys, method, vocab):
     flags = "--method", method, "--draft-vocab-size", vocab, "--epochs", 6, "--layers", 1
