@@ -89,6 +89,7 @@ class DraftControl:
         drafting: float,
         price: Callable[[int], float],
         unread: int = 0,
+        predicted: bool = False,
     ) -> Choice:
         """`drafting` is the share of rows that draft, and `price` the seconds to compile a length.
 
@@ -101,11 +102,11 @@ class DraftControl:
         costs = {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
         if not costs:
             ready = [k for k in lengths if not price(k)] or lengths
-            guessed = {k: tokens[k] / work[k] for k in ready}
             # The longest shows most of a new drafter, but a large batch would pay dearly for that.
-            if not self._acceptance.is_known and guessed[ready[-1]] >= guessed[ready[0]]:
+            # A prediction is the user's word that it will pay.
+            if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
                 return Choice(ready[-1])
-            return Choice(max(ready, key=guessed.__getitem__))
+            return Choice(max(ready, key=lambda k: tokens[k] / work[k]))
 
         best = max(costs, key=lambda k: tokens[k] / costs[k])
         speed, shares = tokens[best] / costs[best], {}

@@ -99,10 +99,13 @@ class Shapes:
         ]
         rows, control = self._rows(fitting, others), self._controls[features]
         programs = {drafts: Program(burst, rows, settings) for drafts, settings in lengths.items()}
-        drafting = sum(s.params.speculate for s in sequences) / len(sequences)
-        unread = self._unread(sequences)
         choice = control.choose(
-            rows, list(programs), drafting, lambda k: self._compiler.price(programs[k]), unread
+            rows,
+            list(programs),
+            drafting=sum(s.params.speculate for s in sequences) / len(sequences),
+            price=lambda drafts: self._compiler.price(programs[drafts]),
+            unread=self._unread(sequences),
+            predicted=features.prediction_width > 0,
         )
         return BurstShape(Shape(programs[choice.drafts], fitting), choice, control)
 

@@ -54,7 +54,7 @@ def test_and_after_rounds_with_fewer_drafts_or_none(
     make_llm, checkpoint, monkeypatch, tmp_path, name
 ):
     target, turns = checkpoint(num_hidden_layers=7), itertools.cycle([-1, -1, 0, 1, -1, 0, -1])
-    monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, *___: Choice(ks[next(turns)]))
+    monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, **___: Choice(ks[next(turns)]))
     folder = learned.save(tmp_path, name, target)
     make = functools.partial(make_llm, model=target, spec_model=folder)
     records, outputs = spy.draft_logits(make, monkeypatch, texts_of(target), at_least=20)

@@ -64,7 +64,7 @@ def adaptive(make_llm, sibling):
 def test_unseeded_text_repeats_whatever_lengths_are_chosen(adaptive, monkeypatch):
     def text(*lengths):
         chosen, adaptive._entropy = itertools.cycle(lengths), np.random.default_rng(0)
-        monkeypatch.setattr(DraftControl, "choose", lambda *_: Choice(next(chosen)))
+        monkeypatch.setattr(DraftControl, "choose", lambda *_, **__: Choice(next(chosen)))
         return tiny.run_one(adaptive, PROMPT, tiny.params(40, temperature=1))
 
     steady, changing = text(2), text(0, 2, 0)
@@ -73,13 +73,20 @@ def test_unseeded_text_repeats_whatever_lengths_are_chosen(adaptive, monkeypatch
 
 
 def test_a_request_can_opt_out(adaptive, oracle, monkeypatch):
-    monkeypatch.setattr(DraftControl, "choose", lambda _, __, lengths, *___: Choice(lengths[-1]))
+    monkeypatch.setattr(DraftControl, "choose", lambda _, __, lengths, **___: Choice(lengths[-1]))
     requests = [tiny.params(12, speculate=False), tiny.params(12)]
     out, beside = tiny.run(adaptive, [PROMPT] * 2, requests)
     assert out.token_ids == beside.token_ids == oracle.greedy(PROMPT, 12)
     assert out.speculation.drafted == 0 < beside.speculation.accepted
     with pytest.raises(RequestError, match="contradicts speculate=False"):
         tiny.run_one(adaptive, PROMPT, tiny.params(speculate=False, prediction=[3]))
+
+
+def test_a_batch_too_large_for_an_unknown_drafter_still_tries_its_predictions(make_llm, oracle):
+    answer = oracle.greedy(PROMPT, 12)
+    outputs = tiny.run(make_llm(max_num_seqs=8), [PROMPT] * 8, tiny.params(12, prediction=answer))
+    assert all(output.token_ids == answer for output in outputs)
+    assert outputs[0].speculation.tokens_per_round > 3
 
 
 def test_forced_acceptance_sets_the_tokens_per_round(make_llm, sibling):

@@ -64,6 +64,14 @@ def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithm
     assert [Machine(0.25, rows).run(0.9, 1)[1] for rows in (1, 4, 16)] == [[4], [4], [0]]
 
 
+@pytest.mark.parametrize(
+    ("rows", "most", "predicted"), [(1, 16, False), (4, 32, False), (4, 5, True), (16, 5, True)]
+)
+def test_a_small_batch_or_a_prediction_is_tried_however_long_its_drafts(rows, most, predicted):
+    choice = DraftControl(4, 0.15).choose(rows, (0, most), 1.0, lambda _: 20, predicted=predicted)
+    assert choice.drafts == most
+
+
 @pytest.mark.parametrize("rounds", [60, 120, 500])
 def test_a_short_job_does_not_pay_for_the_drafter_to_read_its_prompts(rounds):
     machine = Machine(0.8, rows=16, unread=1500)
