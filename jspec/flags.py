@@ -28,7 +28,7 @@ _SHORT = {
 }
 _SPECULATIVE_HELP = {
     "spec_model": "a drafter's name or folder",
-    "spec_method": "ngram, suffix or mtp; other methods are inferred from --spec-model",
+    "spec_method": "ngram, suffix, mtp or custom_class; others are inferred from --spec-model",
     "spec_tokens": f"drafts per round (default: a learned drafter's own, or {DEFAULT_DRAFTS})",
 }
 

@@ -13,6 +13,7 @@ import pytest
 import uvicorn
 
 import jspec.models
+from jspec import sampling_params
 from jspec.__main__ import main
 from jspec.bench.command import _parser as bench_parser
 from jspec.config import EngineConfig, speculative
@@ -129,7 +130,12 @@ def test_the_new_architecture_takes_one_file(target, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("title", "keys"), [("The engine", ENGINE_KEYS), ("The speculative config", speculative._KEYS)]
+    ("title", "keys"),
+    [
+        ("The engine", ENGINE_KEYS),
+        ("The speculative config", speculative._KEYS),
+        ("SamplingParams", sampling_params._KEYS),
+    ],
 )
 def test_each_of_vllms_options_is_listed_under_what_becomes_of_it(title, keys):
     section = (ROOT / "docs" / "vllm.md").read_text().split(f"## {title}")[1].split("##")[0]

@@ -72,6 +72,8 @@ def compare(
                     trials.append(Trial.of(name, config, _fastest(engine, requests, repeats), base))
             except Exception as error:  # The others have taken minutes.
                 failures.append(f"{label} failed. {type(error).__name__}: {error}")
+    if len(trials) == 1:
+        raise SetupError("\n".join(["No drafter could be timed. Mend or replace them.", *failures]))
     return Comparison(tuple(trials), tuple(failures))
 
 

@@ -62,15 +62,21 @@ def test_lookup_is_not_flattered_by_an_earlier_run_of_the_same_prompts(target):
     assert found.best.speculative_config is None and str(found).startswith("Use no drafter")
 
 
-def test_a_drafter_that_fails_costs_only_its_own_trial(target):
-    class Broken(Constant):
-        def propose(self, state, context):
-            raise TypeError("oops")
+class Broken(Constant):
+    def propose(self, state, context):
+        raise TypeError("oops")
 
+
+def test_a_drafter_that_fails_costs_only_its_own_trial(target):
     drafters, params = [Broken(1), Constant(1)], tiny.params(4)
     found = compare(target, drafters, PROMPTS, params, num_speculative_tokens=4, **OPTIONS)
     assert [trial.drafter for trial in found.trials] == [None, "Constant"]
     assert str(found).endswith("Broken, K = 4 failed. TypeError: oops")
+
+
+def test_there_is_no_verdict_if_every_drafter_fails(target):
+    with pytest.raises(SetupError, match=r"(?s)No drafter could be timed.*TypeError: oops"):
+        compare(target, Broken(1), PROMPTS, tiny.params(4), num_speculative_tokens=4, **OPTIONS)
 
 
 @pytest.mark.slow
