@@ -1,12 +1,12 @@
 """Checkpoint files, local, on the Hub or in an object store, as named arrays read on demand."""
 
-from convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
-from convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter
-from convert.errors import CheckpointError
-from convert.places import open_repository
-from convert.quantization import Scheme, quantize, read_scheme
-from convert.repository import Repository
-from convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transpose
+from jspec.convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
+from jspec.convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter
+from jspec.convert.errors import CheckpointError
+from jspec.convert.places import open_repository
+from jspec.convert.quantization import Scheme, quantize, read_scheme
+from jspec.convert.repository import Repository
+from jspec.convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transpose
 
 __all__ = [
     "Checkpoint",

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from convert import orbax, safetensors, torch_bin
-from convert.errors import CheckpointError
-from convert.quantization import read_scheme
-from convert.repository import Repository
-from convert.tensor import Stored, Tensor
+from jspec.convert import orbax, safetensors, torch_bin
+from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization import read_scheme
+from jspec.convert.repository import Repository
+from jspec.convert.tensor import Stored, Tensor
 
 
 @dataclass(frozen=True)

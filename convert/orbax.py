@@ -20,9 +20,9 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16".)
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.repository import Repository
-from convert.tensor import Kind, Quantized, Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import Repository
+from jspec.convert.tensor import Kind, Quantized, Tensor
 
 MANIFEST = "jspec.json"
 FORMAT_VERSION = 1

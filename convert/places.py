@@ -1,8 +1,8 @@
 """Finds a model by its name: in a folder, on the Hub, or in an object store."""
 
-from convert.errors import CheckpointError
-from convert.repository import Repository, open_folder_or_hub
-from convert.store import open_stored
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import Repository, open_folder_or_hub
+from jspec.convert.store import open_stored
 
 
 def open_repository(name: str, revision: str | None, download_dir: str | None) -> Repository:

@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from tqdm.auto import tqdm
 
-from convert.errors import CheckpointError
+from jspec.convert.errors import CheckpointError
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
 

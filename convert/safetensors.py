@@ -13,10 +13,10 @@ import huggingface_hub as hub
 import ml_dtypes
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.repository import Repository, explain_hub_errors
-from convert.store import StoredRepository
-from convert.tensor import Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import Repository, explain_hub_errors
+from jspec.convert.store import StoredRepository
+from jspec.convert.tensor import Tensor
 
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _DTYPES: dict[str, Any] = {

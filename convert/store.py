@@ -16,8 +16,8 @@ import fsspec
 import huggingface_hub as hub
 from tqdm.auto import tqdm
 
-from convert.errors import CheckpointError
-from convert.repository import SMALL_FILES, Repository
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import SMALL_FILES, Repository
 
 _TRANSFERS = 8
 _VERSION_KEYS = "size", "ETag", "etag", "generation", "mtime", "created"

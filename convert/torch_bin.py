@@ -8,9 +8,9 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16".)
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.repository import Repository
-from convert.tensor import Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import Repository
+from jspec.convert.tensor import Tensor
 
 
 def read_tensors(repository: Repository, file: str) -> dict[str, Tensor]:

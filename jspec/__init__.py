@@ -1,16 +1,16 @@
 """Speculative decoding in JAX: the target's own output, sooner."""
 
+from jspec.api.outputs import CompletionOutput, Logprob, RequestOutput, Results, Speculation
+from jspec.api.sampling_params import SamplingParams
+from jspec.api.structured import StructuredOutputsParams
 from jspec.comparison.measure import compare
 from jspec.comparison.table import Comparison, Trial
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
-from jspec.errors import JspecError, RequestError, SetupError
 from jspec.layers import Block, CacheLayout
 from jspec.llm import LLM
-from jspec.outputs import CompletionOutput, Logprob, RequestOutput, Results, Speculation
 from jspec.plan.dry_run import dry_run
 from jspec.plan.summary import PlanSummary
-from jspec.sampling_params import SamplingParams
-from jspec.structured import StructuredOutputsParams
+from jspec.utils.errors import JspecError, RequestError, SetupError
 
 __version__ = "0.2.0"
 __all__ = [

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from jspec import __version__
-from jspec.plan.hf import keep_torch_out
+from jspec.loader.hf import keep_torch_out
 
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
-    "serve": ("jspec.server.command", "serve a model with OpenAI's API"),
-    "convert": ("jspec.converter", "write a model as an Orbax checkpoint"),
-    "train": ("jspec.train.command", "train a drafter for a model"),
+    "serve": ("jspec.cli.serve", "serve a model with OpenAI's API"),
+    "convert": ("jspec.cli.convert", "write a model as an Orbax checkpoint"),
+    "train": ("jspec.cli.train", "train a drafter for a model"),
     "bench": ("jspec.bench.command", "time plain decoding, speculation and transformers"),
 }
 

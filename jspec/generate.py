@@ -5,16 +5,16 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jspec.batch.command import BATCH_FLAGS, add_batch_flags, run_batch
-from jspec.config.options import field_names
-from jspec.console import notice
-from jspec.errors import RequestError, SetupError
-from jspec.flags import Parser, engine_keywords, run_command
+from jspec.api.config.options import field_names
+from jspec.api.outputs import RequestOutput
+from jspec.api.sampling_params import SamplingParams
+from jspec.cli.batch import BATCH_FLAGS, add_batch_flags, run_batch
+from jspec.cli.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM
-from jspec.outputs import RequestOutput
+from jspec.loader.hf import keep_torch_out
 from jspec.plan.dry_run import dry_run
-from jspec.plan.hf import keep_torch_out
-from jspec.sampling_params import SamplingParams
+from jspec.utils.console import notice
+from jspec.utils.errors import RequestError, SetupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,21 +9,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from jspec.config import EngineConfig
-from jspec.console import progress
+from jspec.api.config import EngineConfig
+from jspec.api.outputs import RequestOutput, Results
+from jspec.api.sampling_params import SamplingParams, one_each
+from jspec.engine.call import Job
 from jspec.engine.engine import Engine
-from jspec.engine.job import Job
-from jspec.engine.on_ray import spread_on_ray
+from jspec.engine.ray import spread_on_ray
 from jspec.engine.request import make_sequences
 from jspec.engine.start import start_engine
-from jspec.errors import JspecError, RequestError
+from jspec.loader.tokenizer import Tokenizer
 from jspec.notebook import cells
 from jspec.notebook.stream import Stream
-from jspec.outputs import RequestOutput, Results
 from jspec.plan.summary import PlanSummary, summarise
-from jspec.plan.text import Tokenizer
-from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
-from jspec.sampling_params import SamplingParams, one_each
+from jspec.text.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
+from jspec.utils.console import progress
+from jspec.utils.errors import JspecError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -1,7 +1,7 @@
 """Array operations: one function each, with a `jnp` reference and, where it pays, a kernel."""
 
-from pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, accept_sampled
-from pallas_kernels.attention import (
+from jspec.pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, accept_sampled
+from jspec.pallas_kernels.attention import (
     KVPages,
     Selection,
     attention_kernel,
@@ -13,7 +13,7 @@ from pallas_kernels.attention import (
     write_entries,
     write_pages,
 )
-from pallas_kernels.backend import (
+from jspec.pallas_kernels.backend import (
     Kernels,
     compiler_options,
     has_bfloat16,
@@ -21,8 +21,8 @@ from pallas_kernels.backend import (
     has_pallas,
     is_addressable,
 )
-from pallas_kernels.delta_rule import DeltaInputs, delta_rule
-from pallas_kernels.matmul import (
+from jspec.pallas_kernels.delta_rule import DeltaInputs, delta_rule
+from jspec.pallas_kernels.matmul import (
     Groups,
     Packed,
     group_by_expert,
@@ -31,8 +31,14 @@ from pallas_kernels.matmul import (
     matmul_kernel,
     unpack,
 )
-from pallas_kernels.precision import batched_einsum
-from pallas_kernels.storage import from_storage, storage_dtype, storage_width, take, to_storage
+from jspec.pallas_kernels.precision import batched_einsum
+from jspec.pallas_kernels.storage import (
+    from_storage,
+    storage_dtype,
+    storage_width,
+    take,
+    to_storage,
+)
 
 __all__ = [
     "DeltaInputs",

@@ -1,9 +1,9 @@
 """Where arrays live: the mesh, the table of axis names, pipeline stages, and hosts."""
 
-from sharding.hosts import Channel, join
-from sharding.mesh import DATA, STAGE, make_mesh
-from sharding.split import Axes, Split
-from sharding.stages import IDLE, Schedule, schedule_stages
+from jspec.sharding.hosts import Channel, join
+from jspec.sharding.mesh import DATA, STAGE, make_mesh
+from jspec.sharding.split import Axes, Sharding
+from jspec.sharding.stages import IDLE, Schedule, schedule_stages
 
 __all__ = [
     "DATA",
@@ -12,7 +12,7 @@ __all__ = [
     "Axes",
     "Channel",
     "Schedule",
-    "Split",
+    "Sharding",
     "join",
     "make_mesh",
     "schedule_stages",

@@ -1,7 +1,7 @@
-"""Arrays name their axes by meaning. A `Split` says which of those are divided over the mesh.
+"""Arrays name their axes by meaning. A `Sharding` says which of those are divided over the mesh.
 
 Programs run under one `shard_map`, so code sees its own device's part of every array, and layers
-communicate only by calling a `Split`.
+communicate only by calling a `Sharding`.
 """
 
 import math
@@ -11,14 +11,14 @@ from typing import Self
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from sharding.mesh import DATA, STAGE
+from jspec.sharding.mesh import DATA, STAGE
 
 Axes = tuple[str | None, ...]
 _WHOLE = (None, "embed", "head_dim", "positions", "pages", "slots", "whole_vocab")
 
 
 @dataclass(frozen=True)
-class Split:
+class Sharding:
     mesh: Mesh | AbstractMesh
     tensor: tuple[str, ...]
     """The mesh axes that one model's layers are divided over."""

@@ -21,9 +21,9 @@ import pytest
 from hypothesis import settings
 
 from jspec import LLM
-from jspec.config import SpeculativeConfig
-from jspec.console import notice
-from jspec.engine import shapes
+from jspec.api.config import SpeculativeConfig
+from jspec.engine import buckets
+from jspec.utils.console import notice
 from tests import mtp, tiny
 
 jax.config.update("jax_num_cpu_devices", 16)
@@ -45,14 +45,14 @@ def pytest_runtest_setup(item):
     _patches.undo()
     if not item.get_closest_marker("adaptive"):  # Or counts of rounds would depend on timing.
         _patches.setattr(SpeculativeConfig, "adapts", False)
-        _patches.setattr(shapes.Shapes, "_is_pinned", lambda *_: True)
+        _patches.setattr(buckets.Buckets, "_is_pinned", lambda *_: True)
     if item.get_closest_marker("as_shipped"):
         return
     # Compiling is most of a test's time. So pad batches to their limit, and do not optimise.
-    _patches.setattr(shapes, "burst_rows", lambda sequences, most: most)
-    _patches.setattr(shapes, "pass_rows", lambda pieces, least, most: most)
+    _patches.setattr(buckets, "burst_rows", lambda sequences, most: most)
+    _patches.setattr(buckets, "pass_rows", lambda pieces, least, most: most)
     if jax.default_backend() == "cpu":
-        _patches.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+        _patches.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
         # For child processes. This one reads the variable once, when it first compiles.
         jax.numpy.zeros(1)
         flags = (f"--{name}={str(value).lower()}" for name, value in tiny.UNOPTIMISED.items())

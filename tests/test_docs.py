@@ -13,13 +13,13 @@ import pytest
 import uvicorn
 
 import jspec.models
-from jspec import sampling_params
 from jspec.__main__ import main
+from jspec.api import sampling_params
+from jspec.api.config import EngineConfig, speculative
+from jspec.api.config.engine import ENGINE_KEYS
 from jspec.bench.command import _parser as bench_parser
-from jspec.config import EngineConfig, speculative
-from jspec.config.engine import ENGINE_KEYS
-from jspec.flags import engine_keywords
-from jspec.train.command import _parser as train_parser
+from jspec.cli.flags import engine_keywords
+from jspec.cli.train import _parser as train_parser
 from tests import tiny
 from tests.deployments import harness
 from tests.models.paged import TOKENS, paged_logits

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jspec.__main__ import main
-from jspec.flags import DEFAULT_DRAFTER, DEFAULT_TARGET, engine_keywords
+from jspec.cli.flags import DEFAULT_DRAFTER, DEFAULT_TARGET, engine_keywords
 from tests import tiny
 
 
@@ -55,7 +55,7 @@ def test_raw_prompts_from_arguments_or_stdin(flags, plain, capsys, monkeypatch):
 
 
 def test_dry_run_prints_the_plan_and_loads_nothing(flags, capsys, monkeypatch):
-    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+    monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
     assert main(["generate", "--dry-run", "-tp", "1", "--enforce-eager", *flags]) == 0
     plan = capsys.readouterr().out
     assert all(

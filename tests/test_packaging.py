@@ -11,7 +11,7 @@ import pytest
 
 import jspec
 from jspec.__main__ import main
-from jspec.extras import EXTRAS
+from jspec.utils.extras import EXTRAS
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]

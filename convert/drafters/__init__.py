@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convert.checkpoint import open_checkpoint
-from convert.drafters import flat, medusa, speculators
-from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
-from convert.errors import CheckpointError
-from convert.repository import Repository
+from jspec.convert.checkpoint import open_checkpoint
+from jspec.convert.drafters import flat, medusa, speculators
+from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
+from jspec.convert.errors import CheckpointError
+from jspec.convert.repository import Repository
 
 __all__ = ["DrafterFormat", "is_drafter", "named_target", "read_drafter"]
 

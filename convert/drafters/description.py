@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from convert.errors import CheckpointError
+from jspec.convert.errors import CheckpointError
 
 Method = Literal["eagle", "eagle3", "dflash", "dflash2", "dspark", "medusa"]
 Shapes = Mapping[str, tuple[int, ...]]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convert.drafters import description
-from convert.drafters.description import DrafterConfig, DrafterFormat, Method, Shapes
+from jspec.convert.drafters import description
+from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Method, Shapes
 
 _KEYS = {"draft_vocab_size", "dflash_config", "eagle_config", "target_layer_ids"}
 _NAMED: tuple[Method, ...] = ("eagle3", "dflash2", "dspark", "dflash")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
+from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 _HEAD = re.compile(r"(medusa_heads?\.)?(lm_heads\.\d+|\d+\.\d+)\.weight")
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convert.drafters import description
-from convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
+from jspec.convert.drafters import description
+from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 FORMAT_VERSION = 1  # Of the drafters that jspec trains.
 _VERSION = "jspec_format_version"

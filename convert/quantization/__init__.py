@@ -3,8 +3,8 @@
 Each `quant_method` has a file, whose `read_config` turns its settings into a `Scheme`.
 """
 
-from convert.quantization.detect import read_scheme
-from convert.quantization.rounding import quantize
-from convert.quantization.scheme import Scheme
+from jspec.convert.quantization.detect import read_scheme
+from jspec.convert.quantization.rounding import quantize
+from jspec.convert.quantization.scheme import Scheme
 
 __all__ = ["Scheme", "quantize", "read_scheme"]

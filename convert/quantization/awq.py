@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert.quantization import packing
-from convert.quantization.layout import F16, FLOATS, I32, U8, Layout, Module, View
-from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import QuantizationConfig
-from convert.tensor import Quantized
+from jspec.convert.quantization import packing
+from jspec.convert.quantization.layout import F16, FLOATS, I32, U8, Layout, Module, View
+from jspec.convert.quantization.scheme import Scheme, is_head
+from jspec.convert.quantization.settings import QuantizationConfig
+from jspec.convert.tensor import Quantized
 
 _NIBBLE = (0, 4, 1, 5, 2, 6, 3, 7)  # Where in its word each of eight successive outputs lies.
 

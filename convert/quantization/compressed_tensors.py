@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.quantization import packing
-from convert.quantization.layout import (
+from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization import packing
+from jspec.convert.quantization.layout import (
     BF16,
     F16,
     F32,
@@ -20,10 +20,10 @@ from convert.quantization.layout import (
     checked,
     in_order,
 )
-from convert.quantization.scaled import Bytes, Float4
-from convert.quantization.scheme import Scheme
-from convert.quantization.settings import USE_ANOTHER, QuantizationConfig
-from convert.tensor import Quantized
+from jspec.convert.quantization.scaled import Bytes, Float4
+from jspec.convert.quantization.scheme import Scheme
+from jspec.convert.quantization.settings import USE_ANOTHER, QuantizationConfig
+from jspec.convert.tensor import Quantized
 
 # The types of weight that each format may hold, and their widths in bits.
 _FORMATS = {

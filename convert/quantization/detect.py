@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from convert.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
-from convert.quantization.scheme import Scheme
-from convert.quantization.settings import QuantizationConfig
-from convert.repository import Repository
+from jspec.convert.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from jspec.convert.quantization.scheme import Scheme
+from jspec.convert.quantization.settings import QuantizationConfig
+from jspec.convert.repository import Repository
 
 _METHODS = {
     "awq": awq.read_config,

@@ -1,9 +1,9 @@
 """`fp8`: DeepSeek's blocks, or one scale for each tensor as AutoFP8 writes."""
 
-from convert.quantization.layout import F32, Layout
-from convert.quantization.scaled import Bytes
-from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import QuantizationConfig
+from jspec.convert.quantization.layout import F32, Layout
+from jspec.convert.quantization.scaled import Bytes
+from jspec.convert.quantization.scheme import Scheme, is_head
+from jspec.convert.quantization.settings import QuantizationConfig
 
 
 def read_config(settings: QuantizationConfig) -> Scheme:

@@ -5,12 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.quantization import packing
-from convert.quantization.layout import F16, FLOATS, I32, Layout, Module, View, checked, in_order
-from convert.quantization.scheme import Scheme, is_head
-from convert.quantization.settings import QuantizationConfig
-from convert.tensor import Quantized
+from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization import packing
+from jspec.convert.quantization.layout import (
+    F16,
+    FLOATS,
+    I32,
+    Layout,
+    Module,
+    View,
+    checked,
+    in_order,
+)
+from jspec.convert.quantization.scheme import Scheme, is_head
+from jspec.convert.quantization.settings import QuantizationConfig
+from jspec.convert.tensor import Quantized
 
 
 def read_config(settings: QuantizationConfig) -> Scheme:

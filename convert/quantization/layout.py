@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.tensor import Kind, Quantized, Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.tensor import Kind, Quantized, Tensor
 
 Shape = tuple[int, ...]
 View = Callable[[], np.ndarray]

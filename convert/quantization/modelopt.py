@@ -3,10 +3,10 @@
 import fnmatch
 import re
 
-from convert.quantization.layout import F32, U8, Layout
-from convert.quantization.scaled import Bytes, Float4
-from convert.quantization.scheme import Scheme
-from convert.quantization.settings import QuantizationConfig
+from jspec.convert.quantization.layout import F32, U8, Layout
+from jspec.convert.quantization.scaled import Bytes, Float4
+from jspec.convert.quantization.scheme import Scheme
+from jspec.convert.quantization.settings import QuantizationConfig
 
 _ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
 

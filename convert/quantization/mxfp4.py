@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from convert.quantization.layout import U8, Layout, Module, View
-from convert.quantization.scheme import Scheme
-from convert.quantization.settings import QuantizationConfig
-from convert.tensor import Quantized
+from jspec.convert.quantization.layout import U8, Layout, Module, View
+from jspec.convert.quantization.scheme import Scheme
+from jspec.convert.quantization.settings import QuantizationConfig
+from jspec.convert.tensor import Quantized
 
 
 def read_config(settings: QuantizationConfig) -> Scheme:

@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from convert.errors import CheckpointError
-from convert.quantization.layout import BF16, F32, FLOATS, I8, U8
-from convert.tensor import Quantized, Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization.layout import BF16, F32, FLOATS, I8, U8
+from jspec.convert.tensor import Quantized, Tensor
 
 _CHUNK = 1 << 18  # Elements at a time, so that the several passes over them stay in the cache.
 _THREADS = 4  # More only queue for the interpreter's lock.

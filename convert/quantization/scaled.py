@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert.quantization.layout import E4M3, F32, FLOATS, I8, U8, Layout, Module, View
-from convert.tensor import Quantized, Tensor
+from jspec.convert.quantization.layout import E4M3, F32, FLOATS, I8, U8, Layout, Module, View
+from jspec.convert.tensor import Quantized, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from convert.errors import CheckpointError
-from convert.quantization.layout import Layout, Module, Shape
-from convert.quantization.settings import USE_ANOTHER
-from convert.tensor import Quantized, Tensor
+from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization.layout import Layout, Module, Shape
+from jspec.convert.quantization.settings import USE_ANOTHER
+from jspec.convert.tensor import Quantized, Tensor
 
 # These serve quantised activations and caches. Only weights are quantised here.
 _DROPPED = frozenset(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convert.errors import CheckpointError
+from jspec.convert.errors import CheckpointError
 
 USE_ANOTHER = (
     "Use the unquantised model, or a copy in a format that docs/quantization.md lists as read."

@@ -11,12 +11,12 @@ import numpy as np
 from jspec.batch.layouts import Layout, Task
 from jspec.batch.output import Output
 from jspec.batch.rows import Row
-from jspec.console import progress
 from jspec.engine.engine import Engine
-from jspec.engine.feed import Feed
 from jspec.engine.request import Request
-from jspec.errors import RequestError
-from jspec.protocol.replies import Json
+from jspec.engine.request_queue import RequestQueue
+from jspec.protocol.responses import Json
+from jspec.utils.console import progress
+from jspec.utils.errors import RequestError
 
 _MOST_UNWRITTEN = 256
 
@@ -44,7 +44,7 @@ class BatchJob:
         self, engine: Engine, layout: Layout, ledger: Ledger, output: Output, repeats: np.ndarray
     ) -> None:
         self._layout, self._ledger, self._output, self._repeats = layout, ledger, output, repeats
-        self._feed, self._tasks = Feed(engine), dict[Request, Task]()
+        self._feed, self._tasks = RequestQueue(engine), dict[Request, Task]()
         self._results: list[tuple[Row, Json]] = []
         # Enough that a slot never waits for the input.
         self._most = 2 * sum(scheduler.num_slots for scheduler in engine.schedulers)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from jspec.api.outputs import CompletionOutput, RequestOutput, Speculation
+from jspec.api.sampling_params import SAMPLING_KEYS, SamplingParams
 from jspec.batch.rows import PROMPT_KEYS, Row
 from jspec.engine.request import Request, make_requests
-from jspec.errors import RequestError
-from jspec.outputs import CompletionOutput, RequestOutput, Speculation
 from jspec.plan import Plan
-from jspec.prompts import Prompt, PromptReader
-from jspec.protocol.calls import CHAT, COMPLETIONS, read_call
 from jspec.protocol.dialect import Dialect
-from jspec.protocol.replies import Json, Reply, finite
-from jspec.sampling_params import SAMPLING_KEYS, SamplingParams
+from jspec.protocol.requests import CHAT, COMPLETIONS, read_call
+from jspec.protocol.responses import Json, Reply, finite
+from jspec.text.prompts import Prompt, PromptReader
+from jspec.utils.errors import RequestError
 
 _OPENAI_ID = "batch_req_"
 

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 from jspec.batch.layouts import read_outcome
 from jspec.batch.source import STREAM, locate, storage_errors
-from jspec.errors import SetupError
-from jspec.locks import lock
+from jspec.utils.errors import SetupError
+from jspec.utils.locks import lock
 
 FORMAT_VERSION = 1
 SAVE_SECONDS = 5.0

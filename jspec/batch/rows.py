@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import IO, Any, NamedTuple
 
-from jspec.config.options import alternatives
-from jspec.errors import RequestError, SetupError
-from jspec.extras import require
-from jspec.sampling_params import SAMPLING_KEYS, SamplingParams
+from jspec.api.config.options import alternatives
+from jspec.api.sampling_params import SAMPLING_KEYS, SamplingParams
+from jspec.utils.errors import RequestError, SetupError
+from jspec.utils.extras import require
 
 MAX_ROW_CHARACTERS = 2**24
 PROMPT_KEYS = "prompt", "messages", "prompt_token_ids"

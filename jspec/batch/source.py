@@ -15,7 +15,7 @@ from typing import IO, Any
 import fsspec
 
 from jspec.batch.rows import READERS, Row
-from jspec.errors import JspecError, SetupError
+from jspec.utils.errors import JspecError, SetupError
 
 STREAM = "-"
 _SUFFIXES = {

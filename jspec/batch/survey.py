@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jspec.api.config.options import suggest
 from jspec.batch.rows import FIELDS, PROMPT_KEYS, Row
 from jspec.batch.source import Source
-from jspec.config.options import suggest
-from jspec.console import notice, progress
-from jspec.errors import RequestError, SetupError
+from jspec.utils.console import notice, progress
+from jspec.utils.errors import RequestError, SetupError
 
 _MOST_NOTICES = 8
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.errors import JspecError
+from jspec.utils.errors import JspecError
 
 # Logits reach 16 to 32, where neighbouring 16-bit floats are 16 epsilons apart. Two steps is a tie.
 _TIE_IN_EPSILONS = 32

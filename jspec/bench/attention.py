@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jspec.bench.bandwidth import measure_read_bandwidth
-from pallas_kernels import (
+from jspec.pallas_kernels import (
     Kernels,
     KVPages,
     compiler_options,

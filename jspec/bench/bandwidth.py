@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jspec.pallas_kernels import compiler_options, matmul
 from jspec.plan.load import aligned_copy
-from pallas_kernels import compiler_options, matmul
 
 
 def measure_read_bandwidth() -> float:

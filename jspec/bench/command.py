@@ -10,21 +10,21 @@ from typing import Any
 
 import jax
 
+from jspec.api.config import EngineConfig
+from jspec.api.config.speculative import SPECULATIVE_KEYWORDS
 from jspec.bench.agreement import Disagreement
+from jspec.bench.backends import CHOICES, FORCED, LLAMA_CPP_SECONDS, Entry, choose
 from jspec.bench.bandwidth import measure_read_bandwidth
 from jspec.bench.figures import FORMAT_VERSION, tabulate
-from jspec.bench.lineup import CHOICES, FORCED, LLAMA_CPP_SECONDS, Entry, choose
 from jspec.bench.plot import check_plot, draw
-from jspec.bench.race import Race
 from jspec.bench.report import format_report
+from jspec.bench.runner import Race
 from jspec.bench.startup import time_starts
 from jspec.bench.worker import Worker
 from jspec.bench.workloads import Workload, context_needed, make_workloads
-from jspec.config import EngineConfig
-from jspec.config.speculative import SPECULATIVE_KEYWORDS
-from jspec.errors import SetupError
-from jspec.flags import Parser, engine_keywords, run_command
+from jspec.cli.flags import Parser, engine_keywords, run_command
 from jspec.plan import Plan, make_plan
+from jspec.utils.errors import SetupError
 
 _MAX_TOKENS, _MAX_EDITED_TOKENS = 64, 320
 _LEAST = {

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jspec.bench.backends import PLAIN
 from jspec.bench.edits import EDITS, compare
-from jspec.bench.lineup import PLAIN
-from jspec.bench.race import Result
+from jspec.bench.runner import Result
 from jspec.bench.workloads import Workload
 
 FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from typing import Any
 def _jspec(prompt: list[int], keywords: dict[str, Any]) -> None:
     from jspec import LLM, SamplingParams
     from jspec.llm import engine_of
-    from jspec.plan.hf import keep_torch_out
+    from jspec.loader.hf import keep_torch_out
 
     keep_torch_out()
     llm = LLM(**keywords)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from convert import Checkpoint, Tensor
-from jspec.plan.hf import parse_config
-from jspec.plan.model import read_config
-from jspec.plan.weights import Weights
+from jspec.convert import Checkpoint, Tensor
+from jspec.loader.hf import parse_config
+from jspec.loader.model import read_config
+from jspec.loader.weights import Weights
 
 _TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 

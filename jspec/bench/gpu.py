@@ -14,12 +14,12 @@ from typing import Any
 
 import jax
 
-from jspec.bench.lineup import FORCED, PINNED, PLAIN
+from jspec.bench.backends import FORCED, PINNED, PLAIN
 from jspec.bench.startup import ROOT, environment
 from jspec.bench.worker import Worker
-from jspec.console import align
-from jspec.errors import SetupError
-from jspec.flags import Parser, run_command
+from jspec.cli.flags import Parser, run_command
+from jspec.utils.console import align
+from jspec.utils.errors import SetupError
 
 _CONFIGS = ROOT / "tests" / "configs"
 _DRAFTS, _ACCEPTED = 7, 6

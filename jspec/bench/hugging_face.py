@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from jspec.bench.contender import Contender, Job, Mark, Run, peak_resident
+from jspec.bench.backend import Contender, Job, Mark, Run, peak_resident
 
 
 class Transformers(Contender):

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from jspec.bench.contender import Contender, Job, Mark, Run, Withdrawn
+from jspec.bench.backend import Contender, Job, Mark, Run, Withdrawn
 
 _HOST = "127.0.0.1"
 # What /proc/cpuinfo calls an instruction set, and what llama.cpp calls it.

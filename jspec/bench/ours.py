@@ -11,19 +11,19 @@ from unittest import mock
 import psutil
 from flax import nnx
 
-from jspec.bench.contender import Contender, Job, Mark, Request, Run, peak_resident
+from jspec.api.config import EngineConfig
+from jspec.api.sampling_params import SamplingParams
+from jspec.bench.backend import Contender, Job, Mark, Request, Run, peak_resident
 from jspec.bench.trace import idle_share, mark_decoding, tracing
-from jspec.config import EngineConfig
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.medusa import Medusa
-from jspec.errors import JspecError
 from jspec.layers import MoE
 from jspec.llm import LLM, engine_of
+from jspec.loader.hf import keep_torch_out
 from jspec.models import Model
 from jspec.plan import Plan, make_plan
-from jspec.plan.hf import keep_torch_out
 from jspec.plan.memory import size_of
-from jspec.sampling_params import SamplingParams
+from jspec.utils.errors import JspecError
 
 
 class Jspec(Contender):

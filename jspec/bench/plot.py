@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jspec.bench.report import heading
-from jspec.errors import SetupError
-from jspec.extras import require
+from jspec.utils.errors import SetupError
+from jspec.utils.extras import require
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _DECODE = "decode_tokens_per_second", "decode tokens/s"

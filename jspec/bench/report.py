@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jspec.bench.lineup import PLAIN, SPECULATIVE, TRANSFORMERS
-from jspec.console import align, format_bytes
+from jspec.bench.backends import PLAIN, SPECULATIVE, TRANSFORMERS
+from jspec.utils.console import align, format_bytes
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "decode_tokens_per_second": ("decode tok/s", "{:.1f}".format),

@@ -9,9 +9,9 @@ import time
 from pydoc_data.topics import topics
 
 from jspec import LLM, SamplingParams
-from jspec.console import format_bytes
-from jspec.flags import DEFAULT_TARGET
+from jspec.cli.flags import DEFAULT_TARGET
 from jspec.llm import engine_of
+from jspec.utils.console import format_bytes
 
 _PASSAGES = ("execmodel", "objects", "exceptions")
 _LENGTH = 512

@@ -13,13 +13,13 @@ from typing import Any
 
 import uvicorn
 
+from jspec.api.sampling_params import SamplingParams
 from jspec.bench.prompts import PROMPTS
 from jspec.bench.workloads import encode_prompt, long_prompt
-from jspec.flags import Parser, engine_keywords, run_command
+from jspec.cli.flags import Parser, engine_keywords, run_command
 from jspec.llm import LLM, engine_of
-from jspec.plan.hf import keep_torch_out
+from jspec.loader.hf import keep_torch_out
 from jspec.protocol.dialect import Dialect
-from jspec.sampling_params import SamplingParams
 from jspec.server.app import Service
 
 _ENDING = 16  # Tokens after the prefix.

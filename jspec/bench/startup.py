@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jspec.bench.lineup import PINNED, PLAIN, SPECULATIVE, TRANSFORMERS, Entry
-from jspec.console import progress
-from jspec.errors import JspecError
+from jspec.bench.backends import PINNED, PLAIN, SPECULATIVE, TRANSFORMERS, Entry
+from jspec.utils.console import progress
+from jspec.utils.errors import JspecError
 
 ROOT = Path(__file__).parents[2]
 """The folder that holds the packages, whether or not they are installed."""

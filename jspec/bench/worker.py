@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self
 
-from jspec.errors import JspecError
+from jspec.utils.errors import JspecError
 
 _held: Any = None  # In a worker's process, its object.
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any, Literal
 
-from jspec.bench.contender import Job, Request
+from jspec.bench.backend import Job, Request
 from jspec.bench.edits import EDITS
 from jspec.bench.prompts import PROMPTS
-from jspec.errors import SetupError
 from jspec.plan import Plan
-from jspec.prompts import PromptReader, read_prediction
+from jspec.text.prompts import PromptReader, read_prediction
+from jspec.utils.errors import SetupError
 
 # Of a limit, for the requests of a batch in turn. Five, so that they do not follow the 8 prompts.
 _SHARES = (1, 0.5, 0.875, 0.25, 0.625)

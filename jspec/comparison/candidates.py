@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jspec.config import EngineConfig
-from jspec.config.speculative import MAX_DRAFTS, DefaultDrafts, gather_keys
+from jspec.api.config import EngineConfig
+from jspec.api.config.speculative import MAX_DRAFTS, DefaultDrafts, gather_keys
 from jspec.drafters import Drafter
-from jspec.errors import SetupError
 from jspec.plan import Plan, make_plan
 from jspec.plan.hardware import Hardware
-from jspec.plan.problems import Problems
+from jspec.utils.errors import SetupError
+from jspec.utils.problems import Problems
 
 Named = str | os.PathLike[str] | Drafter | Mapping[str, Any]
 """A `speculative_config`, or just its `model`, or "mtp"."""

@@ -7,19 +7,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from jspec.api.config import EngineConfig
+from jspec.api.outputs import Results
+from jspec.api.sampling_params import SamplingParams, one_each
 from jspec.comparison.candidates import Named, check_candidates, plan_trial
 from jspec.comparison.table import Comparison, Trial
-from jspec.config import EngineConfig
-from jspec.console import progress
+from jspec.engine.call import Job
 from jspec.engine.engine import Engine
-from jspec.engine.job import Job
 from jspec.engine.request import make_requests
-from jspec.errors import RequestError, SetupError
 from jspec.notebook import cells
-from jspec.outputs import Results
 from jspec.plan import Plan, make_plan
-from jspec.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
-from jspec.sampling_params import SamplingParams, one_each
+from jspec.text.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
+from jspec.utils.console import progress
+from jspec.utils.errors import RequestError, SetupError
 
 Requests = list[tuple[Callable[[], Prompt], SamplingParams]]
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from jspec.console import align
-from jspec.notebook import html, plots
-from jspec.outputs import Results, Speculation
+from jspec.api.display import html, plots
+from jspec.api.outputs import Results, Speculation
+from jspec.utils.console import align
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

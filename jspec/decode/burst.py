@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jspec.decode.penalties import Tally
 from jspec.decode.round import Carry, Round, draft_context, propose, run_round
-from jspec.decode.sampler import Sampler
-from jspec.decode.state import Drafts, Rows, Settings, State
+from jspec.decode.state import DecodeBatch, Drafts, State, StepFlags
 from jspec.drafters import Drafter
 from jspec.models import Model
+from jspec.sampling.sampler import init_state
 
 MAX_ROUNDS = 16
 
@@ -22,20 +21,19 @@ def burst(
     target: Model,
     drafter: Drafter,
     state: State,
-    rows: Rows,
+    rows: DecodeBatch,
     rounds: Int[Array, ""],
     *,
-    settings: Settings,
+    settings: StepFlags,
 ) -> tuple[State, Round]:
     """Run up to `rounds` rounds, or until all rows end. The outputs of the rest are zeros."""
     rows = _resumed(rows, state.progress)
-    tally = _tally(target, state, rows, settings)
     step = functools.partial(jax.jit(run_round, static_argnames="settings"), target, drafter)
 
     (state, rows, _), outputs = _scan_while(
         lambda index, carry: (index < rounds) & target.split.anywhere(carry.rows.active.any()),
         functools.partial(step, settings=settings),
-        Carry(state, rows, tally),
+        _begin(target, state, rows),
     )
     cursors = rows.predictions.cursors if rows.predictions else jnp.full_like(rows.lengths, -1)
     reached = jnp.stack([rows.lengths, rows.max_lengths, cursors], axis=1)
@@ -43,11 +41,10 @@ def burst(
 
 
 def draft(
-    target: Model, drafter: Drafter, state: State, rows: Rows, *, settings: Settings
+    target: Model, drafter: Drafter, state: State, rows: DecodeBatch, *, settings: StepFlags
 ) -> tuple[State, Drafts]:
     """The first step of a round alone. A burst of one round takes it from there."""
-    tally = _tally(target, state, rows, settings)
-    context = draft_context(target, state, Sampler(rows, tally, settings))
+    _, context = draft_context(target, _begin(target, state, rows), settings)
     (tokens, lengths, _), drafter_state, replaced, _ = propose(
         drafter, state.drafter, rows, context
     )
@@ -55,8 +52,9 @@ def draft(
     return state._replace(drafter=drafter_state), Drafts(tokens, lengths, replaced)
 
 
-def _tally(target: Model, state: State, rows: Rows, settings: Settings) -> Tally | None:
-    return Tally.of(state.history, rows, target.vocab_size) if settings.adjusted else None
+def _begin(target: Model, state: State, rows: DecodeBatch) -> Carry:
+    where = state.history, rows.slots, rows.lengths
+    return Carry(state, rows, init_state(rows.sampling, *where, target.vocab_size))
 
 
 def _scan_while(
@@ -79,7 +77,7 @@ def _scan_while(
     return lax.while_loop(lambda loop: wanted(*loop[:2]), body, (jnp.int32(0), carry, outputs))[1:]
 
 
-def _resumed(rows: Rows, progress: Int[Array, "slots 3"]) -> Rows:
+def _resumed(rows: DecodeBatch, progress: Int[Array, "slots 3"]) -> DecodeBatch:
     """The host launches a burst before it has read the last, so the device may know better."""
     lengths, limits, cursors = progress.at[rows.slots].get(mode="fill", fill_value=0).T
     known = lengths > 0

@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jspec.decode.logprobs import Logprobs, logprobs_of
-from jspec.decode.state import Settings, State, read_history
+from jspec.decode.state import State, StepFlags
 from jspec.drafters import Drafter, Observation
+from jspec.drafters.base import read_history
 from jspec.layers import Block
 from jspec.models import Model
+from jspec.sampling.logprobs import Logprobs, logprobs_of
 
 
-class Pieces(NamedTuple):
+class PrefillBatch(NamedTuple):
     slots: Int[Array, " rows"]
     starts: Int[Array, " rows"]
     counts: Int[Array, " rows"]
@@ -27,18 +28,24 @@ class Pieces(NamedTuple):
 
 
 def prefill(
-    target: Model, drafter: Drafter, state: State, pieces: Pieces, *, width: int, settings: Settings
+    target: Model,
+    drafter: Drafter,
+    state: State,
+    pieces: PrefillBatch,
+    *,
+    width: int,
+    settings: StepFlags,
 ) -> tuple[State, Logprobs | None]:
     """Cache the pieces. The log-probabilities, if asked for, are of each position's next token."""
     block, next_tokens = _read(state, pieces, width, settings)
     output = target(block, state.cache, drafter.taps, overlap=True)
     state = state._replace(cache=output.cache)
-    if not settings.lagging:
+    if not settings.deferred_prefill:
         seen = Observation(
             target, pieces.slots, block, next_tokens, output.hidden, output.taps, False
         )
         state = state._replace(drafter=drafter.observe(state.drafter, seen))
-    if not settings.logprobs:
+    if not settings.sampling.logprobs:
         return state, None
     # Row by row, since logits for a whole pass could outgrow the weights.
     return state, lax.map(
@@ -47,7 +54,13 @@ def prefill(
 
 
 def catch_up(
-    target: Model, drafter: Drafter, state: State, pieces: Pieces, *, width: int, settings: Settings
+    target: Model,
+    drafter: Drafter,
+    state: State,
+    pieces: PrefillBatch,
+    *,
+    width: int,
+    settings: StepFlags,
 ) -> tuple[State, None]:
     """Show the pieces to a drafter that reads none of the target's states."""
     block, next_tokens = _read(state, pieces, width, settings)
@@ -57,7 +70,7 @@ def catch_up(
 
 
 def _read(
-    state: State, pieces: Pieces, width: int, settings: Settings
+    state: State, pieces: PrefillBatch, width: int, settings: StepFlags
 ) -> tuple[Block, Int[Array, "rows width"]]:
     """The pieces' tokens, and the token after each."""
     positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]

@@ -5,28 +5,26 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
-from jspec.decode.logprobs import Logprobs, logprobs_of
-from jspec.decode.penalties import Tally
-from jspec.decode.sampler import Sampler
-from jspec.decode.state import Rows, Settings, State, read_history
+from jspec.decode.state import DecodeBatch, State, StepFlags
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
-from jspec.drafters.base import ask
-from jspec.drafters.matching import leading
+from jspec.drafters.base import ask, read_history
+from jspec.drafters.combined import observe_beside, propose_beside
+from jspec.drafters.ngram_search import leading
 from jspec.drafters.none import NoDrafter
 from jspec.drafters.prediction import advance, align
-from jspec.drafters.takeover import observe_beside, propose_beside
 from jspec.models import Model
-from pallas_kernels import Verdict, accept_matching
+from jspec.sampling.logprobs import Logprobs
+from jspec.sampling.sampler import Sampler
 
 
 class Carry(NamedTuple):
     """Everything that a round changes."""
 
     state: State
-    rows: Rows
-    tally: Tally | None
+    rows: DecodeBatch
+    sampler: PyTree
 
 
 class Round(NamedTuple):
@@ -44,14 +42,14 @@ class Round(NamedTuple):
 
 
 def run_round(
-    target: Model, drafter: Drafter, carry: Carry, settings: Settings
+    target: Model, drafter: Drafter, carry: Carry, settings: StepFlags
 ) -> tuple[Carry, Round]:
-    state, rows, tally = carry
-    sampler, predictions = Sampler(rows, tally, settings), rows.predictions
+    state, rows, _ = carry
+    predictions = rows.predictions
     steps, resting = jnp.arange(settings.num_drafts + 1)[None], not settings.num_drafts
 
     with jax.named_scope("propose"):
-        context = draft_context(target, state, sampler)
+        sampler, context = draft_context(target, carry, settings)
         proposal, drafter_state, replaced, match = propose(drafter, state.drafter, rows, context)
         drafts, drafted, _ = proposal
         assert drafted is not None
@@ -69,7 +67,8 @@ def run_round(
         output = target(block, state.cache, drafter.taps)
 
     with jax.named_scope("accept"):
-        (accepted, own_token), broken, logits = _judge(target, output.hidden, proposal, sampler)
+        judgement = sampler.judge(target, output.hidden, drafts, drafted, proposal.probs)
+        accepted, own_token, broken, _ = judgement
         if settings.forced_length:
             accepted = jnp.minimum(_forced(settings.forced_length - 1, rows.lengths), drafted)
         tokens = jnp.where(
@@ -90,9 +89,10 @@ def run_round(
         if predictions is not None:
             drafter_state = observe_beside(drafter, drafter_state, seen, replaced, len(history))
             predictions = advance(predictions, match, tokens, kept)
-        elif not (resting and settings.lagging):
+        elif not (resting and settings.deferred_prefill):
             drafter_state = drafter.observe(drafter_state, seen)
         lengths = rows.lengths + counts
+        sampler_state, logprobs = sampler.commit(judgement, tokens, kept)
         carry = Carry(
             state._replace(history=history, cache=output.cache, drafter=drafter_state),
             rows._replace(
@@ -100,22 +100,21 @@ def run_round(
                 max_lengths=jnp.where(stopped | failed, lengths, rows.max_lengths),
                 predictions=predictions,
             ),
-            None if tally is None else tally.add(tokens, kept),
+            sampler_state,
         )
 
-    logprobs = logprobs_of(tokens, logits) if settings.logprobs and logits is not None else None
     cursors = None if predictions is None else predictions.cursors
     return carry, Round(tokens, counts, drafted, failed, logprobs, cursors)
 
 
 def propose(
-    drafter: Drafter, state: PyTree, rows: Rows, context: DraftContext
+    drafter: Drafter, state: PyTree, rows: DecodeBatch, context: DraftContext
 ) -> tuple[Proposal, PyTree, Bool[Array, " rows"], PyTree]:
     """Also the rows drafted from their predictions, and where those were found to match."""
     match = None
     if rows.predictions is not None:
         match, predicted, sure = align(rows.predictions, context)
-    if rows.guidance and (given := rows.guidance.drafts):
+    if given := rows.drafts:
         return Proposal(given.tokens, given.lengths), state, given.replaced, match
     if rows.predictions is None:
         proposal, state = ask(drafter if context.num_drafts else NoDrafter(), state, context)
@@ -125,10 +124,14 @@ def propose(
     return _usable(proposal, context), state, replaced, match
 
 
-def draft_context(target: Model, state: State, sampler: Sampler) -> DraftContext:
-    rows, settings = sampler.rows, sampler.settings
+def draft_context(target: Model, carry: Carry, settings: StepFlags) -> tuple[Sampler, DraftContext]:
+    state, rows, sampler_state = carry
+    sampler = Sampler(
+        rows.sampling, sampler_state, rows.lengths, settings.sampling, settings.kernels
+    )
+    nothing = jnp.zeros_like(rows.lengths)
     most = settings.num_drafts * rows.speculating
-    return DraftContext(
+    return sampler, DraftContext(
         target=target,
         num_drafts=settings.num_drafts,
         slots=rows.slots,
@@ -137,6 +140,7 @@ def draft_context(target: Model, state: State, sampler: Sampler) -> DraftContext
         limits=jnp.clip(rows.max_lengths - rows.lengths - 1, 0, most),
         _history=state.history,
         _sampler=sampler,
+        _pages=rows.block(nothing[:, None], nothing, nothing, settings.kernels),
     )
 
 
@@ -153,23 +157,6 @@ def _usable(proposal: Proposal, context: DraftContext) -> Proposal:
     return Proposal(jnp.where(usable, tokens, 0).astype(jnp.int32), lengths, probs)
 
 
-def _judge(
-    target: Model, hidden: Float[Array, "rows width embed"], proposal: Proposal, sampler: Sampler
-) -> tuple[Verdict, Bool[Array, "rows width"], Float[Array, "rows width vocab"] | None]:
-    """The verdict, the positions whose logits are not finite, and the logits if they are used."""
-    (drafts, drafted, draft_probs), settings = proposal, sampler.settings
-    assert drafted is not None
-    shaped = settings.sampled or settings.adjusted or settings.mask_words
-    if target.split.tensor and not (shaped or settings.logprobs):
-        choices, finite = target.best_tokens(hidden)
-        return accept_matching(choices, drafts, drafted), ~finite, None
-    logits = target.logits(hidden)
-    # A position that overflowed matters only if it is reached, so acceptance must get past it.
-    broken = ~jnp.isfinite(logits).all(-1)
-    logits = jnp.where(broken[..., None], 0, logits)
-    return sampler.verify(logits, drafts, drafted, draft_probs), broken, logits
-
-
 def _forced(mean: float, lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:
     """Whole numbers with that mean, as random as the lengths that they are drawn from."""
     keys = jax.vmap(jax.random.key)(lengths)
@@ -180,10 +167,10 @@ def _cut(
     tokens: Int[Array, "rows width"],
     counts: Int[Array, " rows"],
     broken: Bool[Array, "rows width"],
-    rows: Rows,
+    rows: DecodeBatch,
 ) -> tuple[Int[Array, " rows"], Bool[Array, " rows"], Bool[Array, " rows"]]:
     """End each row after its first stop token, or before its first broken position."""
-    stop = leading((tokens[:, :, None] != rows.stop_tokens[:, None]).all(-1))
+    stop = leading((tokens[:, :, None] != rows.sampling.stop_tokens[:, None]).all(-1))
     failure = leading(~broken)
     counts = jnp.minimum(counts, stop + 1)
     failed = failure < counts

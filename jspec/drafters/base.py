@@ -1,20 +1,17 @@
 """The drafter interface. Its methods are traced into the programs, so they are pure JAX."""
 
 import abc
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.decode.state import read_history
-from jspec.errors import SetupError
 from jspec.layers import Block, CacheLayout
 from jspec.models import Model
-
-if TYPE_CHECKING:
-    from jspec.decode.sampler import Sampler
+from jspec.sampling.sampler import Sampler
+from jspec.utils.errors import SetupError
 
 
 class Proposal(NamedTuple):
@@ -42,7 +39,9 @@ class DraftContext:
     limits: Int[Array, " rows"]
     """The most drafts that each row can use. Pages are reserved for no more."""
     _history: Int[Array, "slots max_len"]
-    _sampler: "Sampler"
+    _sampler: Sampler
+    _pages: Block
+    """An empty block of these rows, for its page tables."""
 
     @property
     def max_length(self) -> int:
@@ -63,7 +62,7 @@ class DraftContext:
         counts: Int[Array, " rows"],
     ) -> Block:
         """Input for layers that keep a cache in the rows' pages."""
-        return self._sampler.rows.block(tokens, starts, counts, self._sampler.settings.kernels)
+        return replace(self._pages, tokens=tokens, starts=starts, counts=counts)
 
     def sample(
         self,
@@ -128,6 +127,15 @@ class Drafter(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
         """Guess `context.num_drafts` tokens for each row, and return them with the new state."""
+
+
+def read_history(
+    history: Int[Array, "slots max_len"],
+    slots: Int[Array, " rows"],
+    positions: Int[Array, "rows n"],
+) -> Int[Array, "rows n"]:
+    """The tokens at `positions`, which are clipped to the history's range."""
+    return history[slots[:, None], jnp.clip(positions, 0, history.shape[1] - 1)]
 
 
 def limits_within(context: DraftContext, max_length: int) -> Int[Array, " rows"]:

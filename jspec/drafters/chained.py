@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, limits_within
 from jspec.drafters.learned import keep_newest
-from jspec.layers import Block, CacheLayout, Mixed
+from jspec.layers import Block, CacheLayout, LayerOutput
 from jspec.models import Model
-from pallas_kernels import Selection
+from jspec.pallas_kernels import Selection
 
 
 class ChainState(NamedTuple):
@@ -45,7 +45,7 @@ class ChainedDrafter(Drafter):
     @abc.abstractmethod
     def step(
         self, target: Model, states: Float[Array, "rows width embed"], block: Block, cache: PyTree
-    ) -> Mixed:
+    ) -> LayerOutput:
         """The block's tokens are those that follow `states`."""
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.drafters.dflash import DFlash, Slot
 from jspec.drafters.learned import Blueprint
-from jspec.layers import Block, Embedding, Mixed, TransformerLayer
+from jspec.layers import AnyBlock, Embedding, LayerOutput, TransformerLayer
 from jspec.models import Source
 
 
@@ -42,11 +42,13 @@ class ConvolvedLayer(TransformerLayer):
         super().__init__(mixer, blueprint.mlp(), blueprint.norm)
         self.attention_conv, self.mlp_conv = (Convolutions(blueprint, size, group) for _ in "am")
 
-    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: PyTree) -> Mixed:
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: PyTree
+    ) -> LayerOutput:
         inner, finish = self.attention_conv(self.input_layernorm(x))
         x = x + finish(self.self_attn(inner, block, cache).x)
         inner, finish = self.mlp_conv(self.post_attention_layernorm(x))
-        return Mixed(x + finish(self.mlp(inner, block)), cache)
+        return LayerOutput(x + finish(self.mlp(inner, block)), cache)
 
 
 class Selector(nnx.Module):

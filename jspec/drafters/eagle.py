@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jspec.drafters.chained import ChainedDrafter
 from jspec.drafters.learned import Blueprint, LearnedDrafter
-from jspec.layers import Block, CacheLayout, Linear, Mixed, TransformerLayer
+from jspec.layers import Block, CacheLayout, LayerOutput, Linear, TransformerLayer
 from jspec.models import Model
 
 
@@ -32,12 +32,12 @@ class Eagle(LearnedDrafter, ChainedDrafter):
 
     def step(
         self, target: Model, states: Float[Array, "rows width embed"], block: Block, cache: PyTree
-    ) -> Mixed:
+    ) -> LayerOutput:
         x = self.fc(jnp.concatenate([self.embed(target, block.tokens), states], -1), jnp.float32)
         cache = list(cache)
         for index, layer in enumerate(self.layers):
             x, cache[index], _ = layer(x, block, cache[index])
-        return Mixed(x, cache)
+        return LayerOutput(x, cache)
 
     def predict(
         self, target: Model, output: Float[Array, "rows embed"]

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jspec.drafters.chained import ChainedDrafter
 from jspec.drafters.learned import Blueprint, LearnedDrafter
-from jspec.layers import Block, CacheLayout, Linear, Mixed, TransformerLayer
+from jspec.layers import AnyBlock, Block, CacheLayout, LayerOutput, Linear, TransformerLayer
 from jspec.models import Model
 
 
@@ -18,7 +18,9 @@ class FirstLayer(TransformerLayer):
         super().__init__(mixer, blueprint.mlp(), blueprint.norm)
         self.hidden_norm, self.norm_before_residual = blueprint.norm(), norm_before_residual
 
-    def __call__(self, x: Float[Array, "rows width 2*embed"], block: Block, cache: PyTree) -> Mixed:
+    def __call__(
+        self, x: Float[Array, "rows width 2*embed"], block: AnyBlock, cache: PyTree
+    ) -> LayerOutput:
         embedded, states = jnp.split(x, 2, -1)
         normed = self.hidden_norm(states)
         both = jnp.concatenate([self.input_layernorm(embedded), normed], -1)
@@ -68,11 +70,11 @@ class Eagle3(LearnedDrafter, ChainedDrafter):
 
     def step(
         self, target: Model, states: Float[Array, "rows width embed"], block: Block, cache: PyTree
-    ) -> Mixed:
+    ) -> LayerOutput:
         x, cache = jnp.concatenate([self.embed(target, block.tokens), states], -1), list(cache)
         for index, layer in enumerate(self.layers):
             x, cache[index], _ = layer(x, block, cache[index])
-        return Mixed(self.norm(x) if self.norm_output else x, cache)
+        return LayerOutput(self.norm(x) if self.norm_output else x, cache)
 
     def logits(
         self, target: Model, output: Float[Array, "rows embed"]

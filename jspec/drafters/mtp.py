@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float, PyTree
 
 from jspec.drafters.chained import ChainedDrafter
-from jspec.layers import Block, CacheLayout, Mixed
+from jspec.layers import Block, CacheLayout, LayerOutput
 from jspec.models import Model, MTPHead
 
 
@@ -17,7 +17,7 @@ class MTPDrafter(ChainedDrafter):
 
     def step(
         self, target: Model, states: Float[Array, "rows width embed"], block: Block, cache: PyTree
-    ) -> Mixed:
+    ) -> LayerOutput:
         return self.head(target.embed(block.tokens), states, block, cache)
 
     def predict(

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Proposal
-from jspec.drafters.matching import best_match, leading
+from jspec.drafters.ngram_search import best_match, leading
 
 _STRETCH = 2048
 

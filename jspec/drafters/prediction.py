@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jspec.decode.state import MAX_PREDICTED_TOKENS, Predictions
 from jspec.drafters.base import DraftContext, Proposal
-from jspec.drafters.matching import NOTHING, Match, best_match, leading
+from jspec.drafters.ngram_search import NOTHING, Match, best_match, leading
 
+MAX_PREDICTED_TOKENS = 32768
 _DEPTH = 24
 _STRETCH = 1024
 _BEGINNING = -2  # Fills what precedes the output and the prediction, so that their starts match.
@@ -25,6 +25,16 @@ _TOKEN_BITS = 4  # One more matching token makes up for 16 times the distance.
 _SURE_BITS = 8  # Two tokens at the cursor, three within 15 of it, four within 255.
 _BACKWARDS = 4  # Edits seldom go back, so distance behind the cursor counts this many times.
 _FARTHEST = _BACKWARDS * MAX_PREDICTED_TOKENS
+
+
+class Predictions(NamedTuple):
+    """What each row's output is expected to resemble. A row with none has a length of zero."""
+
+    tokens: Int[Array, "rows width"]
+    lengths: Int[Array, " rows"]
+    cursors: Int[Array, " rows"]
+    """How far into its prediction each output has come."""
+    prompt_lengths: Int[Array, " rows"]
 
 
 class Alignment(NamedTuple):

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jspec.drafters.base import DraftContext
-from jspec.drafters.matching import NOTHING, best_match
 from jspec.drafters.ngram import NgramDrafter
+from jspec.drafters.ngram_search import NOTHING, best_match
 from jspec.layers import CacheLayout
 
 _STRETCH = 16384  # A full corpus is long, and on an accelerator every step of a loop has a price.

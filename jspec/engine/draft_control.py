@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jspec.config.speculative import MAX_DRAFTS
+from jspec.api.config.speculative import MAX_DRAFTS
 from jspec.decode.burst import MAX_ROUNDS
 
 _HALF_LIFE = 24  # Rounds, of what is known about acceptance.

@@ -4,18 +4,18 @@ import atexit
 import threading
 from collections.abc import Iterable
 
-from jspec.console import progress
-from jspec.engine.cluster import Cluster
-from jspec.engine.interrupts import uninterrupted
-from jspec.engine.programs import use_disk_cache
-from jspec.engine.runner import Runner
-from jspec.engine.sequence import Sequence
-from jspec.engine.shapes import Shapes
-from jspec.engine.stepper import Stepper
-from jspec.errors import JspecError, SetupError
+from jspec.engine.buckets import Buckets
+from jspec.engine.step import Stepper
+from jspec.executor.cluster import Cluster
+from jspec.executor.programs import use_disk_cache
+from jspec.executor.runner import Runner
 from jspec.plan import Plan
 from jspec.plan.hardware import Hardware
 from jspec.plan.load import free_weights, load_weights
+from jspec.scheduler.sequence import Sequence
+from jspec.utils.console import progress
+from jspec.utils.errors import JspecError, SetupError
+from jspec.utils.interrupts import uninterrupted
 
 _SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may have come since.
 
@@ -28,7 +28,7 @@ class Engine:
         if cluster is None:  # Only host 0 would write it, and then compile out of step.
             use_disk_cache()
         self.runner = Runner(plan, cluster)
-        self.shapes = Shapes(plan, self.runner.compiler)
+        self.shapes = Buckets(plan, self.runner.compiler)
         self.stepper = Stepper(plan, self.runner, self.shapes)
         self.schedulers = self.stepper.schedulers
         try:
@@ -61,7 +61,7 @@ class Engine:
                 sequence.abort()
             if self._lock.acquire(blocking=False):
                 try:
-                    self.stepper.sweep()
+                    self.stepper.free_finished()
                 finally:
                     self._lock.release()
 
@@ -77,7 +77,7 @@ class Engine:
                 raise
             finally:
                 with uninterrupted():
-                    self.stepper.sweep()
+                    self.stepper.free_finished()
 
     def warm_up(self, kinds: list[Sequence], sizes: Iterable[int], *, show_progress: bool) -> None:
         """Compile all that batches of these `sizes` can need, of sequences like these."""

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jspec.console import notice
-from jspec.decode.state import MAX_STOP_TOKENS
-from jspec.engine.detokenizer import Detokenizer
-from jspec.engine.guide import Guide
-from jspec.engine.sequence import Sequence
-from jspec.errors import RequestError
-from jspec.outputs import CompletionOutput, RequestOutput
+from jspec.api.outputs import CompletionOutput, RequestOutput
+from jspec.api.sampling_params import DefaultLimit, SamplingParams
+from jspec.api.structured import StructuredOutputsParams
 from jspec.plan import Plan
-from jspec.prompts import Prompt, read_prediction
-from jspec.sampling_params import DefaultLimit, SamplingParams
-from jspec.structured import StructuredOutputsParams
+from jspec.sampling.state import MAX_STOP_TOKENS
+from jspec.scheduler.sequence import Sequence
+from jspec.text.detokenizer import Detokenizer
+from jspec.text.grammar import Grammar
+from jspec.text.prompts import Prompt, read_prediction
+from jspec.utils.console import notice
+from jspec.utils.errors import RequestError
 
 
 class Request:
@@ -96,8 +96,8 @@ def make_sequences(
         notice(f"A prediction is too long, and is cut to at most {most:,} tokens.")
     prediction = array("i", predicted)
     form = params.structured_outputs
-    guide = (
-        Guide(form, plan, prompt.thinking) if isinstance(form, StructuredOutputsParams) else None
+    grammar = (
+        Grammar(form, plan, prompt.thinking) if isinstance(form, StructuredOutputsParams) else None
     )
 
     limit = params.max_tokens or plan.memory.max_model_len
@@ -112,7 +112,7 @@ def make_sequences(
             params=params,
             stop_tokens=stop_tokens,
             prediction=prediction,
-            guide=guide and guide.fork(),
+            grammar=grammar and grammar.fork(),
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             coupled=params.seed is not None or plan.config.couples_samples,
             detokenizer=None

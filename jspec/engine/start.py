@@ -3,9 +3,9 @@
 import os
 import traceback
 
-from jspec.config import EngineConfig
-from jspec.engine.cluster import join_cluster
+from jspec.api.config import EngineConfig
 from jspec.engine.engine import Engine
+from jspec.executor.cluster import join_cluster
 from jspec.plan import make_plan
 
 

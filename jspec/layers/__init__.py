@@ -7,7 +7,7 @@ scaled so that four copies cover all that is live at once.
 """
 
 from jspec.layers.attention import Attention, BlockAttention
-from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, PackedBlock
 from jspec.layers.delta_net import GatedDeltaNet, Recurrence
 from jspec.layers.indexer import Indexer
 from jspec.layers.latent_attention import LatentAttention
@@ -23,6 +23,7 @@ from jspec.layers.weight import Indivisible, Placement, Weight
 __all__ = [
     "MLP",
     "Activation",
+    "AnyBlock",
     "Attention",
     "Block",
     "BlockAttention",
@@ -37,10 +38,11 @@ __all__ = [
     "Indivisible",
     "LatentAttention",
     "LayerNorm",
+    "LayerOutput",
     "Linear",
-    "Mixed",
     "Mixer",
     "MoE",
+    "PackedBlock",
     "Placement",
     "RMSNorm",
     "Recurrence",

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jspec.errors import SetupError
-from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from pallas_kernels import KVPages, block_attention, paged_attention, write_pages
+from jspec.pallas_kernels import KVPages, block_attention, paged_attention, write_pages
+from jspec.utils.errors import SetupError
 
 
 class Unpaged(Protocol):
@@ -81,19 +81,27 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged
-    ) -> Mixed:
-        queries = self.q_proj(x).reshape(*x.shape[:2], -1, self.head_dim)
+        self, x: Float[Array, "rows width inputs"], block: AnyBlock, cache: KVPages | Unpaged
+    ) -> LayerOutput:
+        projected = (projection(x) for projection in (self.q_proj, self.k_proj, self.v_proj))
+        mixed, cache = block.mix(self._mix, cache, *projected)
+        return LayerOutput(self.o_proj(mixed, jnp.float32), cache)
+
+    def _mix(
+        self, block: Block, cache: KVPages | Unpaged, *projected: Array
+    ) -> tuple[Array, KVPages | Unpaged]:
+        queries, keys, values = (p.reshape(*p.shape[:2], -1, self.head_dim) for p in projected)
         if self.gated:
             queries, gates = queries[:, :, ::2], queries[:, :, 1::2]
-        heads = self._placed(queries, self.q_norm, block), *self._keys_and_values(x, block)
+        queries = self._placed(queries, self.q_norm, block)
+        heads = queries, self._placed(keys, self.k_norm, block), values
         if isinstance(cache, KVPages):
             mixed, cache = self._attend(*heads, block, cache)
         else:
             mixed, cache = cache.attend(*heads, self.scale)
         if self.gated:
             mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
-        return Mixed(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
+        return mixed.reshape(*mixed.shape[:2], -1), cache
 
     def remember(
         self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged

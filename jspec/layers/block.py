@@ -1,13 +1,16 @@
 """What a forward pass is told about its tokens and its cache."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from pallas_kernels import Kernels, Selection
+from jspec.pallas_kernels import Kernels, Selection
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,93 @@ class Block:
             jnp.where(same, ends[None], ends[:, None]).max(1),
         )
 
+    def mix(
+        self, mixer: Callable[..., tuple[PyTree, PyTree]], cache: PyTree, *arrays: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """`mixer(block, cache, *arrays)`: the part of a layer that looks across positions.
 
-class Mixed(NamedTuple):
+        It takes and gives arrays of shape `[rows, width, ...]`, and also gives the new cache.
+        """
+        return mixer(self, cache, *arrays)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedBlock:
+    """The tokens of several blocks in one row, without their padding, to share a pass.
+
+    Most of a layer treats each token alone, and so reads its weights once for all of them. Only
+    `mix` sees the blocks again, one after another, each with the kernel that suits its shape.
+    """
+
+    parts: tuple[Block, ...]
+    places: tuple[Int[Array, "rows width"], ...]
+    """Where each part's tokens are in the row. Its padding points past the end."""
+    sources: Int[Array, " size"]
+    """The other way: an index into the parts, flattened and joined."""
+    selection: Selection | None = None
+
+    @classmethod
+    def of(cls, parts: tuple[Block, ...], size: int) -> Self:
+        """Together, the parts must have no more than `size` tokens."""
+        real = jnp.concatenate([part.real.ravel() for part in parts])
+        flat = jnp.where(real, jnp.cumsum(real) - 1, size)
+        ends = itertools.accumulate(part.tokens.size for part in parts)
+        places = tuple(
+            flat[end - part.tokens.size : end].reshape(part.tokens.shape)
+            for part, end in zip(parts, ends, strict=True)
+        )
+        sources = jnp.full(size, len(real)).at[flat].set(jnp.arange(len(real)), mode="drop")
+        return cls(parts, places, sources)
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.parts[0].kernels
+
+    @property
+    def tokens(self) -> Int[Array, "1 size"]:
+        return self.pack([part.tokens for part in self.parts])
+
+    @property
+    def positions(self) -> Int[Array, "1 size"]:
+        return self.pack([part.positions for part in self.parts])
+
+    @property
+    def real(self) -> Bool[Array, "1 size"]:
+        return self.sources[None] < sum(part.tokens.size for part in self.parts)
+
+    def pack(self, by_part: list[PyTree]) -> PyTree:
+        """From `[rows, width, ...]` for each part to `[1, size, ...]`, padded with zeros."""
+
+        def pack(*arrays: Array) -> Array:
+            joined = jnp.concatenate([a.reshape(-1, *a.shape[2:]) for a in arrays])
+            return joined.at[self.sources[None]].get(mode="fill", fill_value=0)
+
+        return jax.tree.map(pack, *by_part)
+
+    def unpack(self, packed: PyTree) -> list[PyTree]:
+        def take(places: Array, array: Array) -> Array:
+            return array[0].at[places].get(mode="fill", fill_value=0)
+
+        return [jax.tree.map(functools.partial(take, places), packed) for places in self.places]
+
+    def mix(
+        self, mixer: Callable[..., tuple[PyTree, PyTree]], cache: PyTree, *arrays: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """In order, so a sequence that one part begins can go on in the next."""
+        results = []
+        for part, (selection, own) in zip(
+            self.parts, self.unpack((self.selection, arrays)), strict=True
+        ):
+            result, cache = mixer(replace(part, selection=selection), cache, *own)
+            results.append(result)
+        return self.pack(results), cache
+
+
+AnyBlock = Block | PackedBlock
+
+
+class LayerOutput(NamedTuple):
     """What a layer, or the part of it that mixes positions, makes of a block."""
 
     x: Float[Array, "rows width embed"]

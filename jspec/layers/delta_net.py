@@ -18,13 +18,13 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jspec.errors import SetupError
-from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
 from jspec.layers.weight import Placement
-from pallas_kernels import DeltaInputs, delta_rule, from_storage, to_storage
+from jspec.pallas_kernels import DeltaInputs, delta_rule, from_storage, to_storage
+from jspec.utils.errors import SetupError
 
 
 class Recurrence(NamedTuple):
@@ -88,16 +88,27 @@ class GatedDeltaNet(nnx.Module):
 
     @jax.named_scope("delta_net")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block, cache: Recurrence
-    ) -> Mixed:
-        assert block.slots is not None
-        (rows, width), (ring, key_heads) = x.shape[:2], cache.recent.shape[1:3]
-        rewind, (first, end) = ring - self.taps + 1, block.extent
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Recurrence
+    ) -> LayerOutput:
+        (rows, width), key_heads = x.shape[:2], cache.recent.shape[2]
         projections = self.in_proj_qkv, self.in_proj_b, self.in_proj_a
         new = jnp.concatenate([p(x).reshape(rows, width, key_heads, -1) for p in projections], -1)
         # The chunk's products would spread a NaN to earlier positions, so it goes around them.
         sound = jnp.isfinite(new).all((2, 3))
         new = jnp.where((sound & block.real)[..., None, None], new, 0)
+        outputs, cache = block.mix(self._mix, cache, new)
+        gated = self.norm(outputs).reshape(rows, width, -1) * jax.nn.silu(
+            self.in_proj_z(x, jnp.float32)
+        )
+        y = jnp.where(sound[..., None], self.out_proj(gated, jnp.float32), jnp.nan)
+        return LayerOutput(y, cache)
+
+    def _mix(
+        self, block: Block, cache: Recurrence, new: Float[Array, "rows width key_heads inputs"]
+    ) -> tuple[Float[Array, "rows width heads value_dim"], Recurrence]:
+        assert block.slots is not None
+        width, ring = new.shape[1], cache.recent.shape[1]
+        rewind, (first, end) = ring - self.taps + 1, block.extent
         inputs = jnp.concatenate([_earlier(new, block, cache.recent), new], 1, dtype=jnp.float32)
 
         settled = jnp.where(first > 0, cache.settled[block.slots], 0)
@@ -118,11 +129,7 @@ class GatedDeltaNet(nnx.Module):
         settled = cache.settled.at[slots].set(jnp.maximum(settled, end - rewind), mode="drop")
 
         outputs = jnp.where(block.real[..., None, None], outputs[:, :, rewind:].swapaxes(1, 2), 0)
-        gated = self.norm(outputs).reshape(rows, width, -1) * jax.nn.silu(
-            self.in_proj_z(x, jnp.float32)
-        )
-        y = jnp.where(sound[..., None], self.out_proj(gated, jnp.float32), jnp.nan)
-        return Mixed(y, Recurrence(state, settled, recent))
+        return outputs, Recurrence(state, settled, recent)
 
     def _prepare(
         self, inputs: Float[Array, "rows tokens+taps-1 key_heads inputs"], live: Array

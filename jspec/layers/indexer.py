@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
-from jspec.layers.block import Block, CacheLayout
+from jspec.layers.block import AnyBlock, Block, CacheLayout
 from jspec.layers.linear import Linear
 from jspec.layers.norm import LayerNorm
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from pallas_kernels import Selection, select_positions, write_entries
+from jspec.pallas_kernels import Selection, select_positions, write_entries
 
 
 class Indexer(nnx.Module):
@@ -39,14 +39,18 @@ class Indexer(nnx.Module):
         self,
         x: Float[Array, "rows width embed"],
         compressed_query: Float[Array, "rows width query_rank"],
-        block: Block,
+        block: AnyBlock,
         cache: Shaped[Array, "pages page_size head_dim"],
     ) -> tuple[Selection, Shaped[Array, "pages page_size head_dim"]]:
         """Only the order of the scores matters, so their constant factors are left out."""
         queries = self.wq_b(compressed_query).reshape(*x.shape[:2], -1, self.head_dim)
         queries = self.rope(queries, block.positions).astype(self.place.dtype)
         keys = self.rope(self.k_norm(self.wk(x))[:, :, None], block.positions)[:, :, 0]
+        return block.mix(self._select, cache, queries, keys, self.weights_proj(x, jnp.float32))
+
+    def _select(
+        self, block: Block, cache: Array, queries: Array, keys: Array, weights: Array
+    ) -> tuple[Selection, Array]:
         where = block.page_table, block.starts, block.counts
         cache = write_entries(cache, keys, *where)
-        weights = self.weights_proj(x, jnp.float32)
         return select_positions(queries, weights, cache, *where, self.limit), cache

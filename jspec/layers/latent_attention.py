@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
-from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.indexer import Indexer
 from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from pallas_kernels import (
+from jspec.pallas_kernels import (
     KVPages,
+    Selection,
     batched_einsum,
     latent_attention,
     sparse_latent_attention,
@@ -87,10 +88,10 @@ class LatentAttention(nnx.Module):
 
     @jax.named_scope("latent_attention")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block, cache: LatentCache
-    ) -> Mixed:
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: LatentCache
+    ) -> LayerOutput:
         (pages, index_keys), selection = cache, block.selection
-        dtype, where = self.place.dtype, (block.page_table, block.starts, block.counts)
+        dtype = self.place.dtype
         compressed = x
         if self.q_a_proj is not None and self.q_a_layernorm is not None:
             compressed = self.q_a_layernorm(self.q_a_proj(x))
@@ -100,26 +101,37 @@ class LatentAttention(nnx.Module):
         latents, keys = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.latent], -1)
         latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)
         new = keys.astype(dtype), latents.astype(dtype)
-        if selection is not None and block.tokens.size == 1:
-            # XLA would write a lone token into two copies of the pages, one for the sparse read.
-            new = jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))), new)
-        pages = write_pages(pages, *new, *where)
-
         queries = self.q_b_proj(compressed).reshape(*x.shape[:2], self.heads, -1)
         plain, rotary = jnp.split(queries, [self.plain_dim], -1)
         both = (
             self.rope(rotary, block.positions).astype(dtype),
             self._by_head("rwhd,hdl->rwhl", plain, self.w_keys.get_value()).astype(dtype),
         )
+        mixed, pages = block.mix(self._attend, pages, both, new, selection)
+        values = self._by_head("rwhl,hdl->rwhd", mixed, self.w_values.get_value())
+        y = self.o_proj(values.reshape(*x.shape[:2], -1), jnp.float32)
+        return LayerOutput(y, LatentCache(pages, index_keys), selection if self.shares else None)
+
+    def _attend(
+        self,
+        block: Block,
+        pages: KVPages,
+        both: tuple[Array, Array],
+        new: tuple[Array, Array],
+        selection: Selection | None,
+    ) -> tuple[Array, KVPages]:
+        where = block.page_table, block.starts, block.counts
+        if selection is not None and block.tokens.size == 1:
+            # XLA would write a lone token into two copies of the pages, one for the sparse read.
+            new = jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))), new)
+        pages = write_pages(pages, *new, *where)
         if selection is None:
             mixed = latent_attention(*both, pages, *where, scale=self.scale, kernels=block.kernels)
         else:
             mixed = sparse_latent_attention(
                 *both, pages, selection, scale=self.scale, kernels=block.kernels
             )
-        values = self._by_head("rwhl,hdl->rwhd", mixed, self.w_values.get_value())
-        y = self.o_proj(values.reshape(*x.shape[:2], -1), jnp.float32)
-        return Mixed(y, LatentCache(pages, index_keys), selection if self.shares else None)
+        return mixed, pages
 
     def _by_head(self, subscripts: str, x: Array, weight: Array) -> Array:
         return batched_einsum(subscripts, x, weight.reshape(self.heads, -1, self.latent))

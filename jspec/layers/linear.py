@@ -6,8 +6,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.layers.weight import Placement
-from pallas_kernels import matmul, take
-from sharding import Axes
+from jspec.pallas_kernels import matmul, take
+from jspec.sharding import Axes
 
 
 class Linear(nnx.Module):

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jspec.errors import SetupError
-from jspec.layers.block import Block
+from jspec.layers.block import AnyBlock
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
+from jspec.utils.errors import SetupError
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -54,7 +54,7 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block
+        self, x: Float[Array, "rows width embed"], block: AnyBlock
     ) -> Float[Array, "rows width embed"]:
         return self.down_proj(self.activation(self.up_proj(x)), jnp.float32)
 
@@ -68,7 +68,7 @@ class GatedMLP(MLP):
 
     @jax.named_scope("mlp")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block
+        self, x: Float[Array, "rows width embed"], block: AnyBlock
     ) -> Float[Array, "rows width embed"]:
         return self.down_proj(self.hidden(x), jnp.float32)
 

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jspec.layers.block import Block
+from jspec.layers.block import AnyBlock
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation, GatedMLP
 from jspec.layers.router import Router
 from jspec.layers.weight import Placement
-from pallas_kernels import Groups, group_by_expert, grouped_matmul, take
-from sharding import Axes
+from jspec.pallas_kernels import Groups, group_by_expert, grouped_matmul, take
+from jspec.sharding import Axes
 
 
 class StackedLinear(nnx.Module):
@@ -92,7 +92,7 @@ class MoE(nnx.Module):
 
     @jax.named_scope("experts")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: Block
+        self, x: Float[Array, "rows width embed"], block: AnyBlock
     ) -> Float[Array, "rows width embed"]:
         tokens, real = x.reshape(-1, x.shape[-1]), block.real.reshape(-1, 1)
         chosen, shares = self.gate.route(tokens)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jspec.errors import SetupError
+from jspec.utils.errors import SetupError
 
 Parameters = Mapping[str, Any]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jspec.errors import SetupError
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
+from jspec.utils.errors import SetupError
 
 
 class Routes(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from jspec.layers.block import Block, CacheLayout, Mixed
+from jspec.layers.block import AnyBlock, CacheLayout, LayerOutput
 from jspec.layers.norm import RMSNorm
 
-FeedForward = Callable[[Array, Block], Array]
+FeedForward = Callable[[Array, AnyBlock], Array]
 
 
 class Mixer(Protocol):
@@ -17,7 +17,9 @@ class Mixer(Protocol):
 
     def init_cache(self, layout: CacheLayout) -> PyTree: ...
 
-    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: Any) -> Mixed: ...
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Any
+    ) -> LayerOutput: ...
 
 
 class TransformerLayer(nnx.Module):
@@ -33,7 +35,9 @@ class TransformerLayer(nnx.Module):
     def init_cache(self, layout: CacheLayout) -> PyTree:
         return self.self_attn.init_cache(layout)
 
-    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: PyTree) -> Mixed:
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: PyTree
+    ) -> LayerOutput:
         if self.pre_norm:
             mixed = self.self_attn(self.input_layernorm(x), block, cache)
             x = x + mixed.x

@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from jspec.errors import SetupError
-from pallas_kernels import Kernels, storage_dtype, storage_width
-from sharding import Axes, Split
+from jspec.pallas_kernels import Kernels, storage_dtype, storage_width
+from jspec.sharding import Axes, Sharding
+from jspec.utils.errors import SetupError
 
 
 class Indivisible(SetupError):
@@ -30,7 +30,7 @@ class Weight(nnx.Param[Any]):
 class Placement:
     """Where a model's arrays go, at what precision, and what multiplies them."""
 
-    split: Split
+    split: Sharding
     platform: str
     dtype: np.dtype
     kernels: Kernels = "reference"

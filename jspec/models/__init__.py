@@ -4,11 +4,11 @@ import importlib
 import pkgutil
 from typing import Any
 
-from jspec.errors import SetupError
 from jspec.models._model import Model, Output
 from jspec.models._mtp import MTPHead
 from jspec.models._pipeline import Pipeline
 from jspec.models._stored import EXPERT, Source, StoredModule
+from jspec.utils.errors import SetupError
 
 __all__ = [
     "EXPERT",

@@ -1,5 +1,6 @@
 """What every architecture offers, and the forward pass that they share."""
 
+import functools
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +10,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.layers import Block, CacheLayout, Embedding, Linear, Mixed, Placement, RMSNorm
+from jspec.layers import AnyBlock, CacheLayout, Embedding, LayerOutput, Linear, Placement, RMSNorm
 from jspec.models._mtp import MTPHead
 from jspec.models._pipeline import Pipeline
 from jspec.models._stored import StoredModule
@@ -79,7 +80,7 @@ class Model(StoredModule):
             return self.embed_tokens.attend(hidden)
         return self.lm_head(hidden, jnp.float32)
 
-    def enter(self, block: Block) -> Float[Array, "rows width embed"]:
+    def enter(self, block: AnyBlock) -> Float[Array, "rows width embed"]:
         """The residual stream before the first layer."""
         return self.embed(block.tokens)
 
@@ -88,13 +89,12 @@ class Model(StoredModule):
         return x if self.norm is None else self.norm(x)
 
     def __call__(
-        self, block: Block, cache: PyTree, taps: tuple[int, ...] = (), *, overlap: bool = False
+        self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...] = (), *, overlap: bool = False
     ) -> Output:
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
         if self.pipeline is not None:
-            stream, cache = self.pipeline(
-                list(self.layers), self.enter(block), block, cache, taps, overlap
-            )
+            run = functools.partial(self.pipeline, list(self.layers), taps, overlap)
+            stream, cache = block.mix(run, cache, self.enter(block))
             return Output(self.leave(stream.x), stream.taps, cache)
         streams, new_cache = [self.enter(block)], []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
@@ -106,6 +106,6 @@ class Model(StoredModule):
 
 
 @jax.jit
-def _run_layer(layer: Any, x: Array, block: Block, cache: PyTree) -> Mixed:
+def _run_layer(layer: Any, x: Array, block: AnyBlock, cache: PyTree) -> LayerOutput:
     """Jitted so that equal layers are traced once. XLA inlines the calls."""
     return layer(x, block, cache)

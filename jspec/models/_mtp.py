@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jspec.layers import Block, Linear, Mixed, Placement, RMSNorm, TransformerLayer
+from jspec.layers import Block, LayerOutput, Linear, Placement, RMSNorm, TransformerLayer
 from jspec.models._stored import StoredModule
 
 
@@ -48,7 +48,7 @@ class MTPHead(StoredModule):
         hidden: Float[Array, "rows width embed"],
         block: Block,
         cache: PyTree,
-    ) -> Mixed:
+    ) -> LayerOutput:
         both = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], -1)
         mixed = self.decoder(self.projection(both, jnp.float32), block, cache)
         return mixed._replace(x=self.output_norm(mixed.x))

@@ -20,8 +20,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jspec.layers import Block
 from jspec.layers.skipping import only_if
-from pallas_kernels import Selection
-from sharding import IDLE, STAGE, Schedule, Split
+from jspec.pallas_kernels import Selection
+from jspec.sharding import IDLE, STAGE, Schedule, Sharding
 
 
 class Stream(NamedTuple):
@@ -34,7 +34,7 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    split: Split
+    split: Sharding
     schedule: Schedule
     selected: tuple[int, ...]
     """For each slot, the size of the selection that it takes from the layer before, or zero."""
@@ -42,11 +42,11 @@ class Pipeline:
     def __call__(
         self,
         slots: Sequence[Any],
-        x: Float[Array, "rows width embed"],
-        block: Block,
-        cache: list[PyTree],
         taps: tuple[int, ...],
         overlap: bool,
+        block: Block,
+        cache: list[PyTree],
+        x: Float[Array, "rows width embed"],
     ) -> tuple[Stream, list[PyTree]]:
         """The last stage's result, on every stage.
 

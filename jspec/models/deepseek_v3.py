@@ -4,7 +4,6 @@ import functools
 import re
 from typing import Any
 
-from jspec.errors import SetupError
 from jspec.layers import (
     Activation,
     Experts,
@@ -22,6 +21,7 @@ from jspec.models._model import Config
 from jspec.models._mtp import MTPHead
 from jspec.models._stored import Source, StoredModule
 from jspec.models.llama import Llama
+from jspec.utils.errors import SetupError
 
 _ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 

@@ -7,12 +7,11 @@ from typing import Any
 
 from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.errors import SetupError
 from jspec.layers import (
-    Block,
+    AnyBlock,
     FeedForward,
     GatedMLP,
-    Mixed,
+    LayerOutput,
     Mixer,
     Placement,
     RMSNorm,
@@ -21,6 +20,7 @@ from jspec.layers import (
 )
 from jspec.models._model import Config
 from jspec.models.qwen3 import Qwen3
+from jspec.utils.errors import SetupError
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
@@ -30,7 +30,9 @@ class SandwichLayer(TransformerLayer):
         super().__init__(mixer, mlp, norm)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
 
-    def __call__(self, x: Float[Array, "rows width embed"], block: Block, cache: PyTree) -> Mixed:
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: PyTree
+    ) -> LayerOutput:
         mixed = self.self_attn(self.input_layernorm(x), block, cache)
         x = x + self.post_attention_layernorm(mixed.x)
         fed = self.mlp(self.pre_feedforward_layernorm(x), block)

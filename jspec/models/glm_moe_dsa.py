@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jspec.errors import SetupError
 from jspec.layers import Indexer, Placement, Rope
 from jspec.models._model import Config
 from jspec.models._mtp import MTPHead
 from jspec.models.deepseek_v3 import DeepSeekV3
+from jspec.utils.errors import SetupError
 
 
 class GLMSparse(DeepSeekV3):

@@ -6,7 +6,7 @@ import re
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jspec.layers import MLP, Attention, Block, Embedding, LayerNorm, Placement, TransformerLayer
+from jspec.layers import MLP, AnyBlock, Attention, Embedding, LayerNorm, Placement, TransformerLayer
 from jspec.models._model import Config, Model
 from jspec.models._stored import Source
 
@@ -58,7 +58,7 @@ class GPT2(Model):
             return [source.part("qkv".index(fused[1]), 3, outputs)]
         return [source]
 
-    def enter(self, block: Block) -> Float[Array, "rows width embed"]:
+    def enter(self, block: AnyBlock) -> Float[Array, "rows width embed"]:
         return self.embed(block.tokens) + self.embed_positions(block.positions)
 
 

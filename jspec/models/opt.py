@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jspec.layers import (
     MLP,
+    AnyBlock,
     Attention,
-    Block,
     Embedding,
     LayerNorm,
     Linear,
@@ -66,7 +66,7 @@ class OPT(Model):
         in_decoder = not parameter.startswith("lm_head.")
         return super().tensor_name(f"decoder.{parameter}" if in_decoder else parameter)
 
-    def enter(self, block: Block) -> Float[Array, "rows width embed"]:
+    def enter(self, block: AnyBlock) -> Float[Array, "rows width embed"]:
         x = self.embed(block.tokens)
         if self.project_in is not None:
             x = self.project_in(x, jnp.float32)

@@ -4,12 +4,11 @@ While `llm = LLM(...)` runs a second time, the name still holds the first, which
 device. So the first is unloaded. It loads again if it is used after all.
 """
 
-import sys
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from jspec.engine.engine import Engine
+from jspec.engine.engine import Engine
+from jspec.utils.shell import kernel_shell
 
 
 class _Run(NamedTuple):
@@ -22,7 +21,7 @@ class _Run(NamedTuple):
 _made: "weakref.WeakKeyDictionary[Engine, _Run]" = weakref.WeakKeyDictionary()
 
 
-def remember(engine: "Engine") -> None:
+def remember(engine: Engine) -> None:
     if run := _current_run():
         _made[engine] = run
 
@@ -34,12 +33,6 @@ def unload_earlier_runs() -> None:
         same = then.cell == now.cell if then.cell and now.cell else then.code == now.code
         if same and then.number != now.number:
             engine.unload()
-
-
-def kernel_shell() -> Any:
-    """IPython's, if this is a notebook."""
-    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
-    return shell if hasattr(shell, "kernel") else None
 
 
 def _current_run() -> _Run | None:

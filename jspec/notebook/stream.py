@@ -5,8 +5,8 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from jspec.notebook.cells import kernel_shell
-from jspec.outputs import RequestOutput, Results, joined
+from jspec.api.outputs import RequestOutput, Results, joined
+from jspec.utils.shell import kernel_shell
 
 _REFRESH_SECONDS = 0.1
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from jspec.errors import SetupError
+from jspec.utils.errors import SetupError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from jspec.plan.plan import make_plan

@@ -11,13 +11,13 @@ import numpy as np
 import psutil
 from jax._src.xla_bridge import backends_are_initialized
 
-from jspec.config import EngineConfig
-from jspec.console import format_bytes, notice
-from jspec.errors import SetupError
-from jspec.extras import advice
+from jspec.api.config import EngineConfig
+from jspec.pallas_kernels import Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
 from jspec.plan.catalogue import Accelerator, read_hardware
-from pallas_kernels import Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
-from sharding import Split, make_mesh
+from jspec.sharding import Sharding, make_mesh
+from jspec.utils.console import format_bytes, notice
+from jspec.utils.errors import SetupError
+from jspec.utils.extras import advice
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
@@ -97,7 +97,7 @@ class Hardware:
     def platform(self) -> str:
         return str(self.device.platform)
 
-    def choose_split(self, config: EngineConfig) -> Split:
+    def choose_split(self, config: EngineConfig) -> Sharding:
         stages, ways = config.pipeline_parallel_size, config.tensor_parallel_size
         if config.num_devices > self.count:
             remedy = "Lower them, or add hosts with nnodes."
@@ -109,7 +109,7 @@ class Hardware:
             )
         devices = None if isinstance(self.device, Accelerator) else self.devices or [self.device]
         mesh = make_mesh(devices, stages, ways, config.data_parallel_size)
-        return Split.over(mesh, whole_experts=config.enable_expert_parallel)
+        return Sharding.over(mesh, whole_experts=config.enable_expert_parallel)
 
     def choose_dtype(self, config: EngineConfig, stored: Any) -> np.dtype:
         """`stored` is the dtype named in the checkpoint's config, if any."""

@@ -4,7 +4,7 @@ import jax
 
 from jspec.layers import CacheLayout, Placement
 from jspec.models import Model
-from pallas_kernels import KVPages, Packed, attention_kernel, matmul_kernel
+from jspec.pallas_kernels import KVPages, Packed, attention_kernel, matmul_kernel
 
 
 def describe_kernels(target: Model, place: Placement, layout: CacheLayout, length: int) -> str:

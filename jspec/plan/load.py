@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from convert import Quantized, Stored, Tensor
-from jspec.console import progress
+from jspec.convert import Quantized, Stored, Tensor
+from jspec.loader.random_weights import random_weight
+from jspec.loader.weight_mapping import ParameterTensors, parameters
+from jspec.loader.weights import Weights
 from jspec.models import StoredModule
-from jspec.plan.matching import ParameterTensors, parameters
+from jspec.pallas_kernels import Packed, unpack
 from jspec.plan.memory import size_of
 from jspec.plan.plan import Plan
-from jspec.plan.problems import as_setup_error
-from jspec.plan.random_weights import random_weight
-from jspec.plan.weights import Weights
-from pallas_kernels import Packed, unpack
+from jspec.utils.console import progress
+from jspec.utils.problems import as_setup_error
 
 _ALIGNMENT = 64
 _READERS = 8

@@ -9,20 +9,20 @@ import jax
 from flax import nnx
 from jaxtyping import PyTree
 
-from jspec.config import EngineConfig
-from jspec.console import format_bytes, memory_table, notice
-from jspec.decode.state import MAX_PREDICTED_TOKENS
-from jspec.errors import SetupError
+from jspec.api.config import EngineConfig
+from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
 from jspec.layers import CacheLayout, Weight
+from jspec.methods.base import DrafterPlan
 from jspec.models import Model
-from jspec.plan.drafters.base import DrafterPlan
+from jspec.pallas_kernels import Packed, is_addressable
 from jspec.plan.hardware import Hardware
-from pallas_kernels import Packed, is_addressable
+from jspec.utils.console import format_bytes, memory_table, notice
+from jspec.utils.errors import SetupError
 
 # Host memory is shared with everything else, so on a CPU the pages stay under this unless
 # `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
 _CPU_CACHE = 2 * 2**30
-_PIECE_WIDTH, _PIECE_WIDTH_ON_CPU = 32, 16  # A CPU pays in full for every token of padding.
+_CHUNK_WIDTH, _CHUNK_WIDTH_ON_CPU = 32, 16  # A CPU pays in full for every token of padding.
 _LOGIT_COPIES = 8  # Logits, draft probabilities, noise, counts and their working copies.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 # Drafts per round for predictions, where no drafter sets the number. A CPU multiplies six rows in
@@ -38,7 +38,7 @@ class Memory:
     """How far back the layout's window pages have to reach, if it has any."""
     max_model_len: int
     max_prefill_tokens: int
-    piece_width: int
+    chunk_width: int
     """Prompts are cut into pieces of this many tokens, one to a row."""
     page_bytes: int
     slot_bytes: int
@@ -147,8 +147,8 @@ class _Sizer:
             window=self.window,
             max_model_len=length,
             max_prefill_tokens=self.prefill_tokens,
-            piece_width=min(
-                _PIECE_WIDTH_ON_CPU if self.on_cpu else _PIECE_WIDTH, self.prefill_tokens
+            chunk_width=min(
+                _CHUNK_WIDTH_ON_CPU if self.on_cpu else _CHUNK_WIDTH, self.prefill_tokens
             ),
             page_bytes=self.page_bytes,
             slot_bytes=self.slot_bytes,

@@ -4,23 +4,24 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
-from convert import read_scheme
-from jspec.config import EngineConfig
-from jspec.decode.state import Settings
+from jspec.api.config import EngineConfig
+from jspec.convert import read_scheme
+from jspec.decode.state import StepFlags
 from jspec.layers import Placement
+from jspec.loader.model import build_model, read_config, text_setting
+from jspec.loader.stages import spread_over_stages
+from jspec.loader.tokenizer import Text, plan_text
+from jspec.loader.weights import Weights, plan_weights
+from jspec.methods.base import DrafterPlan, Target, check_taps, count_drafts
+from jspec.methods.choice import can_lag, plan_drafting
+from jspec.methods.learned import open_target
 from jspec.models import Model
-from jspec.plan.drafters.base import DrafterPlan, Target, check_taps, count_drafts
-from jspec.plan.drafters.choice import can_lag, plan_drafting
-from jspec.plan.drafters.learned import open_target
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
-from jspec.plan.model import build_model, read_config, text_setting
 from jspec.plan.prefixes import Reuse, plan_reuse
-from jspec.plan.problems import Problems
-from jspec.plan.stages import spread_over_stages
-from jspec.plan.text import Text, plan_text
-from jspec.plan.weights import Weights, plan_weights
-from sharding import Split, make_mesh
+from jspec.sampling.state import SamplingFlags
+from jspec.sharding import Sharding, make_mesh
+from jspec.utils.problems import Problems
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Plan:
     weights: Weights
     drafting: DrafterPlan
     text: Text
-    settings: Settings
+    settings: StepFlags
     memory: Memory
     reuse: Reuse
     borrows_target: bool = False
@@ -46,7 +47,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.
     cache_dtype = None if config.kv_cache_dtype == "auto" else jnp.dtype(jnp.float8_e4m3fn)
-    split = Split.over(
+    split = Sharding.over(
         make_mesh(
             None,
             config.pipeline_parallel_size,
@@ -88,12 +89,14 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
 
     assert target is not None and text is not None and drafting is not None
     speculative = config.speculative_config
-    settings = Settings(
+    settings = StepFlags(
         place.kernels,
         num_drafts,
-        rule=speculative.rule if speculative else "block",
-        greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
-        lagging=can_lag(drafting.drafter, memory.window > 0),
+        SamplingFlags(
+            rule=speculative.rule if speculative else "block",
+            greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
+        ),
+        deferred_prefill=can_lag(drafting.drafter, memory.window > 0),
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,
     )
     reuse = plan_reuse(config, target.model, drafting.drafter, memory.layout)

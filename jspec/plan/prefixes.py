@@ -4,13 +4,13 @@ from typing import Literal
 
 import jax
 
-from jspec.config import EngineConfig
-from jspec.console import notice
+from jspec.api.config import EngineConfig
 from jspec.drafters import Drafter
 from jspec.layers import CacheLayout, Recurrence
 from jspec.models import Model
+from jspec.utils.console import notice
 
-Reuse = Literal["pages", "checkpoints"] | None
+Reuse = Literal["pages", "snapshots"] | None
 
 
 def plan_reuse(config: EngineConfig, target: Model, drafter: Drafter, layout: CacheLayout) -> Reuse:
@@ -27,4 +27,4 @@ def plan_reuse(config: EngineConfig, target: Model, drafter: Drafter, layout: Ca
     caches = jax.eval_shape(lambda: (target.init_cache(layout), drafter.init_state(layout)))
     parts = jax.tree.leaves(caches, lambda part: isinstance(part, Recurrence))
     is_recurrent = any(isinstance(part, Recurrence) for part in parts)
-    return "checkpoints" if is_recurrent or layout.window_pages else "pages"
+    return "snapshots" if is_recurrent or layout.window_pages else "pages"

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from jspec.console import format_bytes, memory_table
-from jspec.notebook import html
+from jspec.api.display import html
 from jspec.plan.kernels import describe_kernels
 from jspec.plan.plan import Plan
+from jspec.utils.console import format_bytes, memory_table
 
 
 @dataclass(frozen=True, repr=False)

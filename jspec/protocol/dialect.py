@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from jspec.errors import SetupError
-from jspec.flags import Parser, json_object
-from jspec.protocol.splitter import REASONING_PARSERS
 from jspec.protocol.tools import FORMATS
+from jspec.utils.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -35,14 +33,3 @@ class Dialect:
                     f"Cannot read --chat-template {template} ({error}). Name a Jinja file in UTF-8."
                 ) from error
         return cls(**given)
-
-
-def add_dialect_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("templates and parsers").add_argument
-    add("--chat-template", metavar="FILE", help="use this template, or this text of one")
-    help = "the template's variables, unless a request sets them"
-    add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help=help)
-    add("--reasoning-parser", choices=REASONING_PARSERS, help="take reasoning out of the content")
-    add("--tool-call-parser", choices=FORMATS, help="how the model writes tool calls")
-    help = "let the model decide whether to call a tool"
-    add("--enable-auto-tool-choice", action="store_true", help=help)

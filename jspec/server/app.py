@@ -14,16 +14,16 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from jspec.api.outputs import RequestOutput
 from jspec.engine import request as engine_request
 from jspec.engine.engine import Engine
-from jspec.errors import JspecError, RequestError
-from jspec.outputs import RequestOutput
-from jspec.prompts import PromptReader
-from jspec.protocol.calls import CHAT, COMPLETIONS, Call, read_call
 from jspec.protocol.dialect import Dialect
-from jspec.protocol.replies import Json, Reply, error_body
+from jspec.protocol.requests import CHAT, COMPLETIONS, Call, read_call
+from jspec.protocol.responses import Json, Reply, error_body
 from jspec.server.driver import Driver
 from jspec.server.metrics import Metrics
+from jspec.text.prompts import PromptReader
+from jspec.utils.errors import JspecError, RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 _BODY_SECONDS = 60

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jspec.console import logger
+from jspec.api.outputs import RequestOutput
 from jspec.engine.engine import Engine
-from jspec.engine.feed import Feed
 from jspec.engine.request import Request
-from jspec.errors import JspecError
-from jspec.outputs import RequestOutput
+from jspec.engine.request_queue import RequestQueue
 from jspec.server.metrics import Metrics
+from jspec.utils.console import logger
+from jspec.utils.errors import JspecError
 
 Deliver = Callable[[RequestOutput | JspecError], None]
 
@@ -30,7 +30,7 @@ class _Cancellation(NamedTuple):
 
 class Driver:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics, self._feed = engine, metrics, Feed(engine)
+        self._engine, self._metrics, self._feed = engine, metrics, RequestQueue(engine)
         engine.stepper.expects_arrivals = True
         self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
         self._orders: dict[Request, _Order] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jspec.errors import SetupError
+from jspec.utils.errors import SetupError
 
 Entry = dict[str, Any]
 """Has one key: `prompt`, `prompt_token_ids`, `messages`, or `turns` that are answered already."""

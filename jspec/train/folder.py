@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import safetensors.numpy
 
-from jspec.errors import SetupError
-from jspec.locks import lock
+from jspec.utils.errors import SetupError
+from jspec.utils.locks import lock
 
 FORMAT_VERSION = 1
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from jspec.config.options import FRACTION, at_least, between, option
-from jspec.config.speculative import MAX_DRAFTS
+from jspec.api.config.options import FRACTION, at_least, between, option
+from jspec.api.config.speculative import MAX_DRAFTS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jspec.console import logger, notice, progress
-from jspec.errors import RequestError, SetupError
+from jspec.api.sampling_params import SamplingParams
 from jspec.llm import LLM
 from jspec.plan import Plan
-from jspec.prompts import PromptReader
-from jspec.sampling_params import SamplingParams
+from jspec.text.prompts import PromptReader
 from jspec.train.conversations import Entry
 from jspec.train.options import TrainConfig
+from jspec.utils.console import logger, notice, progress
+from jspec.utils.errors import RequestError, SetupError
 
 Turn = tuple[np.ndarray, np.ndarray]
 """The token ids of a prompt, and of the response to it."""

@@ -10,18 +10,18 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from convert.drafters import speculators
-from convert.drafters.description import DrafterConfig, eagle3_taps, spread_taps
+from jspec.convert.drafters import speculators
+from jspec.convert.drafters.description import DrafterConfig, eagle3_taps, spread_taps
 from jspec.drafters.eagle3 import Eagle3
-from jspec.errors import SetupError
 from jspec.layers import Placement
+from jspec.loader.weight_mapping import EMBEDDING, HEAD, parameters
+from jspec.methods.learned import build_learned
 from jspec.models import Model
 from jspec.plan import Plan
-from jspec.plan.drafters.learned import build_learned
-from jspec.plan.matching import EMBEDDING, HEAD, parameters
+from jspec.sharding import Sharding, make_mesh
 from jspec.train.options import TrainConfig
 from jspec.train.teacher import values_of
-from sharding import Split, make_mesh
+from jspec.utils.errors import SetupError
 
 Values = dict[str, Any]
 """Arrays by parameter name."""
@@ -63,7 +63,7 @@ class Student:
         described = replace(described, own_embedding=True, own_head=True)
         half = plan.hardware.platform != "cpu" and plan.place.dtype == jnp.bfloat16
         dtype = np.dtype(jnp.bfloat16 if half else np.float32)
-        place = Placement(Split.over(make_mesh(None)), plan.hardware.platform, dtype)
+        place = Placement(Sharding.over(make_mesh(None)), plan.hardware.platform, dtype)
         return cls(config, build_learned("to train", described, place, plan.target), drafts, dtype)
 
     @property

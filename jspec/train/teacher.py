@@ -10,14 +10,14 @@ import psutil
 from jaxtyping import Array, Float
 
 from jspec.drafters.none import NoDrafter
-from jspec.engine.packing import join_replicas
-from jspec.engine.programs import Programs
+from jspec.executor.inputs import join_replicas
+from jspec.executor.programs import Programs
 from jspec.layers import Block, CacheLayout, Weight
 from jspec.models import Model
+from jspec.pallas_kernels import Kernels, Packed, from_storage, unpack
 from jspec.plan import Plan
 from jspec.train.responses import Turn
 from jspec.train.rows import PIECE, Row, lay_out
-from pallas_kernels import Kernels, Packed, from_storage, unpack
 
 
 class Lesson(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from pallas_kernels import batched_einsum
+from jspec.pallas_kernels import batched_einsum
 
 
 class RowCache(NamedTuple):

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.acceptance import gpu, reference, tpu
-from pallas_kernels.acceptance.reference import Residual
-from pallas_kernels.backend import Kernels, is_interpreted, uses_tpu, uses_triton
+from jspec.pallas_kernels.acceptance import gpu, reference, tpu
+from jspec.pallas_kernels.acceptance.reference import Residual
+from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_tpu, uses_triton
 
 Rule = Literal["block", "standard"]
 
@@ -70,13 +70,13 @@ def accept_sampled(
     with the drafter instead, and follow `accept_greedy`.
     """
     real = jnp.arange(drafts.shape[1])[None] < lengths[:, None]
-    log_total = jax.nn.logsumexp(logits, axis=-1)
-    target_prob = jnp.exp(_at(logits[:, :-1], drafts) - log_total[:, :-1])
+    lse = jax.nn.logsumexp(logits, axis=-1)
+    target_prob = jnp.exp(_at(logits[:, :-1], drafts) - lse[:, :-1])
     draft_prob = _at(draft_probs, drafts)
     ratios = jnp.where(real & (draft_prob > 0), target_prob / draft_prob, 0)
 
-    weights = _prefix_weights(ratios) if rule == "block" else jnp.ones_like(log_total)
-    residual = Residual(draft_probs, log_total, weights, jnp.where(coupled, 0, lengths))
+    weights = _prefix_weights(ratios) if rule == "block" else jnp.ones_like(lse)
+    residual = Residual(draft_probs, lse, weights, jnp.where(coupled, 0, lengths))
     choices, mass = _choose(logits, noise, residual, kernels)
 
     if rule == "block":

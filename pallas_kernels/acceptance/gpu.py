@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.acceptance.reference import Residual, subtract
+from jspec.pallas_kernels.acceptance.reference import Residual, subtract
 
 Ref = Any
 _STRETCH = 2048
@@ -42,7 +42,7 @@ def choose(
             scores, spare = subtract(
                 scores,
                 load(residual_ref.draft_probs, jnp.minimum(step, width - 2), 0),
-                residual_ref.log_total[row, step],
+                residual_ref.lse[row, step],
                 residual_ref.weights[row, step],
                 step < residual_ref.lengths[row],
             )

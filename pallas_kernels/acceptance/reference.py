@@ -14,7 +14,7 @@ class Residual(NamedTuple):
     """Describes `max(weights * target_probs - draft_probs, 0)`, which replaces a rejected draft."""
 
     draft_probs: Float[Array, "rows drafts vocab"]
-    log_total: Float[Array, "rows drafts+1"]
+    lse: Float[Array, "rows drafts+1"]
     """The logsumexp of the target's logits."""
     weights: Float[Array, "rows drafts+1"]
     lengths: Int[Array, " rows"]
@@ -24,12 +24,12 @@ class Residual(NamedTuple):
 def subtract(
     logits: Float[Array, "*shape"],
     draft_probs: Float[Array, "*shape"],
-    log_total: Float[Array, "*#shape"],
+    lse: Float[Array, "*#shape"],
     weight: Float[Array, "*#shape"],
     drafted: Bool[Array, "*#shape"],
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
     """The logits to sample from, and the residual. Elementwise, so that kernels can use it."""
-    log_probs = logits - log_total
+    log_probs = logits - lse
     spare = jnp.maximum(weight * jnp.exp(log_probs) - jnp.where(drafted, draft_probs, 0), 0)
     scores = jnp.where(spare > 0, jnp.log(spare), log_probs - FALLBACK)
     return jnp.where(drafted, scores, logits), spare
@@ -47,7 +47,7 @@ def choose(
         logits, spare = subtract(
             logits,
             jnp.pad(residual.draft_probs, ((0, 0), (0, 1), (0, 0))),
-            residual.log_total[..., None],
+            residual.lse[..., None],
             residual.weights[..., None],
             drafted[..., None],
         )

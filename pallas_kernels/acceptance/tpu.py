@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.acceptance.reference import Residual, subtract
-from pallas_kernels.backend import tpu_call
+from jspec.pallas_kernels.acceptance.reference import Residual, subtract
+from jspec.pallas_kernels.backend import tpu_call
 
 Ref = Any
 _BLOCK = 2**17  # Logits in a program, counting rows in eights.
@@ -43,9 +43,9 @@ def choose(
 
         scores = logits_ref[...]
         if draft_probs_ref is not None:
-            log_total, weight, length = (ref[...] for ref in narrow)
+            lse, weight, length = (ref[...] for ref in narrow)
             drafted = step < jnp.broadcast_to(length, scores.shape)
-            scores, spare = subtract(scores, draft_probs_ref[...], log_total, weight, drafted)
+            scores, spare = subtract(scores, draft_probs_ref[...], lse, weight, drafted)
             mass_ref[...] += jnp.where(tokens < vocab, spare, 0).sum(1, keepdims=True)
         if noise_ref is not None:
             scores += noise_ref[...]
@@ -65,7 +65,7 @@ def choose(
 
     wide, narrow = (logits, noise, residual and residual.draft_probs), []
     if residual is not None:
-        narrow = [residual.log_total, residual.weights, residual.lengths[:, None]]
+        narrow = [residual.lse, residual.weights, residual.lengths[:, None]]
     # Positions go first: there are too few of them to fill a tile.
     inputs = jax.tree.map(lambda x: jnp.atleast_3d(x).swapaxes(0, 1), [wide, narrow])
     results = [

@@ -8,12 +8,18 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
-from pallas_kernels.attention.pages import KVPages, write_entries, write_pages
-from pallas_kernels.attention.selection import Selection, select_positions
-from pallas_kernels.backend import Kernels, is_addressable, is_interpreted, uses_tpu, uses_triton
-from pallas_kernels.precision import einsum
-from pallas_kernels.storage import pad_to
+from jspec.pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
+from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
+from jspec.pallas_kernels.attention.selection import Selection, select_positions
+from jspec.pallas_kernels.backend import (
+    Kernels,
+    is_addressable,
+    is_interpreted,
+    uses_tpu,
+    uses_triton,
+)
+from jspec.pallas_kernels.precision import einsum
+from jspec.pallas_kernels.storage import pad_to
 
 __all__ = [
     "KVPages",
@@ -51,9 +57,9 @@ def paged_attention(
     more score in the softmax, whose value is zero.
     """
     where = pages, page_table, starts, counts
-    mixed, log_total = _attend(queries, None, *where, scale, window, kernels)
+    mixed, lse = _attend(queries, None, *where, scale, window, kernels)
     if sinks is not None:
-        mixed *= jax.nn.sigmoid(log_total - sinks[None, None])[..., None]
+        mixed *= jax.nn.sigmoid(lse - sinks[None, None])[..., None]
     return mixed.astype(queries.dtype)
 
 
@@ -85,20 +91,20 @@ def block_attention(
         parts = _attend(
             stacked, None, *where, jnp.minimum(counts, 1), scale, window + 1, kernels, past=True
         )
-        mixed, log_total = (
+        mixed, lse = (
             part.reshape(rows, keys.shape[2], width, grouped.shape[3], -1).swapaxes(1, 2)
             for part in parts
         )
     else:
         parts = _attend(queries, None, *where, counts, scale, window, kernels, past=True)
-        mixed, log_total = (part.reshape(*grouped.shape[:-1], -1) for part in parts)
+        mixed, lse = (part.reshape(*grouped.shape[:-1], -1) for part in parts)
 
     scores = einsum("rwhgd,rthd->rwhgt", grouped.astype(jnp.float32), keys.astype(jnp.float32))
     behind = np.subtract.outer(np.arange(width), np.arange(width))[None, :, None, None]
     reach = width if anchored or not window else window
     scores = jnp.where((behind < reach) & (behind > (-1 if causal else -reach)), scores, -jnp.inf)
     # The pages count as one more key, whose score is their total and whose value is their mix.
-    weights = jax.nn.softmax(jnp.concatenate([log_total, scores * scale], -1))
+    weights = jax.nn.softmax(jnp.concatenate([lse, scores * scale], -1))
     own = einsum("rwhgt,rthd->rwhgd", weights[..., 1:], values.astype(jnp.float32))
     return (weights[..., :1] * mixed + own).reshape(rows, width, heads, size).astype(queries.dtype)
 
@@ -185,10 +191,10 @@ def _attend(
         kernels = "interpret" if is_interpreted(kernels) else "pallas"
     kernel = attention_kernel(pages, queries.dtype, page_table.shape[1], kernels)
     if kernel == "reference":
-        mixed, log_total = reference.attend(queries, latent_queries, *arguments)
+        mixed, lse = reference.attend(queries, latent_queries, *arguments)
     elif kernel == "mosaic_gpu":
-        mixed, log_total = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
+        mixed, lse = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
     else:
         attend = tpu.attend if kernel == "tpu" else gpu.attend
-        mixed, log_total = attend(queries, latent_queries, *arguments, is_interpreted(kernels))
-    return mixed[..., :value_dim], log_total
+        mixed, lse = attend(queries, latent_queries, *arguments, is_interpreted(kernels))
+    return mixed[..., :value_dim], lse

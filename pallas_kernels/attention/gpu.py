@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.attention.reference import MASKED
-from pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
-from pallas_kernels.precision import dot
-from pallas_kernels.storage import from_storage, pad_to
+from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
+from jspec.pallas_kernels.precision import dot
+from jspec.pallas_kernels.storage import from_storage, pad_to
 
 Ref = Any
 _MIN_DOT = 16  # Triton's smallest operand side.
@@ -72,7 +72,7 @@ def attend(
         for part in grouped
     ]
     shape = (tiling.splits, *grouped[0].shape[:2])
-    mixed, log_total = pl.pallas_call(
+    mixed, lse = pl.pallas_call(
         functools.partial(
             _kernel,
             scale=scale,
@@ -99,11 +99,11 @@ def attend(
         name="paged_attention" if latent_queries is None else "latent_attention",
     )(grouped, *(part.reshape(-1, *part.shape[2:]) for part in pages), page_table, starts, counts)
 
-    mixed, log_total = (
+    mixed, lse = (
         by_query_head(part.reshape(rows, kv_heads, real, -1), width, heads)
-        for part in merge_splits(mixed[:, :, :real, :value_dim], log_total[:, :, :real, None])
+        for part in merge_splits(mixed[:, :, :real, :value_dim], lse[:, :, :real, None])
     )
-    return mixed, log_total[..., 0]
+    return mixed, lse[..., 0]
 
 
 def _padded(size: int) -> int:

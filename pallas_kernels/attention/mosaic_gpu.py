@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.attention.reference import MASKED
-from pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
+from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
 
 Ref = Any
 _TILE = 64  # Queries in a program, and keys in a step. `wgmma` multiplies no fewer rows.
@@ -58,7 +58,7 @@ def attend(
     copies = 2 * _TILE // math.gcd(page_size, _TILE)
     shape = (splits, *grouped.shape[:3])
     with jax.named_scope("mosaic_paged_attention"):
-        mixed, log_total = plgpu.kernel(
+        mixed, lse = plgpu.kernel(
             functools.partial(
                 _kernel, scale=scale, window=window, past=past, group=group, page_size=page_size
             ),
@@ -79,8 +79,8 @@ def attend(
         )(grouped, *(p.reshape(-1, kv_heads, dim) for p in pages), page_table, starts, counts)
 
     real = width * group
-    mixed, log_total = merge_splits(mixed[:, :, :, :real], log_total[:, :, :, :real, None])
-    return by_query_head(mixed, width, heads), by_query_head(log_total, width, heads)[..., 0]
+    mixed, lse = merge_splits(mixed[:, :, :, :real], lse[:, :, :, :real, None])
+    return by_query_head(mixed, width, heads), by_query_head(lse, width, heads)[..., 0]
 
 
 def _interpreter() -> Any:

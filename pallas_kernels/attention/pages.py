@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.attention.tpu_pages import is_interleaved
-from pallas_kernels.storage import pad_to, to_storage
+from jspec.pallas_kernels.attention.tpu_pages import is_interleaved
+from jspec.pallas_kernels.storage import pad_to, to_storage
 
 
 class KVPages(NamedTuple):

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.precision import einsum
-from pallas_kernels.storage import take
+from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.precision import einsum
+from jspec.pallas_kernels.storage import take
 
 MASKED = -1e30  # Finite, so that a query with nothing to attend to yields no NaN.
 _STEP_TOKENS = 64

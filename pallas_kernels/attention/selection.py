@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from pallas_kernels.precision import batched_einsum
-from pallas_kernels.storage import take
+from jspec.pallas_kernels.precision import batched_einsum
+from jspec.pallas_kernels.storage import take
 
 _QUERIES_AT_ONCE = 512  # Each has a score for every index head and position of a step.
 

@@ -28,12 +28,12 @@ def by_query_head(
 
 
 def merge_splits(
-    mixed: Float[Array, "splits *shape value_dim"], log_total: Float[Array, "splits *shape 1"]
+    mixed: Float[Array, "splits *shape value_dim"], lse: Float[Array, "splits *shape 1"]
 ) -> tuple[Float[Array, "*shape value_dim"], Float[Array, "*shape 1"]]:
     """Weigh each split by its share of the softmax. Unrolled, XLA makes this a single kernel."""
     if len(mixed) == 1:
-        return mixed[0], log_total[0]
-    peak = functools.reduce(jnp.maximum, log_total)
-    weights = [jnp.exp(split - peak) for split in log_total]
+        return mixed[0], lse[0]
+    peak = functools.reduce(jnp.maximum, lse)
+    weights = [jnp.exp(split - peak) for split in lse]
     total = sum(weights, jnp.zeros(()))
     return sum(map(jnp.multiply, weights, mixed)) / total, peak + jnp.log(total)

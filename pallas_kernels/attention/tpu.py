@@ -16,13 +16,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.attention.reference import MASKED
-from pallas_kernels.attention.tiles import by_key_head, by_query_head
-from pallas_kernels.attention.tpu_pages import as_laid_out, is_readable, read_heads
-from pallas_kernels.backend import tpu_call
-from pallas_kernels.precision import dot
-from pallas_kernels.storage import LANES
+from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head
+from jspec.pallas_kernels.attention.tpu_pages import as_laid_out, is_readable, read_heads
+from jspec.pallas_kernels.backend import tpu_call
+from jspec.pallas_kernels.precision import dot
+from jspec.pallas_kernels.storage import LANES
 
 Ref = Any
 _MAX_PAGES = 2**15  # Of a row. Two rows, each buffered twice, then take half of scalar memory.
@@ -93,7 +93,7 @@ def attend(
     views = [as_laid_out(part) for part in pages]
     lines = [step_pages * math.prod(v.shape[1:]) * v.dtype.itemsize // (4 * LANES) for v in views]
     shape = grouped[0].shape[:3]
-    mixed, log_total = tpu_call(
+    mixed, lse = tpu_call(
         functools.partial(
             _kernel, scale=scale, window=window, group=group, tiles=tiles, page_size=page_size
         ),
@@ -122,7 +122,7 @@ def attend(
         interpret=interpret,
         name="paged_attention" if latent_queries is None else "latent_attention",
     )(spans, grouped, [page_table[:, None]] * 2, views)
-    return by_query_head(mixed, width, heads), by_query_head(log_total, width, heads)[..., 0]
+    return by_query_head(mixed, width, heads), by_query_head(lse, width, heads)[..., 0]
 
 
 def _kernel(

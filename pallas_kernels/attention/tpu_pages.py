@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Shaped
 
-from pallas_kernels.storage import LANES
+from jspec.pallas_kernels.storage import LANES
 
 Ref = Any
 _SUBLANES = 8

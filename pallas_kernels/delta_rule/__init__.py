@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.backend import Kernels, is_interpreted, uses_triton
-from pallas_kernels.delta_rule import gpu, reference
-from pallas_kernels.delta_rule.chunk import DeltaInputs
+from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_triton
+from jspec.pallas_kernels.delta_rule import gpu, reference
+from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs
 
 __all__ = ["DeltaInputs", "delta_rule"]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.precision import dot
+from jspec.pallas_kernels.precision import dot
 
 
 class DeltaInputs(NamedTuple):

@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
-from pallas_kernels.precision import dot
+from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
+from jspec.pallas_kernels.precision import dot
 
 Ref = Any
 MAX_TOKENS = 64  # A longer chunk, which only 32 drafts make, would not fit in shared memory.

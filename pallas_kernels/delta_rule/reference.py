@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
+from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
 
 
 def run(

@@ -6,10 +6,16 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import Kernels, is_addressable, is_interpreted, uses_tpu, uses_triton
-from pallas_kernels.matmul import gpu, reference, tpu
-from pallas_kernels.matmul.groups import Groups, group_by_expert
-from pallas_kernels.matmul.packed import Matrix, Packed, unpack
+from jspec.pallas_kernels.backend import (
+    Kernels,
+    is_addressable,
+    is_interpreted,
+    uses_tpu,
+    uses_triton,
+)
+from jspec.pallas_kernels.matmul import gpu, reference, tpu
+from jspec.pallas_kernels.matmul.groups import Groups, group_by_expert
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack
 
 __all__ = [
     "Groups",

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float
 from numpy._core._multiarray_umath import __cpu_features__
 
-from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
-from pallas_kernels.precision import einsum
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
+from jspec.pallas_kernels.precision import einsum
 
 # One register for each row and band, of AVX-512's 32 or AVX2's 16.
 _SUMS, _ROWS_PER_PASS = (24, 8) if __cpu_features__.get("AVX512F") else (12, 6)

@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
-from pallas_kernels.matmul.groups import Groups
-from pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales
-from pallas_kernels.precision import dot
-from pallas_kernels.storage import from_storage
+from jspec.pallas_kernels.matmul.groups import Groups
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales
+from jspec.pallas_kernels.precision import dot
+from jspec.pallas_kernels.storage import from_storage
 
 Ref = Any
 _PROGRAMS = 512  # About four for each core of an H100.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pallas_kernels.backend import Kernels
+from jspec.pallas_kernels.backend import Kernels
 
 
 class Groups(NamedTuple):

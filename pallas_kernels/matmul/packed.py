@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int8, Shaped
 
-from pallas_kernels.storage import from_storage, widen_float
+from jspec.pallas_kernels.storage import from_storage, widen_float
 
 
 @jax.tree_util.register_dataclass

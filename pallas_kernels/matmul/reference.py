@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_kernels.matmul import cpu
-from pallas_kernels.matmul.groups import Groups
-from pallas_kernels.matmul.packed import Matrix, Packed, unpack
-from pallas_kernels.precision import einsum
+from jspec.pallas_kernels.matmul import cpu
+from jspec.pallas_kernels.matmul.groups import Groups
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack
+from jspec.pallas_kernels.precision import einsum
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:

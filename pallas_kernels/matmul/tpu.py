@@ -14,11 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.backend import tpu_call
-from pallas_kernels.matmul.groups import Groups
-from pallas_kernels.matmul.packed import Matrix, Packed, decode_scales
-from pallas_kernels.precision import dot
-from pallas_kernels.storage import LANES
+from jspec.pallas_kernels.backend import tpu_call
+from jspec.pallas_kernels.matmul.groups import Groups
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_scales
+from jspec.pallas_kernels.precision import dot
+from jspec.pallas_kernels.storage import LANES
 
 Ref = Any
 _BAND, _DEPTH = 512, 1024  # The most outputs, and the most stored inputs, in a block.

@@ -39,7 +39,7 @@ def texts(*names):
 @pytest.fixture
 def job(speculative, tmp_path, monkeypatch):
     """`job(output, *flags)` runs the rows of `job.input`, on an engine that is loaded already."""
-    monkeypatch.setattr("jspec.batch.command.LLM", lambda **_: run.loads.append(1) or speculative)
+    monkeypatch.setattr("jspec.cli.batch.LLM", lambda **_: run.loads.append(1) or speculative)
     monkeypatch.setattr(speculative, "close", lambda: speculative._engine.cancel(open_sequences()))
 
     def open_sequences():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import sys
-from jspec.plan.hf import keep_torch_out
+from jspec.loader.hf import keep_torch_out
 keep_torch_out()
 from jspec.batch import output
 from jspec.generate import main

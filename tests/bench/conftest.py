@@ -27,7 +27,7 @@ class InlineWorker:
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """`bench(flags)` runs the command with no new processes, and returns its JSON file."""
-    monkeypatch.setattr("jspec.bench.race.Worker", InlineWorker)
+    monkeypatch.setattr("jspec.bench.runner.Worker", InlineWorker)
     monkeypatch.setattr("jspec.bench.command.Worker", InlineWorker)
     monkeypatch.setattr("jspec.bench.command.measure_read_bandwidth", lambda: 1e9)
 

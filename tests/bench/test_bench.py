@@ -8,11 +8,11 @@ import pytest
 from jspec.__main__ import main
 from jspec.bench import command
 from jspec.bench.agreement import Disagreement, check_agreement
-from jspec.bench.contender import Job, Mark, Request, Run
+from jspec.bench.backend import Job, Mark, Request, Run
 from jspec.bench.edits import compare
 from jspec.bench.figures import summarise
 from jspec.bench.hugging_face import Transformers
-from jspec.bench.race import Result
+from jspec.bench.runner import Result
 from jspec.bench.trace import uncovered_share
 from jspec.bench.workloads import Workload
 from tests import learned, tiny

@@ -6,11 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from convert import open_checkpoint, open_repository
 from jspec.__main__ import main
-from jspec.bench.contender import Job, Mark, Request, Withdrawn
+from jspec.bench.backend import Job, Mark, Request, Withdrawn
 from jspec.bench.gguf_file import write_gguf
 from jspec.bench.llama_cpp import LlamaCpp, describe_build
+from jspec.convert import open_checkpoint, open_repository
 
 
 @pytest.fixture

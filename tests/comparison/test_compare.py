@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jspec import LLM, RequestError, SetupError, compare
-from jspec.engine.job import Job
+from jspec.engine.call import Job
 from jspec.plan import load
 from tests import learned, tiny
 from tests.scripted import Constant
@@ -104,6 +104,6 @@ def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, t
     ],
 )
 def test_refusals_come_before_loading(target, monkeypatch, arguments, error, message):
-    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+    monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
     with pytest.raises(error, match=message):
         compare(target, **{"drafters": ["ngram"], "prompts": ["abc"]} | arguments)

@@ -3,20 +3,20 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import jax
 import numpy as np
 
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.decode.burst import burst
 from jspec.decode.prefill import catch_up, prefill
-from jspec.decode.state import Settings
-from jspec.engine.packing import Packer
-from jspec.engine.programs import Programs
-from jspec.engine.upkeep import allocate
+from jspec.executor.inputs import InputBuilder
+from jspec.executor.programs import Programs
+from jspec.executor.state_ops import allocate
+from jspec.pallas_kernels.matmul import _PACKED_ROWS
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
-from pallas_kernels.matmul import _PACKED_ROWS
 from tests import tiny
 
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
@@ -45,8 +45,8 @@ def compile_program(plan, function, rows, dump=None, **features):
     state, _ = programs.lower(
         allocate, None, layout=layout, max_length=memory.max_model_len
     ).out_info
-    packer = Packer(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
-    settings = Settings(**vars(plan.settings) | features)
+    packer = InputBuilder(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
+    settings = replace(plan.settings, sampling=replace(plan.settings.sampling, **features))
     if function is burst:
         lowered = programs.lower(
             burst, state, packer.burst([], settings), np.int32(1), settings=settings

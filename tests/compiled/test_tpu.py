@@ -16,9 +16,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.decode.burst import burst
 from jspec.decode.prefill import prefill
+from jspec.pallas_kernels import (
+    KVPages,
+    Packed,
+    matmul,
+    paged_attention,
+    storage_width,
+    write_pages,
+)
 from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
-from pallas_kernels import KVPages, Packed, matmul, paged_attention, storage_width, write_pages
 from tests.compiled import programs as compiling
 from tests.compiled.programs import ATTENTIONS, compile_program, first_layers, plan_on
 

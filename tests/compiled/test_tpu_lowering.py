@@ -9,8 +9,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from jspec.decode.burst import burst
 from jspec.decode.prefill import prefill
-from jspec.engine.packing import Packer
-from jspec.engine.upkeep import allocate
+from jspec.executor.inputs import InputBuilder
+from jspec.executor.state_ops import allocate
 from jspec.plan.hardware import Hardware
 from tests.compiled.programs import first_layers, plan_on
 
@@ -29,7 +29,7 @@ KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels):
     folder = first_layers(target, tmp_path)
     plan = plan_on(lambda _: Hardware.named(tpu, 0.9), folder, "ngram", max_num_seqs=8)
-    memory, packer = plan.memory, Packer.of(8, plan.memory)
+    memory, packer = plan.memory, InputBuilder.of(8, plan.memory)
     modules = plan.target, plan.drafting.drafter
     sizes = {"layout": memory.layout, "max_length": memory.max_model_len}
     state, _ = jax.eval_shape(lambda: allocate(*modules, None, **sizes))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from convert import CheckpointError, open_checkpoint, open_repository
+from jspec.convert import CheckpointError, open_checkpoint, open_repository
 from tests import tiny
 
 

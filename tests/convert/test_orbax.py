@@ -9,8 +9,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from convert import CheckpointError, Quantized, Repository, Tensor, orbax
-from convert.orbax import MANIFEST, converted_files, read_converted, write_converted
+from jspec.convert import CheckpointError, Quantized, Repository, Tensor, orbax
+from jspec.convert.orbax import MANIFEST, converted_files, read_converted, write_converted
 
 # Written once, from `sample()`. Users keep such folders, so it must never be written again.
 VERSION_1 = Path(__file__).parent / "version_1"

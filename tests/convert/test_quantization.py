@@ -13,9 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from convert import CheckpointError, Quantized, Tensor, open_repository
-from convert.quantization import quantize, read_scheme
-from convert.safetensors import read_tensors
+from jspec.convert import CheckpointError, Quantized, Tensor, open_repository
+from jspec.convert.quantization import quantize, read_scheme
+from jspec.convert.safetensors import read_tensors
 from tests import quantizers, tiny
 from tests.quantizers import (
     ASYMMETRIC,

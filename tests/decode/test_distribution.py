@@ -10,13 +10,13 @@ import pytest
 from scipy.stats import chisquare
 
 from jspec import LLM, SamplingParams
-from jspec.config import EngineConfig
-from jspec.decode import sampler
+from jspec.api.config import EngineConfig
+from jspec.api.outputs import Speculation
 from jspec.drafters.translated import TranslatedDraftModel
-from jspec.outputs import Speculation
+from jspec.pallas_kernels import acceptance
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
-from pallas_kernels import acceptance
+from jspec.sampling import sampler
 from tests import learned, tiny
 from tests.decode.exact import next_probs
 

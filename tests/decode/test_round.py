@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jspec import Drafter, Proposal, SetupError
-from jspec.outputs import Speculation
+from jspec.api.outputs import Speculation
 from tests import tiny
 from tests.scripted import Constant, Scripted
 

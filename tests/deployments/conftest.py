@@ -11,7 +11,9 @@ def refusal(capsys, monkeypatch):
 
     def run(line):
         with monkeypatch.context() as patch:
-            patch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+            patch.setattr(
+                "jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight.")
+            )
             assert main(["serve", *shlex.split(line), "--port", "0"]) == 2
         return capsys.readouterr().err
 

@@ -21,12 +21,12 @@ import openai
 from scipy.special import log_softmax
 
 from jspec import LLM
-from jspec.config import EngineConfig
-from jspec.flags import engine_keywords
+from jspec.api.config import EngineConfig
+from jspec.cli.flags import engine_keywords
+from jspec.cli.serve import _parser
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from jspec.protocol.dialect import Dialect
-from jspec.server.command import _parser
 from tests import tiny
 from tests.compiled.gpus import GPUS, absent_gpu
 

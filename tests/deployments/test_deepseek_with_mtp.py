@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jspec import LLM
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.drafters.mtp import MTPDrafter
 from jspec.plan import make_plan
 from tests import mtp, tiny

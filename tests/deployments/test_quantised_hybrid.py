@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from tests import mtp, tiny

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.drafters.draft_model import DraftModel
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights

@@ -23,7 +23,7 @@ def look_up(text, shortest, longest):
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def propose(history, lengths, shortest, longest):
     known = {"num_drafts": 4, "slots": np.array([1, 0]), "lengths": lengths, "_history": history}
-    context = DraftContext(target=None, limits=None, _sampler=None, **known)
+    context = DraftContext(target=None, limits=None, _sampler=None, _pages=None, **known)
     return NgramDrafter(shortest, longest).propose(None, context)[0]
 
 

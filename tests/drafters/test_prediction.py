@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from jspec import DraftContext, RequestError, SamplingParams
 from jspec.__main__ import main
-from jspec.config import EngineConfig
-from jspec.decode.state import Predictions
-from jspec.drafters.prediction import advance, align
+from jspec.api.config import EngineConfig
+from jspec.drafters.prediction import Predictions, advance, align
 from jspec.plan import make_plan, memory
 from jspec.plan.hardware import Hardware
 from tests import tiny
@@ -22,7 +21,9 @@ WIDTH, DRAFTS = 2100, 5
 @jax.jit
 def step(history, length, predictions, tokens, count):
     known = {"slots": np.array([0]), "lengths": length[None], "_history": history[None]}
-    context = DraftContext(target=None, num_drafts=DRAFTS, limits=None, _sampler=None, **known)
+    context = DraftContext(
+        target=None, num_drafts=DRAFTS, limits=None, _sampler=None, _pages=None, **known
+    )
     match, proposal, sure = align(predictions, context)
     kept = np.arange(DRAFTS + 1)[None] < count
     return proposal, sure, advance(predictions, match, tokens[None], kept).cursors

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jspec import DraftContext
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.drafters.suffix import Corpus, SuffixDrafter
-from jspec.engine.cluster import _Unpickler
-from jspec.engine.corpus import HostCorpus
+from jspec.executor.cluster import _Unpickler
+from jspec.executor.corpus import HostCorpus
 from jspec.plan import make_plan
 from tests import tiny
 from tests.drafters.lookup_oracles import counts, newest, rounds_of, suffix_drafts
@@ -22,7 +22,9 @@ PROMPTS = [tiny.prompt(30), tiny.prompt(12)]
 def proposer(drafter):
     def propose(corpus, history, lengths):
         known = {"slots": np.array([1, 0]), "lengths": lengths, "_history": history}
-        context = DraftContext(target=None, num_drafts=4, limits=None, _sampler=None, **known)
+        context = DraftContext(
+            target=None, num_drafts=4, limits=None, _sampler=None, _pages=None, **known
+        )
         return drafter.propose(corpus, context)[0]
 
     return jax.jit(propose)

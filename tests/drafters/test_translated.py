@@ -4,7 +4,7 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from jspec.plan.drafters.vocabulary import translate
+from jspec.methods.vocabulary import translate
 from tests import tiny
 from tests.drafters import spy
 

@@ -101,7 +101,7 @@ def test_forced_acceptance_sets_the_tokens_per_round(make_llm, sibling):
 
 @pytest.mark.as_shipped
 def test_nothing_compiles_after_warm_up(make_llm, sibling, monkeypatch):
-    monkeypatch.setattr("jspec.engine.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+    monkeypatch.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
     llm = make_llm(sibling, 1, max_num_seqs=2, max_num_batched_tokens=64)
     with pytest.raises(RequestError, match="from 1 to max_num_seqs"):
         llm.warm_up(batch_sizes=[3])

@@ -10,11 +10,12 @@ import jax
 import pytest
 
 from jspec import JspecError, RequestError
-from jspec.engine import engine, runner, stepper
-from jspec.engine.compiler import Compiler
-from jspec.engine.runner import Runner
-from jspec.engine.sequence import Sequence
+from jspec.engine import engine, step
+from jspec.executor import runner
+from jspec.executor.compiler import Compiler
+from jspec.executor.runner import Runner
 from jspec.plan import load
+from jspec.scheduler.sequence import Sequence
 from tests import tiny
 
 PROMPTS = [tiny.prompt(length) for length in (33, 1, 60, 16, 17, 2, 45)]
@@ -28,7 +29,7 @@ def solo(oracle):
 
 @pytest.fixture
 def short_bursts(monkeypatch):
-    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 1)
+    monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 1)
 
 
 def tokens_of(results):
@@ -44,7 +45,7 @@ def test_requests_come_and_go_in_one_batch(speculative, solo):
 
 
 def test_a_burst_runs_many_rounds_in_one_call(speculative, solo, monkeypatch):
-    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 16)
+    monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 16)
     first = next(speculative.stream(IDS[0], tiny.params(60))).outputs[0]
     assert first.speculation.rounds == 16
     assert first.token_ids[:30] == solo[0][: len(first.token_ids)]
@@ -191,8 +192,8 @@ def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatc
 
 def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, monkeypatch):
     """Rows end by their limit, a stop token and a stop string, all unknown to the next launch."""
-    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 2)
-    monkeypatch.setattr(stepper, "_AWAITED_BURST", 1e9)  # No round is too slow for it.
+    monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 2)
+    monkeypatch.setattr(step, "_AWAITED_BURST", 1e9)  # No round is too slow for it.
     launch, unread = runner.Runner.launch, []
 
     def spy(self, program, sequences, rounds):
@@ -241,7 +242,7 @@ def test_a_core_left_idle_while_weights_load_compiles_the_burst(make_llm, monkey
 
 def test_a_request_counts_on_no_pages_for_a_neighbours_drafts(plain, monkeypatch):
     """Or the next sweep would take pages that were never reserved, and that may not be there."""
-    launch, drafts = stepper.Stepper._launch, []
+    launch, drafts = step.Stepper._launch, []
 
     def spy(self, *arguments):
         flight = launch(self, *arguments)
@@ -250,7 +251,7 @@ def test_a_request_counts_on_no_pages_for_a_neighbours_drafts(plain, monkeypatch
         drafts.append(flight.burst.choice.drafts)
         return flight
 
-    monkeypatch.setattr(stepper.Stepper, "_launch", spy)
-    monkeypatch.setattr(stepper.Stepper, "_burst_length", lambda *_: 8)
+    monkeypatch.setattr(step.Stepper, "_launch", spy)
+    monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 8)
     tiny.run(plain, [[5], [6]], [tiny.params(80), tiny.params(80, prediction=[7] * 50)])
     assert len(drafts) > 1 and all(drafts)

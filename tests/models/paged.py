@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.config import EngineConfig
-from jspec.layers import Block, CacheLayout
+from jspec.api.config import EngineConfig
+from jspec.layers import Block, CacheLayout, PackedBlock
+from jspec.pallas_kernels import compiler_options
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
-from pallas_kernels import compiler_options
 from tests import tiny
 
 TOKENS = tiny.prompt(46)
@@ -36,4 +36,26 @@ def paged_logits(folder, quick=True, **options):
 
     platform = plan.hardware.platform
     options = tiny.UNOPTIMISED if quick and platform == "cpu" else compiler_options(platform)
+    return jax.jit(run, compiler_options=options)(plan.target)
+
+
+def packed_logits(folder, **options):
+    """Logits for TOKENS[:38] in one packed pass, beside another sequence and some padding."""
+    plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
+    load_weights(plan)
+    tables = jnp.asarray(np.random.default_rng(0).permutation(24).reshape(2, 12))
+
+    def block(width, *rows):
+        slots, starts, counts = jnp.array(rows).T
+        tokens = jnp.array(TOKENS + [0] * width)[starts[:, None] + jnp.arange(width)[None]]
+        return Block(tokens, starts, counts, tables[slots], plan.settings.kernels, slots)
+
+    def run(model):
+        chunks = block(16, (1, 0, 7), (0, 0, 16), (0, 16, 16), (0, 32, 3), (2, 0, 0))
+        packed = PackedBlock.of((chunks, block(4, (2, 0, 0), (0, 35, 3), (1, 7, 1))), 48)
+        hidden, _, _ = model(packed, model.init_cache(CacheLayout(24, 4, 2, rewind=3)))
+        prompt, last = packed.unpack(model.logits(hidden))
+        return jnp.concatenate([prompt[1], prompt[2], prompt[3, :3], last[1, :3]])
+
+    options = tiny.UNOPTIMISED if plan.hardware.platform == "cpu" else {}
     return jax.jit(run, compiler_options=options)(plan.target)

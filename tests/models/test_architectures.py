@@ -9,10 +9,10 @@ import transformers
 from safetensors.torch import save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.plan import make_plan
 from tests import tiny
-from tests.models.paged import TOKENS, paged_logits
+from tests.models.paged import TOKENS, packed_logits, paged_logits
 
 _STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -64,6 +64,12 @@ def test_logits_match_transformers(case, tmp_path):
     model_type, options = CASES[case]
     folder = tiny.save(tmp_path, model_type, **json.loads(json.dumps(options)))
     np.testing.assert_allclose(paged_logits(folder), tiny.Oracle(folder).logits(TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "qwen3_next", "glm_moe_dsa"])
+def test_blocks_that_share_a_pass_give_the_same_logits(model_type, checkpoint):
+    expected = tiny.Oracle(folder := checkpoint(model_type)).logits(TOKENS)[:38]
+    np.testing.assert_allclose(packed_logits(folder), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 
 from jspec import Results, Speculation
-from jspec.notebook import html
-from jspec.outputs import joined
+from jspec.api.display import html
+from jspec.api.outputs import joined
 from tests import tiny
 from tests.scripted import Scripted
 

@@ -3,8 +3,8 @@
 import jax
 import pytest
 
-from pallas_kernels import acceptance, attention
-from pallas_kernels.matmul import reference as matmul_reference
+from jspec.pallas_kernels import acceptance, attention
+from jspec.pallas_kernels.matmul import reference as matmul_reference
 
 ON_GPU = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from pallas_kernels import accept_greedy, accept_sampled
+from jspec.pallas_kernels import accept_greedy, accept_sampled
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from pallas_kernels import (
+from jspec.pallas_kernels import (
     KVPages,
     block_attention,
     latent_attention,

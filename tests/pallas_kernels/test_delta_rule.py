@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import DeltaInputs, delta_rule
+from jspec.pallas_kernels import DeltaInputs, delta_rule
 
 
 def token_by_token(state, inputs, kept):

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallas_kernels import Packed, compiler_options, group_by_expert, grouped_matmul, matmul
-from pallas_kernels.matmul import cpu
+from jspec.pallas_kernels import Packed, compiler_options, group_by_expert, grouped_matmul, matmul
+from jspec.pallas_kernels.matmul import cpu
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, "bits"])

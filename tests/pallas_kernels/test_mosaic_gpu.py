@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from pallas_kernels import KVPages, attention
+from jspec.pallas_kernels import KVPages, attention
 
 INTERPRETED = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs jax 0.12.1")
 
@@ -50,14 +50,14 @@ def test_matches_dense_attention(
     options = {"scale": 0.3, "window": window, "kernels": kernels, "past": past}
     attend = jax.jit(functools.partial(attention._attend, **options))
     results = attend(queries, None, pages, table.reshape(3, -1), starts, counts)
-    mixed, log_total = (np.asarray(result, float) for result in results)
+    mixed, lse = (np.asarray(result, float) for result in results)
     for row, i in zip(*np.nonzero(np.arange(width) < counts[:, None]), strict=True):
         seen = slice(max(oldest[row] + i, 0), starts[row] + (0 if past else i + 1))
         held = [x[row, seen].astype(float).repeat(group, 1) for x in (keys, values)]
         if not len(held[0]):
-            assert not mixed[row, i].any() and (log_total[row, i] < -1e29).all()
+            assert not mixed[row, i].any() and (lse[row, i] < -1e29).all()
             continue
         scores = 0.3 * np.einsum("hd,khd->kh", queries[row, i].astype(float), held[0])
         expected = np.einsum("kh,khd->hd", softmax(scores, 0), held[1])
         np.testing.assert_allclose(mixed[row, i], expected, atol=tolerance)
-        np.testing.assert_allclose(log_total[row, i], logsumexp(scores, 0), atol=1e-4)
+        np.testing.assert_allclose(lse[row, i], logsumexp(scores, 0), atol=1e-4)

@@ -7,9 +7,9 @@ import jax
 import pytest
 
 from jspec import dry_run
-from jspec.config import EngineConfig
-from jspec.errors import SetupError
+from jspec.api.config import EngineConfig
 from jspec.plan import hardware, make_plan
+from jspec.utils.errors import SetupError
 from tests import tiny
 
 SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"

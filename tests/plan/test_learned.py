@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
-from jspec.config import EngineConfig
-from jspec.flags import engine_keywords
+from jspec.api.config import EngineConfig
+from jspec.cli.flags import engine_keywords
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from tests import learned, tiny
@@ -15,7 +15,7 @@ from tests import learned, tiny
 
 @pytest.fixture(autouse=True)
 def no_weight_is_read(monkeypatch):
-    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+    monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
 
 
 @pytest.fixture

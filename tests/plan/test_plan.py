@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import plan_memory
@@ -22,7 +22,7 @@ GIB = 2**30
 
 @pytest.fixture(autouse=True)
 def no_weight_is_read(monkeypatch):
-    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+    monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
 
 
 def plan(model, drafter=None, budget=64 * GIB, **options):

@@ -25,7 +25,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ],
 )
 def test_refusals_come_before_loading(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr("jspec.server.command.LLM", None)
+    monkeypatch.setattr("jspec.cli.serve.LLM", None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "m", *flags.format(port=taken.getsockname()[1]).split()]) == 2
     assert message in capsys.readouterr().err

@@ -19,7 +19,7 @@ PROMPT = tiny.prompt(40)
 SIZES = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
 SCRIPT = f"""
 import sys
-from jspec.plan.hf import keep_torch_out
+from jspec.loader.hf import keep_torch_out
 keep_torch_out()
 from jspec import LLM, SamplingParams
 

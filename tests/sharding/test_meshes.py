@@ -154,6 +154,6 @@ def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, mo
     states = tiny.Oracle(folder).model(torch.tensor([prompt[:-1]]), output_hidden_states=True)
     expected = torch.cat(states.hidden_states[:3]).detach()
     np.testing.assert_allclose(taps[0].reshape(3, -1, 32)[:, :89], expected, atol=1e-4)
-    width = llm._plan.memory.piece_width
+    width = llm._plan.memory.chunk_width
     # Stages meet after every tick, so the runs come in ticks. In the third, all three are busy.
     assert set(runs[3:6]) == {(0, 2 * width), (1, width), (2, 0)}

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jspec import SetupError
-from jspec.config import EngineConfig
+from jspec.api.config import EngineConfig
 from jspec.generate import main
 from jspec.plan import make_plan
-from sharding import IDLE, schedule_stages
+from jspec.sharding import IDLE, schedule_stages
 from tests import tiny
 
 

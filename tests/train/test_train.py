@@ -161,7 +161,7 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(teacher, tmp_path, cap
     ],
 )
 def test_refusals_come_before_loading(teacher, tmp_path, capsys, monkeypatch, flags, message):
-    monkeypatch.setattr("convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
+    monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
     assert main(command(teacher, tmp_path, *flags.format(tmp_path).split())) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["data.json"]

@@ -1,0 +1,1 @@
+"""What users give and get: configuration, sampling options and results."""

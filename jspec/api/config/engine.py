@@ -1,0 +1,176 @@
+"""The arguments of `LLM`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from jspec.api.config.options import (
+    FRACTION,
+    Keys,
+    at_least,
+    between,
+    check_fields,
+    field_names,
+    option,
+)
+from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
+from jspec.sampling.logprobs import MAX_LOGPROBS
+from jspec.utils.errors import SetupError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype")  # By how their names end.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = option(None, "a Hugging Face name or a folder")
+    tokenizer: str | None = option(None, "take the tokenizer from this name or folder instead")
+    skip_tokenizer_init: bool = option(False, "work in token ids, with no tokenizer")
+    revision: str | None = option(None, "the model's branch, tag or commit")
+    download_dir: str | None = option(None, "where downloads go (default: Hugging Face's cache)")
+    trust_remote_code: bool = option(False, "let a checkpoint run its own tokenizer code")
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto", "which weight files to read; dummy makes random weights from the config"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "precision of weights and caches (auto: the checkpoint's)"
+    )
+    quantization: str | None = option(
+        None, "fp8 or int8, to quantise full-precision weights while loading"
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "precision of the paged caches (auto: dtype)"
+    )
+    seed: int | None = option(0, "seeds the requests that have no seed of their own")
+    max_model_len: int | Literal["auto"] | None = option(
+        None, "most tokens in a sequence (default: the model's limit, or what fits)", at_least(2)
+    )
+    max_num_seqs: int | None = option(
+        None, "most sequences at once (default: 256, or 32 on a CPU)", at_least(1)
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "most prompt tokens in one pass (default: 8192, or 512 on a CPU)", at_least(1)
+    )
+    block_size: int = option(16, "tokens in a cache page", at_least(1))
+    num_gpu_blocks_override: int | None = option(
+        None, "pages in the cache (default: as many as fit and can be used)", at_least(1)
+    )
+    enable_prefix_caching: bool | None = option(
+        None, "start from the cache of earlier requests with the same beginning (default: on)"
+    )
+    gpu_memory_utilization: float = option(0.9, "share of the device's memory to use", FRACTION)
+    tensor_parallel_size: int = option(
+        1, "devices that each layer is divided among", between(1, 4096)
+    )
+    pipeline_parallel_size: int = option(
+        1, "stages that the layers are spread over", between(1, 4096)
+    )
+    data_parallel_size: int = option(
+        1, "replicas, each with its own requests and cache", between(1, 4096)
+    )
+    enable_expert_parallel: bool = option(False, "give devices whole experts, not slices of each")
+    nnodes: int = option(1, "hosts, each of which runs this same command", at_least(1))
+    node_rank: int = option(0, "this host's number; host 0 takes the requests", at_least(0))
+    master_addr: str = option("127.0.0.1", "host 0's address")
+    master_port: int = option(29501, "a free port on host 0", between(1, 65535))
+    distributed_executor_backend: Literal["mp", "uni", "ray", "external_launcher"] | None = option(
+        None, "ray, or external_launcher to have JAX find a Slurm or Kubernetes job or TPU pod"
+    )
+    kernels: Literal["auto", "pallas", "mosaic_gpu", "reference", "interpret"] = option(
+        "auto", "GPU or TPU kernels, Hopper's own attention, plain jnp, or GPU kernels interpreted"
+    )
+    disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
+    speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
+
+    @property
+    def num_devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
+    def asks_for_hosts(self) -> bool:
+        return self.nnodes > 1 or self.distributed_executor_backend in ("ray", "external_launcher")
+
+    @property
+    def couples_samples(self) -> bool:
+        """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
+        speculative = self.speculative_config
+        if self.seed is None or speculative is None:
+            return False
+        return speculative.adapts and speculative.rejection_sample_method is None
+
+    def entropy(self) -> np.random.Generator:
+        """For the requests that have no seed of their own."""
+        return np.random.default_rng(None if self.seed is None else self.seed % 2**64)
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> Self:
+        """Check the keywords of `LLM`, and report everything wrong with them at once."""
+        keys, problems = ENGINE_KEYS.sort(given)
+        keywords = {key: keys.pop(key) for key in SPECULATIVE_KEYWORDS if key in keys}
+        try:
+            if speculative := gather_keys(keys.pop("speculative_config", None), keywords):
+                keys["speculative_config"] = SpeculativeConfig.from_keys(speculative)
+        except SetupError as error:
+            problems += error.args
+
+        if "dtype" in keys:  # A name, or a dtype of JAX, NumPy or torch.
+            name = str(getattr(keys["dtype"], "__name__", keys["dtype"])).removeprefix("torch.")
+            keys["dtype"] = _DTYPE_ALIASES.get(name, name)
+        if keys.get("max_model_len") == -1:
+            keys["max_model_len"] = "auto"
+        config = cls(
+            **{k: v for k, v in keys.items() if v is not None or not k.endswith(_NONE_IS_DEFAULT)}
+        )
+        if problems := problems + (list(check_fields(config)) or config._conflicts()):
+            raise SetupError(*problems)
+        return config
+
+    def _conflicts(self) -> list[str]:
+        if self.node_rank >= self.nnodes:
+            return [f"node_rank={self.node_rank} must be below nnodes={self.nnodes}. Count from 0."]
+        if self.num_devices % self.nnodes:
+            return [
+                f"{self.nnodes} hosts cannot share a mesh of {self.num_devices}. "
+                "Raise a parallel size."
+            ]
+        ways, speculative = self.tensor_parallel_size, self.speculative_config
+        if speculative and speculative.synthetic_acceptance_length and self.load_format != "dummy":
+            return [
+                "synthetic_acceptance_length changes the output, so it is only for timing. Set "
+                'load_format="dummy", or leave it out.'
+            ]
+        if speculative is None or ways % (speculative.draft_tensor_parallel_size or 1) == 0:
+            return []
+        sizes = ", ".join(str(size) for size in range(1, ways + 1) if ways % size == 0)
+        return [
+            f"draft_tensor_parallel_size must divide tensor_parallel_size. Use one of: {sizes}."
+        ]
+
+
+ENGINE_KEYS = Keys(
+    "LLM",
+    honoured=field_names(EngineConfig) | set(SPECULATIVE_KEYWORDS),
+    meaningless=frozenset(
+        """compilation_config disable_custom_all_reduce disable_logprobs_during_spec_decoding
+        enable_chunked_prefill enforce_eager max_seq_len_to_capture num_lookahead_slots
+        safetensors_load_strategy speculative_disable_mqa_scorer swap_space
+        use_v2_block_manager""".split()
+    ),
+    unsupported={
+        "tokenizer_mode": ("auto",),
+        "tokenizer_revision": (),
+        "cpu_offload_gb": (0,),
+        "enable_lora": (False,),
+        "hf_overrides": ({},),
+        "hf_token": (True,),  # The token comes from `hf auth login` or HF_TOKEN.
+        "generation_config": ("auto",),
+        "max_logprobs": (MAX_LOGPROBS,),
+        "task": ("auto", "generate"),
+        "runner": ("auto", "generate"),
+        "use_tqdm_on_load": (True,),
+        "typical_acceptance_sampler_posterior_threshold": (),
+        "typical_acceptance_sampler_posterior_alpha": (),
+    },
+)

@@ -1,6 +1,0 @@
-"""The arguments of `LLM`, under vLLM's names. Command-line flags are generated from these."""
-
-from jspec.config.engine import EngineConfig
-from jspec.config.speculative import SpeculativeConfig
-
-__all__ = ["EngineConfig", "SpeculativeConfig"]

@@ -1,0 +1,68 @@
+"""Writes what the device returned into the sequences."""
+
+import jax
+import numpy as np
+
+from jspec.api.outputs import Logprob, count_rounds
+from jspec.decode.round import Round
+from jspec.engine.acceptance_monitor import AcceptanceMonitor
+from jspec.loader.tokenizer import Tokenizer
+from jspec.sampling.logprobs import Logprobs
+from jspec.scheduler.scheduler import PrefillChunk
+from jspec.scheduler.sequence import Sequence
+
+_NOT_FINITE = (
+    "The target's logits were NaN or infinite. In float16 this is usually overflow: "
+    'set dtype to "bfloat16" or "float32".'
+)
+
+
+class OutputProcessor:
+    def __init__(self, tokenizer: Tokenizer | None, watch: AcceptanceMonitor) -> None:
+        self._tokenizer, self._watch = tokenizer, watch
+
+    def prefill(self, pieces: list[PrefillChunk], logprobs: Logprobs | None) -> None:
+        for row, (sequence, start, size) in enumerate(pieces):
+            sequence.num_computed_tokens += size
+            known = sequence.prompt_logprobs
+            if known is None or logprobs is None:
+                continue
+            # After a preemption, some are known already, and the rest of the piece may be output.
+            for position in range(len(known), min(start + size + 1, sequence.prompt_length)):
+                at, count = (row, position - start - 1), sequence.params.prompt_logprobs
+                known.append(self._entry(sequence.tokens[position], logprobs, at, count))
+
+    def burst(self, sequences: list[Sequence], outputs: Round) -> None:
+        """Tokens after a stop string or a cancellation, unknown to the device, are dropped."""
+        tokens, counts, drafted, failed = (np.swapaxes(a, 0, 1).tolist() for a in outputs[:4])
+        for row, sequence in enumerate(sequences):
+            rounds = []
+            for step, count in enumerate(counts[row]):
+                before = len(sequence.tokens)
+                for index, token in enumerate(tokens[row][step][:count]):
+                    if not sequence.finished:
+                        at, best = (step, row, index), sequence.params.logprobs
+                        sequence.append(token, self._entry(token, outputs.logprobs, at, best))
+                if taken := len(sequence.tokens) - before:
+                    rounds.append((drafted[row][step], taken - 1))
+                    sequence.from_drafter[-taken:-1] = [True] * (taken - 1)
+                    if outputs.cursors is not None:
+                        sequence.cursor = int(outputs.cursors[step, row])
+                if failed[row][step] and not sequence.finished:
+                    sequence.fail(_NOT_FINITE)
+            speculation = count_rounds(rounds)
+            sequence.speculation += speculation
+            if not sequence.prediction:  # A poor one is no fault of the drafter's.
+                self._watch.add(speculation)
+
+    def _entry(
+        self, token: int, logprobs: Logprobs | None, at: tuple[int, ...], count: int | None
+    ) -> dict[int, Logprob] | None:
+        """The chosen token, and the `count` most likely."""
+        if logprobs is None or count is None:
+            return None
+        chosen, rank, top, top_tokens = jax.tree.map(lambda array: array[at].tolist(), logprobs)
+        ranked = {token: (chosen, rank)}
+        ranked |= {other: (top[i], i + 1) for i, other in enumerate(top_tokens[:count])}
+        decode = (lambda _: None) if self._tokenizer is None else self._tokenizer.decode
+        return {other: Logprob(*values, decode([other])) for other, values in ranked.items()}

@@ -1,0 +1,1 @@
+"""Compiles the device programs, builds their inputs, and runs them on one host or several."""

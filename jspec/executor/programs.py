@@ -1,0 +1,113 @@
+"""Turns functions into programs for the mesh, which are kept on disk once compiled."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
+
+from jspec.decode.state import State
+from jspec.drafters import Drafter
+from jspec.layers import Placement
+from jspec.models import Model
+from jspec.pallas_kernels import compiler_options
+from jspec.sharding import DATA
+from jspec.utils.console import notice
+
+
+def use_disk_cache() -> None:
+    """Turn on JAX's persistent compilation cache, in the user's folder if they chose one."""
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "xla"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        notice(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR.")
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()  # JAX may have decided already that there is none.
+
+
+class Programs:
+    """Lowers functions of `(target, drafter, state, *inputs)`. Weights may be abstract."""
+
+    def __init__(self, target: Model, drafter: Drafter, place: Placement) -> None:
+        # Flattened once: walking hundreds of modules would cost more than launching a burst.
+        self.weights, self._structure = jax.tree.flatten((target, drafter))
+        self._place = place
+        if place.split.mesh.size > 1:
+            self.weights = [_on_mesh(weight, place.split.sharding()) for weight in self.weights]
+
+    def lower(
+        self, function: Callable[..., Any], state: State | None, *inputs: PyTree, **static: Any
+    ) -> jax.stages.Lowered:
+        """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
+        mesh = self._place.split.mesh
+        assert isinstance(mesh, Mesh)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
+            options = tuple(compiler_options(self._place.platform).items())
+            specs = tuple(w.sharding.spec for w in self.weights) if mesh.size > 1 else ()
+            return _jit(function, mesh, options).lower(
+                (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
+            )
+
+
+def _on_mesh(weight: Any, everywhere: NamedSharding) -> Any:
+    """The arrays of a user's drafter know nothing of the mesh. Every device gets a copy."""
+    if getattr(getattr(weight, "sharding", None), "mesh", None) == everywhere.mesh:
+        return weight
+    values = np.asarray(weight)
+    return jax.make_array_from_callback(values.shape, everywhere, lambda _: values)
+
+
+@functools.cache
+def _jit(function: Callable[..., Any], mesh: Mesh, options: Any) -> Any:
+    """On several devices, each runs `function` on its own parts of the weights, and its own state.
+
+    Nothing else looks into that state, so it needs no layout: a leading axis counts the devices.
+    With several replicas, inputs and outputs have a leading axis that counts those.
+    """
+    own = P(mesh.axis_names) if mesh.size > 1 else P()
+
+    def program(modules: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
+        structure, specs = modules
+
+        def run(weights: list[Array], *arguments: PyTree) -> PyTree:
+            return function(*jax.tree.unflatten(structure, weights), *arguments, **dict(static))
+
+        def on_each(weights: list[Array], state: State | None, inputs: PyTree) -> PyTree:
+            if replicated := mesh.shape[DATA] > 1:
+                inputs = jax.tree.map(lambda x: x[lax.axis_index(DATA)], inputs)
+            state, outputs = run(weights, jax.tree.map(lambda x: x[0], state), *inputs)
+            outputs = lax.all_gather(outputs, DATA) if replicated else outputs
+            return jax.tree.map(lambda x: x[None], state), outputs
+
+        if mesh.size == 1:
+            return run(weights, *arguments)
+        in_specs, out_specs = (list(specs), own, P()), (own, P())
+        sharded = jax.shard_map(
+            on_each, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+        return sharded(weights, arguments[0], arguments[1:])
+
+    program.__name__ = function.__name__
+    return jax.jit(
+        program,
+        static_argnums=(0, 1),
+        donate_argnums=3,
+        out_shardings=(NamedSharding(mesh, own), NamedSharding(mesh, P())),
+        compiler_options=dict(options),
+    )

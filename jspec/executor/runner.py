@@ -1,0 +1,213 @@
+"""Owns the state on the device, and runs programs over it.
+
+Arguments and results come as one entry for each replica: each share of the requests.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jspec.decode.burst import burst
+from jspec.decode.round import Round
+from jspec.decode.state import State
+from jspec.executor.cluster import Cluster
+from jspec.executor.compiler import Compiler, ProgramKey
+from jspec.executor.corpus import HostCorpus
+from jspec.executor.inputs import InputBuilder, join_replicas, split_replicas
+from jspec.executor.programs import Programs
+from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_history
+from jspec.methods.lookup import corpus_keeper
+from jspec.plan import Plan
+from jspec.sampling.logprobs import Logprobs
+from jspec.scheduler.scheduler import PrefillChunk
+from jspec.scheduler.sequence import Sequence
+from jspec.utils.console import progress
+from jspec.utils.errors import JspecError
+from jspec.utils.interrupts import uninterrupted
+
+_MOST_THREADS = 8
+
+
+class Runner:
+    """It can compile at once, and run once the plan's weights have loaded."""
+
+    def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
+        self._plan, self._memory = plan, plan.memory
+        self._replicas, self._cluster = plan.config.data_parallel_size, cluster
+        # Hosts tune kernels together, so they have to compile in the same order.
+        self.compiler = Compiler(plan, 1 if cluster else min(os.cpu_count() or 1, _MOST_THREADS))
+        self.ready: dict[ProgramKey, jax.stages.Compiled] = {}
+        self.weights: list[Array] = []
+        self._state: State | None = None
+        self._reader = ThreadPoolExecutor(1, "jspec-read")
+        self._last_read = 0.0
+        self.forget_responses()
+        self.upkeep = [ProgramKey(allocate), ProgramKey(write_history)]
+        """The small programs that every request needs."""
+        self.upkeep += [ProgramKey(write_corpus)] * (self._responses is not None)
+        self.upkeep += [ProgramKey(copy_slot)] * (plan.reuse == "snapshots")
+        self.clock = time.perf_counter
+        self.show_progress = True
+        self.compile_seconds = 0.0
+        """Spent waiting for the compiler."""
+
+    def prepare(self, programs: Iterable[ProgramKey]) -> None:
+        """Start compiling, and do not wait."""
+        for program in programs:
+            if program not in self.compiler.started:
+                self._announce("prepare", [program])
+                self.compiler.start(program)
+
+    def make_ready(self, program: ProgramKey, *, rehearse: bool = False) -> None:
+        """A first call is slow, so a burst, which is timed, is always rehearsed on padding."""
+        if program in self.ready:
+            return
+        self.prepare([program])
+        began, (function, rows, _) = time.perf_counter(), program
+        name = f"Compiling {function.__name__} ({rows} row{'s' * (rows > 1)})"
+        with progress(name, show=self.show_progress and rows > 0, bar_format="{desc}"):
+            self.ready[program] = self.compiler.result(program)
+        if function is burst or (rehearse and rows):
+            self._call(program, self.compiler.blank_inputs(program))
+            self.wait()
+        self.compile_seconds += time.perf_counter() - began
+
+    def allocate(self) -> None:
+        """Make an empty state, unless there is one."""
+        if self._state is None:
+            self._run(ProgramKey(allocate), [()] * self._replicas)
+
+    def free(self) -> None:
+        self._announce("free")
+        if self._cluster is not None:  # No host may leave while another needs it for a collective.
+            with contextlib.suppress(JspecError):
+                self.wait()
+        state, self._state, self.weights = self._state, None, []
+        if self._responses is not None:
+            self._responses.resend()
+        for leaf in jax.tree.leaves(state):
+            leaf.delete()
+
+    def close(self) -> None:
+        self.compiler.close()
+        self._reader.shutdown()
+
+    def start(self, sequence: Sequence, replica: int) -> None:
+        """Put a sequence's tokens in its slot."""
+        tokens = np.zeros(self._memory.max_model_len, np.int32)
+        tokens[: len(sequence.tokens)] = sequence.tokens
+        slots = self._only_in(replica, sequence.slot or 0)
+        self._run(ProgramKey(write_history), [(slot, tokens) for slot in slots])
+
+    def copy_slot(self, source: int, slot: int, replica: int) -> None:
+        slots = self._only_in(replica, slot)
+        self._run(ProgramKey(copy_slot), [(np.int32(source), slot) for slot in slots])
+
+    def forget_responses(self) -> None:
+        keeper = corpus_keeper(self._plan.drafting.drafter)
+        self._responses = HostCorpus(keeper.capacity, keeper.max_responses) if keeper else None
+
+    def remember(self, sequence: Sequence) -> None:
+        """Add a response to the corpus, if there is one. Every replica gets it."""
+        if self._responses is not None:
+            self._responses.add(sequence.tokens[sequence.prompt_length :])
+
+    def run_pass(
+        self, program: ProgramKey, pieces: list[list[PrefillChunk]]
+    ) -> tuple[list[Logprobs | None], float]:
+        """Prefill, or the drafter's catching up. Also gives the seconds that it took."""
+        self.make_ready(program)
+        packer, began = InputBuilder.of(program.rows, self._memory), self.clock()
+        outputs = self._run(program, [(packer.pieces(own),) for own in pieces])
+        self.wait()
+        return self._read(outputs, began)
+
+    def launch(
+        self, program: ProgramKey, sequences: list[list[Sequence]], rounds: int
+    ) -> Future[tuple[list[Round], float]]:
+        """Queue a burst. A thread awaits it, so its time is right however late it is collected."""
+        settings = program.settings
+        assert settings is not None
+        for update in self._responses.updates() if self._responses else ():
+            self._run(ProgramKey(write_corpus), [(update,)] * self._replicas)
+        for needed in filter(None, (program.drafting, program)):
+            self.make_ready(needed)
+        packer, began = InputBuilder.of(program.rows, self._memory), self.clock()
+        drafts: list[Any] = [None] * self._replicas
+        if program.drafting:
+            outputs = self._run(program.drafting, [(packer.draft(s, settings),) for s in sequences])
+            with self._across_hosts():
+                drafts = split_replicas(jax.device_get(outputs), self._replicas)
+        inputs = [
+            (packer.burst(own, settings, proposed), np.int32(rounds))
+            for own, proposed in zip(sequences, drafts, strict=True)
+        ]
+        return self._reader.submit(self._read, self._run(program, inputs), began)
+
+    def follow(self) -> None:
+        """On any host but the first: repeat that one's calls until it closes."""
+        assert self._cluster is not None
+        methods: dict[str, Any] = {"free": self.free, "prepare": self.prepare, "call": self._call}
+        previous = None
+        for name, *arguments in self._cluster.calls():
+            outputs = methods[name](*arguments)
+            with self._across_hosts():
+                jax.block_until_ready(previous)  # One behind, as the first host is.
+            previous = outputs
+
+    def _flat_weights(self) -> list[Array]:
+        return Programs(self._plan.target, self._plan.drafting.drafter, self._plan.place).weights
+
+    def _only_in(self, replica: int, slot: int) -> list[np.int32]:
+        """The other replicas get a slot past the end, to which writes are dropped."""
+        nowhere = self._memory.layout.num_slots
+        return [np.int32(slot if own == replica else nowhere) for own in range(self._replicas)]
+
+    def _run(self, program: ProgramKey, inputs: list[Any]) -> PyTree:
+        self.make_ready(program)
+        return self._call(program, join_replicas(inputs))
+
+    def _call(self, program: ProgramKey, inputs: PyTree) -> PyTree:
+        compiled = self.compiler.result(program)
+        # A host that stopped between these two would leave the others in a collective.
+        with self._across_hosts(), uninterrupted() if self._cluster else contextlib.nullcontext():
+            self._announce("call", program, inputs)
+            self.weights = self.weights or self._flat_weights()
+            self._state, outputs = compiled(self.weights, self._state, *inputs)
+        return outputs
+
+    def wait(self) -> None:
+        if self._state is not None and not self._state.history.is_deleted():
+            with self._across_hosts():
+                self._state.history.block_until_ready()
+
+    def _read(self, outputs: PyTree, began: float) -> tuple[list[Any], float]:
+        """A program that was queued began when the one before it ended."""
+        with self._across_hosts():
+            outputs = jax.device_get(outputs)
+        began, self._last_read = max(began, self._last_read), self.clock()
+        return split_replicas(outputs, self._replicas), max(self._last_read - began, 1e-6)
+
+    @contextlib.contextmanager
+    def _across_hosts(self) -> Iterator[None]:
+        try:
+            yield
+        except jax.errors.JaxRuntimeError as error:
+            if self._cluster is None:
+                raise
+            raise JspecError(
+                f"A program failed across hosts, most likely because one of them ended "
+                f"({str(error)[:200]}). Start them all again."
+            ) from error
+
+    def _announce(self, *call: Any) -> None:
+        if self._cluster is not None:
+            with uninterrupted():
+                self._cluster.announce(*call)

@@ -1,0 +1,1 @@
+"""Reads checkpoints: configs, tokenizers, and which stored tensor fills which parameter."""

@@ -1,0 +1,43 @@
+"""What the plan takes from transformers, which is imported late because that takes seconds."""
+
+import functools
+import importlib
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from jspec.utils.shell import kernel_shell
+
+
+def parse_config(config: dict[str, Any]) -> Any:
+    """With defaults filled in and older keys translated. No code of the checkpoint's is run."""
+    return _transformers().CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+
+
+def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    known = config.get("model_type") in _transformers().CONFIG_MAPPING
+    return _transformers().AutoTokenizer.from_pretrained(
+        folder, config=parse_config(config) if known else None, trust_remote_code=trust_remote_code
+    )
+
+
+def keep_torch_out() -> None:
+    """Import transformers as if torch were absent, which saves about 4 s and 240 MB.
+
+    Its torch models then stop working, so this is only for processes that are jspec's own. A
+    notebook's is not, even while `%run` runs a command.
+    """
+    if sys.modules.keys().isdisjoint({"torch", "transformers"}) and not kernel_shell():
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            _transformers()
+        finally:
+            del sys.modules["torch"]
+
+
+@functools.cache
+def _transformers() -> Any:
+    # Without torch, it warns that models will not work. jspec's do.
+    logging.getLogger("transformers").addFilter(lambda r: "PyTorch was not found" not in str(r.msg))
+    return importlib.import_module("transformers")

@@ -1,0 +1,50 @@
+"""Weights for `load_format="dummy"`."""
+
+import functools
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jspec.pallas_kernels import Packed, to_storage
+
+_SPREAD = 0.02  # Of random weights.
+_CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
+
+
+def random_weight(name: str, like: Any) -> Array | Packed:
+    """Random weights, which depend only on the parameter's name and shape."""
+    seed = np.uint32(zlib.crc32(name.encode()))
+
+    def random(like: Any, mean: float = 0, spread: float = 0, draw: Any = _normal) -> Any:
+        if like is None:
+            return None
+        return _sharded(draw, like.sharding)(seed, mean, spread, like.shape, like.dtype)
+
+    if not isinstance(like, Packed):
+        is_gain = like.ndim == 1 and name.endswith(".weight")
+        return random(like, float(is_gain), _SPREAD)
+    scale = _SPREAD / _CODE_SPREAD[like.kind]
+    scales = random(like.scales, scale)
+    if like.kind == "mxfp4":
+        scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
+    codes, zeros, gains = random(like.codes, draw=_bytes), random(like.zeros), random(like.gains, 1)
+    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains)
+
+
+@functools.cache
+def _sharded(draw: Any, sharding: Any) -> Any:
+    return jax.jit(draw, static_argnums=(3, 4), out_shardings=sharding)
+
+
+def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
+    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
+    return to_storage(mean + spread * noise, dtype)
+
+
+def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)

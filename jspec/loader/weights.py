@@ -1,0 +1,164 @@
+"""A module's weights in the plan: where each comes from, and the form in which it will be held."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jspec.convert import (
+    Checkpoint,
+    Quantized,
+    Repository,
+    Scheme,
+    Stored,
+    Tensor,
+    open_checkpoint,
+    quantize,
+    read_scheme,
+    regroup,
+)
+from jspec.layers import Indivisible, Placement, Weight
+from jspec.loader.weight_mapping import (
+    EMBEDDING,
+    HEAD,
+    ParameterTensors,
+    list_examples,
+    match_tensors,
+    output_axis,
+    parameters,
+    without_wrappers,
+)
+from jspec.models import EXPERT, StoredModule
+from jspec.pallas_kernels import Packed, storage_dtype
+from jspec.utils.errors import SetupError
+
+_ON_LOAD: dict[str | None, Literal["fp8", "int8"]] = {"fp8": "fp8", "int8": "int8"}
+_SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
+    "awq": ("awq_marlin", "moe_wna16"),
+    "gptq": ("gptq_marlin", "moe_wna16"),
+    "modelopt": ("modelopt_fp4",),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    checkpoint: Checkpoint | None
+    """None stands for random weights."""
+    by_parameter: dict[str, tuple[ParameterTensors, ...]]
+    """One entry, or one for each pipeline stage. That is empty where the stage skips the slot."""
+    count: int
+    """Of the module's parameters, padding aside."""
+    spare_biases: list[str]
+    quantization: str | None
+
+    def fetch(self) -> None:
+        """Download them, and make the checks that headers cannot."""
+        if self.checkpoint is None:
+            return
+        self.checkpoint.fetch()
+        name = self.checkpoint.repository.name
+        plain = {
+            without_wrappers(n): t
+            for n, t in self.checkpoint.tensors.items()
+            if isinstance(t, Tensor)
+        }
+        if used := [
+            bias for bias in self.spare_biases if plain[without_wrappers(bias)].view().any()
+        ]:
+            raise SetupError(
+                f"{name} has biases that its config has no place for: {list_examples(used)}. Use "
+                "the config.json that it was saved with."
+            )
+        head, [[table]] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [[None]])
+        if HEAD in self.by_parameter or head is None or not isinstance(table, Tensor):
+            return
+        if not np.array_equal(head.view()[::16], table.view()[::16]):
+            raise SetupError(
+                f"{name} ties its head to its embedding, yet stores a different {HEAD}. Set "
+                "tie_word_embeddings to false in its config.json."
+            )
+
+
+def plan_weights(
+    module: StoredModule,
+    repository: Repository,
+    load_format: str,
+    quantization: str | None,
+    place: Placement,
+) -> Weights:
+    """Match `module` to a checkpoint, and give its quantised weights their packed shapes."""
+    scheme, weights = read_scheme(repository), parameters(module)
+    if load_format == "dummy":
+        checkpoint, spare = None, list[str]()
+        found = {name: _imagine(module, name, w, scheme) for name, w in weights.items()}
+    else:
+        checkpoint = open_checkpoint(repository, load_format, module.owns)
+        found, spare = match_tensors(module, checkpoint)
+
+    quantization = quantization and quantization.lower()
+    packable = [name for name, weight in weights.items() if weight.packable]
+    packed = any(isinstance(found[name][0], Quantized) for name in packable)
+    description = str(scheme) if packed else None
+    if quantization in _ON_LOAD and not packed:
+        kind, description = _ON_LOAD[quantization], f"{quantization}, quantised while loading"
+        for name in set(packable) - {HEAD}:
+            found[name] = tuple(quantize(t, kind) for t in found[name] if isinstance(t, Tensor))
+    elif quantization and quantization not in _names(scheme):
+        raise SetupError(
+            f"quantization={quantization!r} does not fit {repository.name}, which is "
+            f"{scheme or 'not quantised'}. Leave it out: the checkpoint's format is detected. "
+            "Only 'fp8' and 'int8' can be applied, to full-precision weights."
+        )
+
+    for name in packable:
+        if packed_pieces := [piece for piece in found[name] if isinstance(piece, Quantized)]:
+            found[name] = _hold_packed(weights[name], packed_pieces, place)
+    count = sum(math.prod(weight.stored_shape) for weight in weights.values())
+    return Weights(checkpoint, {n: (p,) for n, p in found.items()}, count, spare, description)
+
+
+def _names(scheme: Scheme | None) -> tuple[str, ...]:
+    return (scheme.method, *_SAME_FORMAT.get(scheme.method, ())) if scheme else ()
+
+
+def _imagine(
+    module: StoredModule, name: str, weight: Weight, scheme: Scheme | None
+) -> ParameterTensors:
+    """What a checkpoint with this config would hold, for shapes alone."""
+    shape = weight.stored_shape
+    stored: Stored | None = None
+    if scheme is not None and weight.packable:
+        [source, *_] = module.sources(name, shape[output_axis(weight)])
+        each = shape[1:] if EXPERT in source.name else shape
+        stored = scheme.describe(source.name.replace(EXPERT, "0"), each)
+    return (stored or Tensor(shape, np.dtype(np.float32), NotImplemented),)
+
+
+def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> ParameterTensors:
+    """Give `weight` its packed shape. Groups that the mesh would cut become smaller ones."""
+    like, first = weight.get_value(), pieces[0]
+    own = like.sharding.shard_shape(like.shape)[-1]
+    if own < like.shape[-1] and own % first.group_size:
+        if own % 2 and first.kind.endswith("4"):
+            sizes = (
+                str(n) for n in range(1, like.shape[-1] // own) if like.shape[-1] % (2 * n) == 0
+            )
+            raise Indivisible(
+                f"{own} four-bit inputs on each device do not fill whole bytes. They would at a "
+                f"tensor parallel size of: {', '.join(sizes)}."
+            )
+        pieces = [regroup(piece, math.gcd(own, first.group_size)) for piece in pieces]
+
+    by_row = like.sharding.update(spec=PartitionSpec(*like.sharding.spec[:-1], None))
+    parts: dict[str, Any] = {
+        name: like.update(
+            shape=(*like.shape[:-1], part.shape[-1]),
+            dtype=storage_dtype(part.dtype, place.platform),
+            sharding=by_row if name == "gains" else like.sharding,
+        )
+        for name, part in pieces[0].parts.items()
+    }
+    weight.set_value(Packed(**parts, kind=first.kind, group_size=pieces[0].group_size))
+    return tuple(pieces)

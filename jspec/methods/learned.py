@@ -1,0 +1,145 @@
+"""Builds a drafter that reads its target's states, and checks that it was made for this target."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jspec.api.config import EngineConfig, SpeculativeConfig
+from jspec.api.config.speculative import LOOKUPS, MAX_DRAFTS
+from jspec.convert import (
+    CheckpointError,
+    DrafterFormat,
+    Repository,
+    named_target,
+    open_repository,
+)
+from jspec.drafters.dflash import DFlash
+from jspec.drafters.dflash2 import DFlash2
+from jspec.drafters.dspark import DSpark
+from jspec.drafters.eagle import Eagle
+from jspec.drafters.eagle3 import Eagle3
+from jspec.drafters.learned import Blueprint, LearnedDrafter
+from jspec.drafters.medusa import Medusa
+from jspec.layers import Placement
+from jspec.loader.hf import parse_config
+from jspec.loader.model import blaming
+from jspec.loader.weights import plan_weights
+from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
+from jspec.models import Model
+from jspec.utils.errors import SetupError
+
+_DRAFTERS: dict[str, type[LearnedDrafter]] = {
+    "eagle": Eagle,
+    "eagle3": Eagle3,
+    "dflash": DFlash,
+    "dflash2": DFlash2,
+    "dspark": DSpark,
+    "medusa": Medusa,
+}
+_CHAINED_DRAFTS = 3  # For EAGLE's checkpoints that name no number.
+_LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of a token.
+
+
+def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
+    """If `model` is a drafter that names its target, the config has each put in its place."""
+    repository = open_repository(config.model, config.revision, config.download_dir)
+    target = named_target(repository.read_json("config.json") or {})
+    speculative = config.speculative_config or SpeculativeConfig()
+    if not target or speculative.model not in (None, config.model):
+        return config, repository
+    if speculative.method in LOOKUPS:
+        raise SetupError(
+            f"{config.model} is a drafter, and method {speculative.method!r} uses none. Name its "
+            f"target, {target}, as the model, or leave method out."
+        )
+    try:
+        repository = open_repository(target, None, config.download_dir)
+    except CheckpointError as error:
+        raise SetupError(
+            f"{config.model} is a drafter, and its target cannot be opened: {error} Or name the "
+            "target as the model, and the drafter in speculative_config."
+        ) from error
+    speculative = replace(speculative, model=config.model, revision=config.revision)
+    return replace(config, model=target, revision=None, speculative_config=speculative), repository
+
+
+def plan_learned(
+    stored: DrafterFormat,
+    repository: Repository,
+    speculative: SpeculativeConfig,
+    config: EngineConfig,
+    place: Placement,
+    target: Target,
+) -> DrafterPlan:
+    name, method = repository.name, "dflash" if stored.method == "dflash2" else stored.method
+    # DeepSpec's DFlash drafters are stored as DSpark without its heads.
+    headless = method == "dspark" and not stored.options["markov_rank"]
+    if speculative.method not in (None, method, "dflash" if headless else None):
+        raise SetupError(
+            f"{name} is a drafter for method {method!r}, not {speculative.method!r}. "
+            "Leave method out."
+        )
+    refuse_inapplicable(speculative, method)
+    drafter = build_learned(name, stored, place, target.model, speculative.max_model_len)
+    _apply_options(drafter, name, speculative)
+    weights = plan_weights(drafter, repository, config.load_format, speculative.quantization, place)
+    made_for = named_target(repository.read_json("config.json") or {})
+    states = f"the inputs of layers {list(stored.taps)}" if stored.taps else "the last hidden state"
+    suspects = (
+        f"it was trained for {made_for or 'a model'} and {config.model} has other weights; it "
+        f"should read other states than {states}; or the prompts lack the chat template that it "
+        "was trained with"
+    )
+    description = f"{name}, {type(drafter).__name__} in {stored.layout} layout, on {states}"
+    num_drafts = min(
+        stored.num_drafts or _CHAINED_DRAFTS, drafter.most_drafts or MAX_DRAFTS, MAX_DRAFTS
+    )
+    return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects)
+
+
+def build_learned(
+    name: str, stored: DrafterFormat, place: Placement, target: Model, max_length: int | None = None
+) -> LearnedDrafter:
+    if problems := list(_misfits(stored, target)):
+        remedy = "Use a drafter that was trained for this target, or make one with `jspec train`."
+        raise SetupError(*(f"The drafter {name} {problem}. {remedy}" for problem in problems))
+    with blaming(name):
+        blueprint = Blueprint(
+            config=parse_config(stored.layers),
+            place=place,
+            taps=stored.taps,
+            target_size=stored.target_size,
+            draft_vocab_size=stored.draft_vocab_size,
+            max_length=max_length or target.max_positions,
+            own_embedding=stored.own_embedding,
+            own_head=stored.own_head,
+            renamed=stored.renamed,
+        )
+        return _DRAFTERS[stored.method](blueprint, **stored.options)
+
+
+def _apply_options(drafter: LearnedDrafter, name: str, speculative: SpeculativeConfig) -> None:
+    asked, threshold = speculative.enable_adaptive_verification, speculative.confidence_threshold
+    if isinstance(drafter, DSpark) and drafter.confidence_head is not None:
+        least = _LEAST_SURVIVAL if threshold is None else threshold
+        drafter.least_survival = 0.0 if asked is False else least
+    elif asked or threshold is not None:
+        key = "enable_adaptive_verification" if asked else "confidence_threshold"
+        raise SetupError(f"{key} needs a confidence head, and {name} has none. Leave it out.")
+
+
+def _misfits(stored: DrafterFormat, target: Model) -> Iterator[str]:
+    layers, vocab = target.num_layers, stored.layers["vocab_size"]
+    if stored.target_size != target.hidden_size:
+        yield f"reads a hidden size of {stored.target_size}, not the target's {target.hidden_size}"
+    elif not (stored.own_embedding and stored.own_head and stored.taps):
+        size, lent = stored.layers["hidden_size"], target.embed_tokens.weight.stored_shape[1]
+        if size != lent:
+            yield f"has a hidden size of {size}, and the target's embedding and head have {lent}"
+    if vocab != target.vocab_size:
+        yield f"is for a vocabulary of {vocab:,} tokens, and the target has {target.vocab_size:,}"
+    elif stored.options.get("mask_token_id", 0) >= vocab:
+        yield f"masks with token {stored.options['mask_token_id']}, past the last, {vocab - 1}"
+    if stored.target_layers not in (None, layers):
+        yield f"is for a target of {stored.target_layers} layers, and this one has {layers}"
+    elif not all(0 <= tap <= layers for tap in stored.taps):
+        yield f"taps layers {list(stored.taps)}, and the target has {layers}"

@@ -1,0 +1,1 @@
+"""Which sequences run next, and which slots and pages they hold. It touches no tensor."""

@@ -1,0 +1,264 @@
+"""Who runs next: first come, first served, within the slots and pages there are."""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jspec.layers import CacheLayout
+from jspec.plan.prefixes import Reuse
+from jspec.scheduler.pages import GONE, PagePool
+from jspec.scheduler.prefix_cache import Match, PrefixCache
+from jspec.scheduler.sequence import Sequence
+
+_SLOTS_TO_SPARE_ONE = 8
+
+
+class PrefillChunk(NamedTuple):
+    """Consecutive tokens of one sequence, to be prefilled in one row."""
+
+    sequence: Sequence
+    start: int
+    size: int
+
+
+class Scheduler:
+    """Layers with a `window` draw on a second pool, and hold only the pages that they can see.
+
+    That pool has room for every slot's window and one pass of prefill, so it never preempts.
+    """
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        max_prefill_tokens: int,
+        num_drafts: int,
+        window: int = 0,
+        predicted_drafts: int = 0,
+        chunk_width: int = 32,
+        reuse: Reuse = None,
+    ) -> None:
+        self.pool = PagePool(layout.num_pages, layout.page_size)
+        self.window_pool = PagePool(layout.window_pages, layout.page_size)
+        self.window = window
+        self.num_slots = layout.num_slots
+        self.chunk_width = min(chunk_width, max_prefill_tokens)
+        self.num_drafts, self.predicted_drafts = num_drafts, max(predicted_drafts, num_drafts)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.free_slots = list(reversed(range(layout.num_slots)))
+        self.preemptions = 0
+        self.prefixes = PrefixCache(reuse, self.pool, self.window_pool)
+        self.copies: list[tuple[int, int]] = []
+        """Recurrent state to copy before anything else runs: from which slot, to which."""
+
+    def can_admit(self) -> bool:
+        return self._next_match() is not None
+
+    def admit(self) -> list[Sequence]:
+        """Start waiting sequences."""
+        admitted = []
+        while (match := self._next_match()) is not None:
+            if not (sequence := self.waiting.popleft()).finished:
+                self.prefixes.take(sequence, match)
+                self.pool.resize(sequence.pages, len(sequence.tokens))
+                sequence.slot = self._take_slot()
+                if match.snapshot:
+                    self.copies.append((match.snapshot.slot, sequence.slot))
+                self.running.append(sequence)
+                self.prefixes.plan(sequence, match, self._idle_slots)
+                admitted.append(sequence)
+        return admitted
+
+    def count_chunks(self) -> int:
+        """How many are to be prefilled next."""
+        lacking = (
+            _prefill_end(sequence) - sequence.num_computed_tokens for sequence in self.running
+        )
+        return sum(math.ceil(tokens / self.chunk_width) for tokens in lacking)
+
+    def missed_chunks(self) -> list[PrefillChunk]:
+        """What a lagging drafter must see before it drafts. It runs the newest two itself."""
+        pieces, coming = list[PrefillChunk](), set[int]()
+        for s in self.running:
+            if s.prefilled and s.params.speculate and s.observed < s.num_computed_tokens - 1:
+                self.prefixes.skip_drafted(s, coming)
+                pieces += self._cut(s, s.observed) if s.observed < s.num_computed_tokens - 1 else ()
+        return pieces
+
+    def next_chunks(self, most: int) -> list[PrefillChunk]:
+        """The next pass of prefill."""
+        everything = (piece for s in self.running for piece in self._cut(s, s.num_computed_tokens))
+        pieces = list(itertools.islice(everything, most))
+        for sequence, start, size in pieces:
+            self._slide(sequence, start + size)
+        return pieces
+
+    def make_snapshots(self) -> None:
+        """After a pass of prefill, for the sequences that it brought to a mark."""
+        for sequence in self.running:
+            if sequence.snapshot_positions[:1] == [sequence.num_computed_tokens]:
+                del sequence.snapshot_positions[0]
+                if self.prefixes.can_keep(sequence, self._idle_slots):
+                    assert sequence.slot is not None
+                    self._slide(sequence, sequence.num_computed_tokens)
+                    self.prefixes.keep(sequence, slot := self._take_slot())
+                    self.copies.append((sequence.slot, slot))
+
+    def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
+        """Reserve pages for the worst case: shorten the burst, and then preempt, until they fit."""
+        for sequence in self.running:
+            self._slide(sequence, sequence.num_computed_tokens)
+        while True:
+            rows = [sequence for sequence in self.running if sequence.prefilled]
+            if self._has_room(rows, rounds):
+                break
+            if rounds > 1:
+                rounds //= 2
+            else:
+                self.preempt()
+        self._reserve(rows, rounds)
+        return rows, rounds
+
+    def reserve_ahead(self, rounds: int) -> bool:
+        """For a burst behind one in flight, which must not preempt. False if there is no room."""
+        if has_room := self._has_room(self.running, rounds):
+            self._reserve(self.running, rounds)
+        return has_room
+
+    def preempt(self) -> None:
+        """Send the youngest running sequence back to the queue, to be prefilled again."""
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def start_over(self) -> None:
+        """The device's state is gone, and every cached prefix with it."""
+        while self.running:
+            self.preempt()
+        while self.prefixes.snapshots:
+            self.free_slots.append(self.prefixes.evict())
+        for page in range(self.pool.num_pages):
+            self.pool.forget(page)
+        self.copies.clear()
+
+    def free_finished(self) -> None:
+        """Take back the slots of finished sequences, and every page that holds nothing."""
+        running, stranded, unfilled = [], [], set[int]()
+        for sequence in self.running:
+            if unfilled and not unfilled.isdisjoint(sequence.pages):
+                unfilled |= self._release(sequence)  # It relied on one that has left.
+                stranded.append(sequence)
+                continue
+            self.prefixes.publish(sequence)
+            if sequence.finished:
+                unfilled |= self._release(sequence)
+            else:
+                self.pool.resize(sequence.pages, self._reach(sequence, 0))
+                self._slide(
+                    sequence,
+                    min(sequence.num_computed_tokens + sequence.ahead, sequence.max_length),
+                )
+                running.append(sequence)
+        self.running = running
+        self.waiting.extendleft(reversed(stranded))
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+
+    def most_drafts(self, sequence: Sequence) -> int:
+        return self.predicted_drafts if sequence.prediction else self.num_drafts
+
+    def check(self) -> None:
+        """Assert that each slot has one use, and that each page's holders are counted."""
+        snapshots = list(self.prefixes.snapshots.values())
+        windows = [s.window_pages for s in self.running] + [c.window_pages for c in snapshots]
+        for pool, held in (self.pool, [s.pages for s in self.running]), (self.window_pool, windows):
+            counts = Counter(page for pages in held for page in pages if page != GONE)
+            assert pool.ref_counts == [counts[page] for page in range(pool.num_pages)]
+            assert sorted([*counts, *pool.free]) == list(range(pool.num_pages))
+        slots = [s.slot for s in self.running] + [c.slot for c in snapshots] + self.free_slots
+        assert len(slots) == self.num_slots and set(slots) == set(range(self.num_slots))
+        assert not any(s.pages or s.num_computed_tokens or s.slot is not None for s in self.waiting)
+        assert not any(self.pool.shortfall(s.pages, s.num_computed_tokens) for s in self.running)
+
+    @property
+    def _idle_slots(self) -> int:
+        """Free, or holding a snapshot."""
+        return self.num_slots - len(self.running)
+
+    def _take_slot(self) -> int:
+        return self.free_slots.pop() if self.free_slots else self.prefixes.evict()
+
+    def _next_match(self) -> Match | None:
+        """If the queue's head can start. Each running sequence is left a page, or they thrash."""
+        if not (self.waiting and self._idle_slots):
+            return None
+        if (sequence := self.waiting[0]).finished:
+            return Match([])
+        match = self.prefixes.match(sequence)
+        crowded = self._idle_slots == 1 and len(self.waiting) > 1
+        if (
+            crowded
+            and self.num_slots >= _SLOTS_TO_SPARE_ONE
+            and self.prefixes.needs_spare_slot(match)
+        ):
+            return None
+        needed = self.pool.shortfall(match.pages, self._reach(sequence, 1))
+        needed += sum(page in self.pool.free for page in match.pages)
+        fits = needed + len(self.running) <= len(self.pool.free)
+        return (
+            match if fits and not self.prefixes.should_wait(sequence, match, self.running) else None
+        )
+
+    def _cut(self, sequence: Sequence, start: int) -> Iterator[PrefillChunk]:
+        end = _prefill_end(sequence)
+        for at in range(start, end, self.chunk_width):
+            yield PrefillChunk(sequence, at, min(self.chunk_width, end - at))
+
+    def _reserve(self, rows: list[Sequence], rounds: int) -> None:
+        for sequence in rows:
+            self.pool.resize(sequence.pages, self._reach(sequence, rounds))
+            self._slide(sequence, self._reach(sequence, rounds))
+
+    def _has_room(self, rows: list[Sequence], rounds: int) -> bool:
+        pools = [(self.pool, [s.pages for s in rows])]
+        if self.window:
+            pools.append((self.window_pool, [s.window_pages for s in rows]))
+        reaches = [self._reach(sequence, rounds) for sequence in rows]
+        return all(
+            sum(map(pool.shortfall, held, reaches)) <= len(pool.free) for pool, held in pools
+        )
+
+    def _slide(self, sequence: Sequence, end: int) -> None:
+        """Hold window pages up to `end`, from the oldest position that can still be attended to.
+
+        That is counted from the last cached token, which a draft model runs again.
+        """
+        if self.window:
+            self.window_pool.trim(sequence.window_pages, sequence.num_computed_tokens - self.window)
+            self.window_pool.resize(sequence.window_pages, end)
+
+    def _reach(self, sequence: Sequence, rounds: int) -> int:
+        """The longest that a sequence can be after those in flight, and `rounds` more rounds."""
+        growth = sequence.ahead + rounds * (self.most_drafts(sequence) + 1)
+        return min(len(sequence.tokens) + growth, sequence.max_length)
+
+    def _release(self, sequence: Sequence) -> set[int]:
+        """Returns the pages that others may have counted on it to fill."""
+        assert sequence.slot is not None
+        unfilled = self.prefixes.withdraw(sequence)
+        self.pool.resize(sequence.pages, 0)
+        self.window_pool.resize(sequence.window_pages, 0)
+        self.free_slots.append(sequence.slot)
+        sequence.slot, sequence.snapshot_positions = None, []
+        sequence.num_computed_tokens = sequence.observed = sequence.ahead = sequence.published = 0
+        return unfilled
+
+
+def _prefill_end(sequence: Sequence) -> int:
+    """Its next mark, or else just short of its last token."""
+    return (
+        sequence.snapshot_positions[0] if sequence.snapshot_positions else len(sequence.tokens) - 1
+    )

@@ -1,0 +1,26 @@
+"""Optional libraries. One that is missing gets the command that installs it."""
+
+import importlib.util
+
+from jspec.utils.errors import SetupError
+
+# As in pyproject.toml. The packages are named, since jspec itself may not be installed.
+EXTRAS = {
+    "bench": ("gguf", "matplotlib>=3.7", "torch>=2.6"),
+    "cuda": ("jax[cuda13]<0.12.2",),
+    "notebook": ("ipykernel>=6", "ipywidgets>=8", "matplotlib>=3.7"),
+    "parquet": ("pyarrow>=15",),
+    "ray": ("ray>=2.40",),
+    "serve": ("fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"),
+    "tpu": ("jax[tpu]<0.12.2",),
+}
+
+
+def advice(extra: str) -> str:
+    packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
+    return f"Install jspec's {extra} extra: pip install {packages}"
+
+
+def require(extra: str, *modules: str, purpose: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise SetupError(f"{purpose} needs {' and '.join(missing)}. {advice(extra)}")

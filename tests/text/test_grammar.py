@@ -1,0 +1,146 @@
+"""Structured output: the target's own distribution over the tokens that a grammar allows."""
+
+import contextlib
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+from jspec import RequestError, SamplingParams, StructuredOutputsParams
+from jspec.text.grammar import ANY, Grammar
+from tests import tiny
+from tests.decode.exact import next_probs
+
+PROMPT = tiny.prompt(9)
+DIGITS = {"regex": "[0-9]{6}-[x-z]{9}"}
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 99}, "é": {"enum": ["a", 1]}},
+    "required": ["n", "é"],
+    "additionalProperties": False,
+}
+
+
+def params(form, **options):
+    return SamplingParams(
+        **{"temperature": 0, "max_tokens": 60, **options}, structured_outputs=form
+    )
+
+
+def ids(text):
+    return tiny.tokenizer().convert_tokens_to_ids(list(text))
+
+
+def only(logits, allowed):
+    return np.where(np.isin(np.arange(len(logits)), ids(allowed)), logits, -np.inf)
+
+
+def test_greedy_output_is_the_best_allowed_token_and_neighbours_are_untouched(speculative, oracle):
+    expected = []
+    for allowed in ["0123456789"] * 6 + ["-"] + ["xyz"] * 9:
+        expected.append(int(only(oracle.logits(PROMPT + expected)[-1], allowed).argmax()))
+    guided, free = tiny.run(speculative, [PROMPT] * 2, [params(DIGITS), tiny.params(40)])
+    assert (guided.token_ids, guided.finish_reason) == (expected, "stop")
+    assert guided.speculation.accepted > 0 and guided.speculation.drafted < 4 * 16
+    assert free.token_ids == oracle.greedy(PROMPT, 40)
+    tiny.assert_idle(speculative)
+
+
+@pytest.mark.parametrize(
+    ("form", "holds"),
+    [
+        ({"json": SCHEMA, "disable_any_whitespace": True}, lambda t: json.loads(t)["n"] < 100),
+        (StructuredOutputsParams(choice=['a "b"', "ça"]), lambda t: t in ('a "b"', "ça")),
+        ({"grammar": 'root ::= "(" [a-f] [a-f] ")"'}, lambda t: t[::3] == "()"),
+        ({"grammar": 'start: "<" /[a-f]{4}/ ">"'}, lambda t: t[::5] == "<>"),
+    ],
+)
+def test_one_seed_gives_one_valid_text_with_any_drafter(plain, speculative, form, holds):
+    requests = [params(form, temperature=1, top_k=3, seed=seed) for seed in range(4)]
+    expected, actual = (tiny.run(llm, [PROMPT] * 4, requests) for llm in (plain, speculative))
+    assert [o.token_ids for o in actual] == [o.token_ids for o in expected]
+    assert all(holds(o.text) and o.finish_reason == "stop" for o in actual)
+
+
+@pytest.mark.slow
+def test_samples_follow_the_masked_distribution(make_llm, sibling, oracle):
+    request = params({"regex": "[x-z]{4}"}, temperature=2, top_k=2, n=2000)
+    exact = {(): 1.0}
+    for _ in range(4):
+        exact = {
+            (*output, token): share * p
+            for output, share in exact.items()
+            for logits in [only(oracle.logits([*PROMPT, *output])[-1], "xyz")]
+            for token, p in enumerate(next_probs(logits, PROMPT, list(output), request))
+            if p
+        }
+    llm = make_llm(sibling, max_num_seqs=100)
+    [result] = llm.generate({"prompt_token_ids": PROMPT}, request, use_tqdm=False)
+    counts = Counter(tuple(output.token_ids) for output in result.outputs)
+    assert counts.keys() <= exact.keys()
+    assert chisquare([counts[o] for o in exact], [2000 * p for p in exact.values()]).pvalue > 1e-3
+    accepted = sum(output.speculation.accepted for output in result.outputs)
+    assert 200 < accepted < sum(output.speculation.drafted for output in result.outputs) - 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{}, {"tensor_parallel_size": 2, "data_parallel_size": 2}])
+def test_with_a_prediction_and_on_a_mesh(plain, make_llm, sibling, mesh):
+    expected = tiny.run_one(plain, PROMPT, params(DIGITS))
+    requests = [params(DIGITS, prediction=expected.token_ids), params(DIGITS)]
+    predicted, drafted = tiny.run(make_llm(sibling, **mesh), [PROMPT] * 2, requests)
+    assert predicted.token_ids == drafted.token_ids == expected.token_ids
+    assert predicted.speculation.accepted > drafted.speculation.accepted
+
+
+def test_a_grammar_starts_where_reasoning_ends_even_inside_a_block(plain):
+    grammar = Grammar(StructuredOutputsParams(regex="[0-9]x"), plain._plan, "open")
+    assert all(map(grammar.advance, ids("why</thi")))
+    for _ in range(2):  # Looking ahead leaves it as it was.
+        masks = grammar.masks(ids("nk>7y"))
+        allowed = [np.flatnonzero(np.unpackbits(m.view("u1"), bitorder="little")) for m in masks]
+        assert (masks[:3] == ANY).all()
+        assert [tokens.tolist() for tokens in allowed[3:]] == [ids("0123456789"), ids("x")]
+    assert all(map(grammar.advance, ids("nk>7x")))
+    assert grammar.is_complete
+
+
+def test_a_long_chain_of_references_does_not_end_the_process(plain):
+    links = {f"{n}": {"properties": {"x": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(4000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"const": 1}}}
+    with contextlib.suppress(RequestError):
+        assert (
+            Grammar(StructuredOutputsParams(json=schema), plain._plan, None)
+            .masks(ids('{"x":'))
+            .any()
+        )
+
+
+def test_a_dead_end_fails_alone(speculative, oracle):
+    banned = params({"choice": ["x"]}, logit_bias={ids("x")[0]: -np.inf})
+    failed, other = tiny.run(speculative, [PROMPT] * 2, [banned, tiny.params()])
+    assert (failed.finish_reason, failed.token_ids) == ("error", [])
+    assert other.token_ids == oracle.greedy(PROMPT, 20)
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"self": "a"}, "no option 'self'"),
+        ({"regx": "a"}, "Did you mean 'regex'"),
+        ({"choice": "ab"}, "list of strings"),
+        ({"regex": "a" * 300_000}, "Shorten it"),
+        ({"regex": "("}, "Cannot follow"),
+        ({"json": "{"}, "Cannot follow"),
+        ({"json": {"type": "nothing"}}, "Cannot follow"),
+        ({"json": {"const": {1}}}, "JSON's types"),
+        ({"grammar": "start: missing"}, "Cannot follow"),
+    ],
+)
+def test_refusals(plain, form, message):
+    with pytest.raises(RequestError, match=message):
+        tiny.run_one(plain, PROMPT, params(form))
