@@ -37,18 +37,31 @@ def sampling_flags(sequences: list[Sequence], base: SamplingFlags) -> SamplingFl
 
 
 def sampling_inputs(
-    pad: Padding, sequences: list[Sequence], flags: SamplingFlags, allowed: Any
+    pad: Padding,
+    sequences: list[Sequence],
+    flags: SamplingFlags,
+    allowed: Any,
+    *,
+    num_drafts: int,
+    words: int,
+    coupled: bool,
 ) -> SamplingInputs:
+    """`allowed` is the first round's masks, `[rows, num_drafts + 1, words]`, or None without any.
+
+    `coupled` makes every row share its noise with the drafter. That is for drafts that pass
+    through the host, where they lose their probabilities.
+    """
+    if allowed is None and flags.mask_words:
+        allowed = np.full((pad.rows, num_drafts + 1, words), 2**32 - 1, np.uint32)
     return SamplingInputs(
         stop_tokens=pad.table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
-        randomness=_randomness(pad, sequences, flags) if flags.sampled else None,
+        randomness=_randomness(pad, sequences, coupled) if flags.sampled else None,
         penalties=_penalties(pad, sequences) if flags.adjusted else None,
         allowed=allowed,
     )
 
 
-def _randomness(pad: Padding, sequences: list[Sequence], flags: SamplingFlags) -> SamplingTensors:
-    """Drafts lose their probabilities on the host, so beside a grammar all rows couple."""
+def _randomness(pad: Padding, sequences: list[Sequence], coupled: bool) -> SamplingTensors:
     options = [s.params for s in sequences]
     return SamplingTensors(
         temperature=pad.column((p.temperature for p in options), 0.0),
@@ -56,7 +69,7 @@ def _randomness(pad: Padding, sequences: list[Sequence], flags: SamplingFlags) -
         top_p=pad.column((p.top_p if p.temperature else 1 for p in options), 1.0),
         min_p=pad.column((p.min_p for p in options), 0.0),
         keys=pad.table((s.key for s in sequences), 2, np.uint32(0)),
-        seeded=pad.column((s.coupled or flags.mask_words for s in sequences), False),
+        seeded=pad.column((s.coupled or coupled for s in sequences), False),
     )
 
 
