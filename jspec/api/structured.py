@@ -51,13 +51,13 @@ class StructuredOutputsParams:
             yield f"choice is {choice!r:.80}, but must be a list of strings."
         else:
             try:
-                size = len(self.source[1].encode().decode())
+                size = len((self.source[1] + (self.whitespace_pattern or "")).encode().decode())
             except (TypeError, ValueError, RecursionError) as error:
                 yield f"structured_outputs must hold only JSON's types and valid text ({error})."
                 return
             if size > MAX_GRAMMAR_CHARACTERS:
                 yield (
-                    f"The schema or grammar has {size:,} characters. "
+                    f"The schema or grammar has {size:,} characters, with any whitespace_pattern. "
                     f"Shorten it to {MAX_GRAMMAR_CHARACTERS:,}."
                 )
 

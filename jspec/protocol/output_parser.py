@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jspec.protocol.tools import Format, Schemas, ToolCall
-from jspec.text.prompts import THINK, UNTHINK, Thinking
+from jspec.text.reasoning import THINK, UNTHINK, Thinking
 
 REASONING_PARSERS = "deepseek_r1", "qwen3", "glm45"
 _CALL = "<tool_call>"  # Models that use this tag may go straight from reasoning to it.

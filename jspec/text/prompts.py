@@ -3,19 +3,16 @@
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
+from jspec.text.reasoning import Thinking
 from jspec.utils.errors import RequestError
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
 Conversation = Sequence[Mapping[str, Any]]
-
-THINK, UNTHINK = "<think>", "</think>"
-Thinking = Literal["open", "may"] | None
-"""Whether an answer begins inside reasoning, or may open some. None if nothing looks for it."""
 
 _CHARACTERS_PER_TOKEN = 16  # Several times the average of any real text.
 

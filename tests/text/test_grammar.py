@@ -2,13 +2,18 @@
 
 import contextlib
 import json
+import threading
 from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
+import pydantic
 import pytest
 from scipy.stats import chisquare
 
 from jspec import RequestError, SamplingParams, StructuredOutputsParams
+from jspec.text import masks, schemas
 from jspec.text.grammar import ANY, Grammar
 from tests import tiny
 from tests.decode.exact import next_probs
@@ -21,6 +26,13 @@ SCHEMA = {
     "required": ["n", "é"],
     "additionalProperties": False,
 }
+AMBIGUOUS = 'start: s "!"\ns: s s s | s s | /[a-z]/'
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """Or a busy machine would cut drafts."""
+    monkeypatch.setattr(masks, "PATIENCE", 60)
 
 
 def params(form, **options):
@@ -99,9 +111,9 @@ def test_a_grammar_starts_where_reasoning_ends_even_inside_a_block(plain):
     grammar = Grammar(StructuredOutputsParams(regex="[0-9]x"), plain._plan, "open")
     assert all(map(grammar.advance, ids("why</thi")))
     for _ in range(2):  # Looking ahead leaves it as it was.
-        masks = grammar.masks(ids("nk>7y"))
-        allowed = [np.flatnonzero(np.unpackbits(m.view("u1"), bitorder="little")) for m in masks]
-        assert (masks[:3] == ANY).all()
+        found = grammar.masks(ids("nk>7y"))
+        allowed = [np.flatnonzero(np.unpackbits(m.view("u1"), bitorder="little")) for m in found]
+        assert (found[:3] == ANY).all()
         assert [tokens.tolist() for tokens in allowed[3:]] == [ids("0123456789"), ids("x")]
     assert all(map(grammar.advance, ids("nk>7x")))
     assert grammar.is_complete
@@ -116,6 +128,92 @@ def test_a_long_chain_of_references_does_not_end_the_process(plain):
             .masks(ids('{"x":'))
             .any()
         )
+
+
+def test_a_costly_grammar_loses_its_drafts_and_then_ends_with_a_reason(plain, monkeypatch):
+    monkeypatch.setattr(masks, "_EARNED_PER_MASK", 0)
+    monkeypatch.setattr(masks, "QUICK", 0.001)
+    grammar = Grammar(StructuredOutputsParams(grammar=AMBIGUOUS), plain._plan, None)
+    kept = []
+    for _ in range(2000):
+        assert grammar.prepare() is grammar.prepare()
+        kept.append(len(grammar.masks(ids("aa"))) - 1)
+        if not grammar.advance(*ids("a")):
+            break
+    assert (max(kept), kept[-2]) == (2, 0)
+    assert "takes too long" in grammar.problem
+
+
+def test_costly_grammars_wait_for_each_other_and_a_cheap_one_for_none(plain, monkeypatch):
+    def begun():
+        grammar = Grammar(StructuredOutputsParams(regex="a+"), plain._plan, None)
+        assert grammar.advance(*ids("a"))
+        return grammar
+
+    monkeypatch.setattr(masks, "QUICK", 60)
+    cheap = begun()
+    monkeypatch.setattr(masks, "QUICK", -1)
+    costly, release = [begun() for _ in range(40)], threading.Event()
+    masks._slow_lane.submit(release.wait, 60)
+    try:
+        waiting = [grammar.prepare() for grammar in costly]
+        assert cheap.prepare().result(30).any()
+        assert not any(future.done() for future in waiting)
+    finally:
+        release.set()
+    assert all(future.result(30).any() for future in waiting)
+
+
+def test_drafts_that_the_scout_is_stuck_on_are_cut_and_change_nothing(plain, monkeypatch):
+    grammar = Grammar(StructuredOutputsParams(regex="xy|zz"), plain._plan, None)
+    release = threading.Event()
+    monkeypatch.setattr(masks, "PATIENCE", 0)
+    monkeypatch.setattr(masks.Scout, "_look_ahead", lambda *_: release.wait(60))
+    try:
+        assert len(grammar.masks(ids("xy"))) == 1
+        assert grammar.advance(*ids("z"))
+        [mask] = grammar.masks([])
+    finally:
+        release.set()
+    assert [t for t in range(tiny.VOCAB) if masks.allows(mask, t)] == ids("z")
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad", "keyword"),
+    [
+        (set[Literal["a", "b"]], ["b", "a"], ["a", "a"], "uniqueItems"),
+        (dict[Literal["a", "b"], int], {"a": 1}, {"c": 1}, "enum"),
+        (Annotated[str, pydantic.Field(json_schema_extra={"pattern": "^(?!0)"})], "1", "0", "pat"),
+        (tuple[Path, bytes, pydantic.SecretStr], ["/x", "y", "z"], None, None),
+    ],
+)
+def test_pydantics_schemas_are_followed_and_the_rest_is_checked(plain, kind, good, bad, keyword):
+    def follows(value):
+        grammar = Grammar(StructuredOutputsParams(json=schema), plain._plan, None)
+        tokens = tiny.tokenizer().encode(json.dumps({"x": value}))
+        assert all(map(grammar.advance, tokens[:-1]))
+        return grammar.advance(tokens[-1]) and grammar.is_complete, grammar.problem
+
+    schema = pydantic.create_model("Form", x=(kind, ...)).model_json_schema()
+    assert follows(good) == (True, "")
+    if keyword:
+        is_whole, problem = follows(bad)
+        assert not is_whole and f"breaks the schema's {keyword}" in problem
+
+
+def test_checking_an_answer_is_exact_and_bounded():
+    assert not schemas.violation({"multipleOf": 0.1}, 0.3)
+    assert not schemas.violation({"uniqueItems": True}, [1, True, [1], [True]])
+    assert schemas.violation({"uniqueItems": True}, [{"a": 1}, {"a": 1.0}])
+    closed = {"patternProperties": {"^a": {"const": 1}}, "additionalProperties": False}
+    assert [bool(schemas.violation(closed, v)) for v in ({"a": 1}, {"a": 2}, {"b": 1})] == [0, 1, 1]
+    doubling = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(50)}
+    for schema in [
+        {"pattern": "^(a|aa)+$"},
+        {"$ref": "#/$defs/0", "$defs": doubling | {"50": {}}},
+        {"not": {"$ref": "elsewhere.json"}},
+    ]:
+        assert "cannot be checked" in schemas.violation(schema, "a" * 60 + "!")
 
 
 def test_a_dead_end_fails_alone(speculative, oracle):
@@ -134,6 +232,8 @@ def test_a_dead_end_fails_alone(speculative, oracle):
         ({"regx": "a"}, "Did you mean 'regex'"),
         ({"choice": "ab"}, "list of strings"),
         ({"regex": "a" * 300_000}, "Shorten it"),
+        ({"json_object": True, "whitespace_pattern": " " * 2**23}, "Shorten it"),
+        ({"regex": "((a{1000}){1000}){1000}"}, "repeats a part"),
         ({"regex": "("}, "Cannot follow"),
         ({"json": "{"}, "Cannot follow"),
         ({"json": {"type": "nothing"}}, "Cannot follow"),
