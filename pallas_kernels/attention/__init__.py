@@ -57,9 +57,7 @@ def paged_attention(
     more score in the softmax, whose value is zero.
     """
     where = pages, page_table, starts, counts
-    mixed, lse = _attend(queries, None, *where, scale, window, kernels)
-    if sinks is not None:
-        mixed *= jax.nn.sigmoid(lse - sinks[None, None])[..., None]
+    mixed, _ = _attend(queries, None, *where, scale, window, kernels, sinks=sinks)
     return mixed.astype(queries.dtype)
 
 
@@ -177,6 +175,7 @@ def _attend(
     kernels: Kernels,
     *,
     past: bool = False,
+    sinks: Array | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """The mixed values, and the logarithm of the softmax's denominator.
 
@@ -190,11 +189,15 @@ def _attend(
     if latent_queries is not None and kernels.startswith("mosaic_gpu"):
         kernels = "interpret" if is_interpreted(kernels) else "pallas"
     kernel = attention_kernel(pages, queries.dtype, page_table.shape[1], kernels)
+    if kernel == "triton":
+        return gpu.attend(queries, latent_queries, sinks, *arguments, None, is_interpreted(kernels))
     if kernel == "reference":
         mixed, lse = reference.attend(queries, latent_queries, *arguments)
     elif kernel == "mosaic_gpu":
         mixed, lse = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
     else:
-        attend = tpu.attend if kernel == "tpu" else gpu.attend
-        mixed, lse = attend(queries, latent_queries, *arguments, is_interpreted(kernels))
+        mixed, lse = tpu.attend(queries, latent_queries, *arguments, is_interpreted(kernels))
+    if sinks is not None:
+        mixed *= jax.nn.sigmoid(lse - sinks[None, None])[..., None]
+        lse = jnp.logaddexp(lse, sinks[None, None])
     return mixed[..., :value_dim], lse
