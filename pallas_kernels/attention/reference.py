@@ -1,5 +1,13 @@
-"""Paged attention in plain `jnp`: an online softmax over as many pages as the longest row uses."""
+"""Paged attention in plain `jnp`: an online softmax over a list of the pages in use.
 
+An item of that list is one row's next few pages. With rows of 3, 0 and 2 items, taken two at a
+time, the turns take rows (0, 0), (0, 2) and (2,). So a short or empty row never waits for a long
+one, and neither the pool's size nor the longest possible context costs anything.
+"""
+
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -9,7 +17,6 @@ from jspec.pallas_kernels.precision import einsum
 from jspec.pallas_kernels.storage import take
 
 MASKED = -1e30  # Finite, so that a query with nothing to attend to yields no NaN.
-_STEP_TOKENS = 64
 
 
 def _as_it_is(x: Array) -> Array:
@@ -17,6 +24,7 @@ def _as_it_is(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -28,46 +36,100 @@ def attend(
     window: int | None,
     past: bool,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
+    """One item at a time stays in a CPU's cache. An accelerator needs many to fill a launch."""
+    rows, width = queries.shape[:2]
+    arrays = queries, latent_queries, pages, page_table, starts, counts
+    in_turns = functools.partial(attend_in_turns, scale=scale, window=window, past=past)
+    many = max(min(rows, 64, 1024 // width), 8)
+    return lax.platform_dependent(
+        *arrays,
+        cpu=functools.partial(in_turns, items=1, tokens=64),
+        default=functools.partial(in_turns, items=many, tokens=128),
+    )
+
+
+def attend_in_turns(
+    queries: Float[Array, "rows width heads key_dim"],
+    latent_queries: Float[Array, "rows width heads value_dim"] | None,
+    pages: KVPages,
+    page_table: Int[Array, "rows max_pages"],
+    starts: Int[Array, " rows"],
+    counts: Int[Array, " rows"],
+    *,
+    scale: float,
+    window: int | None,
+    past: bool,
+    items: int,
+    tokens: int,
+) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
+    """A turn takes so many `items`, each of the whole pages that hold about `tokens`."""
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
-    step_pages = max(1, _STEP_TOKENS // page_size)
-    step_tokens = step_pages * page_size
-    grouped = [
-        (part.astype(jnp.float32) * scale)
-        .reshape(rows, width, kv_heads, heads // kv_heads, -1)
-        .swapaxes(1, 2)
-        for part in (queries, latent_queries)
-        if part is not None
-    ]
-    steps = jnp.arange(width).reshape(1, 1, -1, 1, 1)
-    positions = starts.reshape(-1, 1, 1, 1, 1) + steps
+    item_pages = max(tokens // page_size, 1)
+    tokens = item_pages * page_size
     skipped = jnp.maximum(starts - window + 1, 0) // page_size if window else jnp.zeros_like(starts)
+    lengths = (starts if past else starts + counts) - skipped * page_size
+    sizes = jnp.where(counts > 0, lax.div(lengths + tokens - 1, tokens), 0)
+    ends = jnp.cumsum(sizes)
+    columns = jnp.arange(width).reshape(1, 1, -1, 1, 1)
 
-    def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, mixed = carry
-        first = skipped + index * step_pages
-        wanted = first[:, None] + jnp.arange(step_pages)[None]
-        ids = jnp.take_along_axis(page_table, wanted, 1, mode="clip")
+    def turn(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        item = index * items + jnp.arange(items)
+        # Items past the list's end belong to a row past the last, and are dropped.
+        row = (item[:, None] >= ends[None]).sum(1) if rows * items > 1 else jnp.zeros_like(item)
+
+        def own(by_row: Array) -> Array:
+            if items == 1:
+                return lax.dynamic_slice_in_dim(by_row, row[0], 1, allow_negative_indices=False)
+            return jnp.take(by_row, row, 0, mode="clip")
+
+        def put(by_row: Array, new: Array) -> Array:
+            if items == 1:
+                return lax.dynamic_update_slice_in_dim(
+                    by_row, new, row[0], 0, allow_negative_indices=False
+                )
+            return by_row.at[row].set(new, mode="drop")
+
+        def over_row(reduce: jnp.ufunc, nothing: float, by_item: Array) -> Array:
+            """Selecting, unlike a product with zero, keeps one row's NaN out of the others."""
+            if items == 1:
+                return by_item
+            same = (row[:, None] == row[None]).reshape(items, items, 1, 1, 1, 1)
+            return reduce.reduce(jnp.where(same, by_item[None], nothing), 1)
+
+        first = own(skipped) + (item - own(ends - sizes)) * item_pages
+        wanted = first[:, None] + jnp.arange(item_pages)[None]
+        ids = page_table.at[row[:, None], wanted].get(mode="clip")
         held = [
-            take(part, ids).astype(jnp.float32).reshape(rows, step_tokens, kv_heads, -1)
+            take(part, ids).astype(jnp.float32).reshape(items, tokens, kv_heads, -1)
             for part in pages
         ]
         held = [_as_it_is(part.swapaxes(1, 2)) for part in held]
-        products = [einsum("rhtd,rhwgd->rhtwg", *pair) for pair in zip(held, grouped, strict=False)]
+        grouped = [
+            (own(part).astype(jnp.float32) * scale)
+            .reshape(items, width, kv_heads, heads // kv_heads, -1)
+            .swapaxes(1, 2)
+            for part in (queries, latent_queries)
+            if part is not None
+        ]
+        products = [einsum("ihtd,ihwgd->ihtwg", *pair) for pair in zip(held, grouped, strict=False)]
         scores = jnp.moveaxis(_as_it_is(sum(products[1:], products[0])), 2, -1)
         seen = lax.broadcasted_iota(jnp.int32, scores.shape, 4)
-        behind = positions - first.reshape(-1, 1, 1, 1, 1) * page_size - seen
-        visible = (behind > steps if past else behind >= 0) & (behind < window if window else True)
-        scores = jnp.where(visible, scores, MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        total = total * decay + weights.sum(-1, keepdims=True)
-        return new_peak, total, mixed * decay + einsum("rhwgt,rhtd->rhwgd", weights, held[1])
+        behind = (own(starts) - first * page_size).reshape(-1, 1, 1, 1, 1) + columns - seen
+        visible = behind > columns if past else behind >= 0
+        scores = jnp.where(visible & (behind < window) if window else visible, scores, -jnp.inf)
 
-    longest = jnp.max(jnp.where(counts > 0, starts + counts - skipped * page_size, 1))
-    zero = jnp.zeros_like(grouped[0][..., :1])
+        peak, total, mixed = map(own, carry)
+        new_peak = jnp.maximum(peak, over_row(jnp.maximum, MASKED, scores.max(-1, keepdims=True)))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        total = total * decay + over_row(jnp.add, 0, weights.sum(-1, keepdims=True))
+        mixed = mixed * decay + over_row(jnp.add, 0, einsum("ihwgt,ihtd->ihwgd", weights, held[1]))
+        return tuple(map(put, carry, (new_peak, total, mixed)))
+
+    zero = jnp.zeros((rows, kv_heads, width, heads // kv_heads, 1), jnp.float32)
     nothing = zero + MASKED, zero, jnp.zeros((*zero.shape[:-1], value_dim), jnp.float32)
-    peak, total, mixed = lax.fori_loop(0, -(-longest // step_tokens), step, nothing)
+    peak, total, mixed = lax.fori_loop(0, lax.div(ends[-1] + items - 1, items), turn, nothing)
+    total = jnp.where(total == 0, 1, total)
     return (
         (mixed / total).swapaxes(1, 2).reshape(rows, width, heads, value_dim),
         (peak + jnp.log(total)).swapaxes(1, 2).reshape(rows, width, heads),
