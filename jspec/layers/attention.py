@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
+from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
 from jspec.layers.rope import Rope
@@ -66,6 +67,7 @@ class Attention(nnx.Module):
         )
         self.k_proj = Linear((keys, inputs), ("kv_heads", "embed"), place, bias=qkv_bias)
         self.v_proj = Linear((keys, inputs), ("kv_heads", "embed"), place, bias=qkv_bias)
+        self.projections = Fusion("q_proj", "k_proj", "v_proj")
         self.o_proj = Linear((embed, queries), ("embed", "heads"), place, bias=output_bias)
         self.q_norm, self.k_norm = (qk_norm(head_dim) if qk_norm else None for _ in "qk")
         self.sinks = place.exact.weight((heads,), ("heads",)) if sinks else None
@@ -83,9 +85,12 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width inputs"], block: AnyBlock, cache: KVPages | Unpaged
     ) -> LayerOutput:
-        projected = (projection(x) for projection in (self.q_proj, self.k_proj, self.v_proj))
+        projected = (y.astype(self.place.dtype) for y in self._project(x))
         mixed, cache = block.mix(self._mix, cache, *projected)
         return LayerOutput(self.o_proj(mixed, jnp.float32), cache)
+
+    def _project(self, x: Array) -> tuple[Array, ...]:
+        return self.projections(self, x)
 
     def _mix(
         self, block: Block, cache: KVPages | Unpaged, *projected: Array
@@ -129,8 +134,8 @@ class Attention(nnx.Module):
 
     def _keys_and_values(self, x: Array, block: Block) -> tuple[Array, Array]:
         keys, values = (
-            projection(x).reshape(*x.shape[:2], -1, self.head_dim)
-            for projection in (self.k_proj, self.v_proj)
+            y.astype(self.place.dtype).reshape(*x.shape[:2], -1, self.head_dim)
+            for y in self.projections(self, x)[-2:]
         )
         return self._placed(keys, self.k_norm, block), values
 
@@ -149,7 +154,11 @@ class BlockAttention(Attention):
 
     def __init__(self, place: Placement, *, causal: bool, anchored: bool, **options: Any) -> None:
         super().__init__(place, **options)
+        self.projections = Fusion("k_proj", "v_proj")  # `remember` has no use for queries.
         self.causal, self.anchored = causal, anchored
+
+    def _project(self, x: Array) -> tuple[Array, ...]:
+        return self.q_proj.partial(x), *self.projections(self, x)
 
     def _attend(
         self, queries: Array, keys: Array, values: Array, block: Block, pages: KVPages

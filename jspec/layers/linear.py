@@ -5,7 +5,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jspec.layers.weight import Placement
+from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import matmul, take
 from jspec.sharding import Axes
 
@@ -37,11 +37,17 @@ class Linear(nnx.Module):
 
     def partial(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         """This device's term of the result, if the inputs are divided. The first has the bias."""
-        y = matmul(x.astype(self.place.dtype), self.weight.get_value(), self.place.kernels)
-        if self.bias is None:
+        return self.multiply(self.weight, self.bias, x)
+
+    def multiply(
+        self, weight: Weight, bias: Weight | None, x: Float[Array, "*batch inputs"]
+    ) -> Float[Array, "*batch outputs"]:
+        """`partial` with these parameters, which may be a `Fusion`'s."""
+        y = matmul(x.astype(self.place.dtype), weight.get_value(), self.place.kernels)
+        if bias is None:
             return y
         first = self.place.split.index(self.inputs) == 0
-        return y + jnp.broadcast_to(self.bias.get_value() * first, y.shape)
+        return y + jnp.broadcast_to(bias.get_value() * first, y.shape)
 
 
 class Embedding(nnx.Module):

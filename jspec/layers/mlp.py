@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock
+from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
 from jspec.utils.errors import SetupError
@@ -65,6 +66,7 @@ class GatedMLP(MLP):
     ) -> None:
         super().__init__(embed, hidden, activation, place, bias=bias)
         self.gate_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)
+        self.gate_and_up = Fusion("gate_proj", "up_proj")
 
     @jax.named_scope("mlp")
     def __call__(
@@ -73,4 +75,5 @@ class GatedMLP(MLP):
         return self.down_proj(self.hidden(x), jnp.float32)
 
     def hidden(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch mlp"]:
-        return self.activation.gated(self.gate_proj(x), self.up_proj(x))
+        dtype = self.down_proj.place.dtype
+        return self.activation.gated(*(y.astype(dtype) for y in self.gate_and_up(self, x)))

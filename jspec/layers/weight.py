@@ -22,7 +22,7 @@ class Weight(nnx.Param[Any]):
     """Holds a `jax.ShapeDtypeStruct` until it is loaded. `axes` names its dimensions.
 
     One that is `packable` may hold a `Packed` instead, as the checkpoint has it. `stored_shape` is
-    its shape before any padding for the mesh.
+    its shape before any padding for the mesh. One that a `Fusion` has joined lists its `members`.
     """
 
 
@@ -62,7 +62,7 @@ class Placement:
     ) -> Weight:
         padding = -shape[0] % self.split.ways("vocab") if axes[0] == "vocab" else 0
         array = self.array((shape[0] + padding, *shape[1:]), axes, indexed=indexed)
-        return Weight(array, axes=axes, packable=packable, stored_shape=shape)
+        return Weight(array, axes=axes, packable=packable, stored_shape=shape, members=())
 
     def zeros(self, shape: tuple[int, ...], axes: Axes) -> Array:
         """This device's part of some state that is read and written by index."""

@@ -10,14 +10,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jspec.layers import Weight
+from jspec.layers.fusion import declared_names, output_axis
 from jspec.pallas_kernels import Packed, to_storage
 
 _SPREAD = 0.02  # Of random weights.
 _CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
 
-def random_weight(name: str, like: Any) -> Array | Packed:
-    """Random weights, which depend only on the parameter's name and shape."""
+def random_weight(name: str, weight: Weight) -> Array | Packed:
+    """Random weights, which depend only on the names and shapes of the declared parameters."""
+    like, axis = weight.get_value(), output_axis(weight)
+    if not weight.members:
+        return _draw(name, like)
+    drawn = [
+        _draw(declared, jax.tree.map(functools.partial(member.within, axis=axis), like))
+        for declared, member in zip(declared_names(name, weight), weight.members, strict=True)
+    ]
+
+    def join(like: Any, *arrays: Any) -> Array:
+        return _joiner(like.sharding, tuple(a.sharding.spec for a in arrays), axis)(*arrays)
+
+    return jax.tree.map(join, like, *drawn)
+
+
+@functools.cache
+def _joiner(sharding: Any, specs: tuple[Any, ...], axis: int) -> Any:
+    on_each = jax.shard_map(
+        lambda *arrays: jnp.concatenate(arrays, axis),
+        mesh=sharding.mesh,
+        in_specs=specs,
+        out_specs=sharding.spec,
+        check_vma=False,
+    )
+    return jax.jit(on_each, out_shardings=sharding)
+
+
+def _draw(name: str, like: Any) -> Array | Packed:
     seed = np.uint32(zlib.crc32(name.encode()))
 
     def random(like: Any, mean: float = 0, spread: float = 0, draw: Any = _normal) -> Any:

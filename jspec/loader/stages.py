@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jspec.layers.fusion import declared_names
 from jspec.loader.weight_mapping import parameters
 from jspec.loader.weights import Weights
 from jspec.models import Model, Pipeline
@@ -34,10 +35,11 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
     for index, users in enumerate(schedule):
         for name, weight in parameters(layers[max(users)]).items():
             weight.set_value(jax.tree.map(lambda like: _stacked(like, stages), weight.get_value()))
-            found[f"layers.{index}.{name}"] = tuple(
-                () if user == IDLE else weights.by_parameter[f"layers.{user}.{name}"][0]
-                for user in users
-            )
+            for declared in declared_names(name, weight):
+                found[f"layers.{index}.{declared}"] = tuple(
+                    () if user == IDLE else weights.by_parameter[f"layers.{user}.{declared}"][0]
+                    for user in users
+                )
     model.layers = nnx.List(layers[max(users)] for users in schedule)
     model.pipeline = Pipeline(
         model.split, schedule, tuple(selected[max(users)] for users in schedule)

@@ -8,6 +8,7 @@ from flax import nnx
 
 from jspec.convert import Checkpoint, Quantized, Stored, Tensor, take_rows, transpose
 from jspec.layers import Weight
+from jspec.layers.fusion import output_axis
 from jspec.models import EXPERT, Source, StoredModule
 from jspec.utils.errors import SetupError
 
@@ -26,10 +27,6 @@ def parameters(module: nnx.Module) -> dict[str, Weight]:
         for path, node in nnx.iter_graph(module)
         if isinstance(node, Weight)
     }
-
-
-def output_axis(weight: Weight) -> int:
-    return int(weight.axes[0] == "experts")
 
 
 def without_wrappers(name: str) -> str:

@@ -20,13 +20,13 @@ from jspec.convert import (
     regroup,
 )
 from jspec.layers import Indivisible, Placement, Weight
+from jspec.layers.fusion import fuse, output_axis
 from jspec.loader.weight_mapping import (
     EMBEDDING,
     HEAD,
     ParameterTensors,
     list_examples,
     match_tensors,
-    output_axis,
     parameters,
     without_wrappers,
 )
@@ -47,7 +47,7 @@ class Weights:
     checkpoint: Checkpoint | None
     """None stands for random weights."""
     by_parameter: dict[str, tuple[ParameterTensors, ...]]
-    """One entry, or one for each pipeline stage. That is empty where the stage skips the slot."""
+    """By declared name: one entry, or one for each pipeline stage, empty where that is idle."""
     count: int
     """Of the module's parameters, padding aside."""
     spare_biases: list[str]
@@ -88,7 +88,7 @@ def plan_weights(
     quantization: str | None,
     place: Placement,
 ) -> Weights:
-    """Match `module` to a checkpoint, and give its quantised weights their packed shapes."""
+    """Match `module` to a checkpoint, give quantised weights their shapes, and fuse weights."""
     scheme, weights = read_scheme(repository), parameters(module)
     if load_format == "dummy":
         checkpoint, spare = None, list[str]()
@@ -116,6 +116,7 @@ def plan_weights(
         if packed_pieces := [piece for piece in found[name] if isinstance(piece, Quantized)]:
             found[name] = _hold_packed(weights[name], packed_pieces, place)
     count = sum(math.prod(weight.stored_shape) for weight in weights.values())
+    fuse(module)
     return Weights(checkpoint, {n: (p,) for n, p in found.items()}, count, spare, description)
 
 

@@ -1,5 +1,6 @@
 """Carries out a plan: gives its modules their values."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,6 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jspec.convert import Quantized, Stored, Tensor
+from jspec.layers import Weight
+from jspec.layers.fusion import declared_names, output_axis
 from jspec.loader.random_weights import random_weight
 from jspec.loader.weight_mapping import ParameterTensors, parameters
 from jspec.loader.weights import Weights
@@ -23,6 +26,9 @@ from jspec.utils.problems import as_setup_error
 
 _ALIGNMENT = 64
 _READERS = 8
+
+Stages = Sequence[Sequence[Tensor]]
+"""For each stage that has its own values: one tensor, or one for each expert."""
 
 
 def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
@@ -39,12 +45,12 @@ def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> No
         with progress("Loading", total=total, unit="B", unit_scale=True) as bar:
             for module, weights in modules:
                 for name, weight in parameters(module).items():
-                    like = weight.get_value()
                     if weights.checkpoint is None:
-                        weight.set_value(random_weight(name, like))
+                        weight.set_value(random_weight(name, weight))
                     else:
-                        weight.set_value(_read(weights.by_parameter[name], like))
-                    bar.update(size_of(like))
+                        stored = [weights.by_parameter[n] for n in declared_names(name, weight)]
+                        weight.set_value(_read(stored, weight))
+                    bar.update(size_of(weight))
                     meanwhile()
 
 
@@ -68,16 +74,27 @@ def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
     return drafting if plan.borrows_target else [(plan.target, plan.weights), *drafting]
 
 
-def _read(stages: tuple[ParameterTensors, ...], like: Any) -> Array | Packed:
-    if not isinstance(like, Packed):
-        return _place([[_as_floats(piece) for piece in pieces] for pieces in stages], like)
-    packed = [[p.parts for p in pieces if isinstance(p, Quantized)] for pieces in stages]
+def _read(stored: list[tuple[ParameterTensors, ...]], weight: Weight) -> Array | Packed:
+    """`stored` has an entry for each declared parameter that `weight` holds."""
+
+    def place(like: jax.ShapeDtypeStruct, pick: Callable[[Any], Tensor]) -> Array:
+        tensors = [[list(map(pick, pieces)) for pieces in stages] for stages in stored]
+        axis = output_axis(weight)
+        likes = [member.within(like, axis) for member in weight.members] or [like]
+        return _place(list(zip(tensors, likes, strict=True)), like, axis)
+
+    if not isinstance(like := weight.get_value(), Packed):
+        return place(like, _as_floats)
     arrays: dict[str, Any] = {
-        name: _place([[parts[name] for parts in stage] for stage in packed], part)
+        name: place(part, functools.partial(_packed_part, name))
         for name, part in vars(like).items()
         if isinstance(part, jax.ShapeDtypeStruct)
     }
     return replace(like, **arrays)
+
+
+def _packed_part(name: str, stored: Quantized) -> Tensor:
+    return stored.parts[name]
 
 
 def _as_floats(stored: Stored) -> Tensor:
@@ -95,29 +112,22 @@ def _as_floats(stored: Stored) -> Tensor:
 _unpack = jax.jit(unpack)
 
 
-def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Array:
-    """An array from one tensor, or from one for each expert, for each stage that has its own.
+def _place(
+    members: Sequence[tuple[Stages, jax.ShapeDtypeStruct]], like: jax.ShapeDtypeStruct, axis: int
+) -> Array:
+    """An array whose part on each device is that device's part of each member, along `axis`.
 
     Only the slices that this host's devices hold are read.
     """
-    shape, length = like.sharding.shard_shape(like.shape), like.shape[0] // len(stages)
-    indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+    indices = like.sharding.addressable_devices_indices_map(like.shape)
     shards: dict[tuple[int, ...], np.ndarray] = {}
     copies: dict[int, tuple[Tensor, list[Any]]] = {}  # For each tensor: into where, from where.
-    for corner, index in {_corner(index): index for index in indices}.items():
-        shard = shards[corner] = _aligned(shape, _number_type(like))
-        stage, start = divmod(corner[0], length)
-        tensors = stages[stage]
-        if tensors and len(tensors[0].shape) == like.ndim:
-            first, end = (min(row, tensors[0].shape[0]) for row in (start, start + shape[0]))
-            filled = end - first
-            parts = [(tensors[0], shard[:filled], (slice(first, end), *index[1:]))]
-        else:
-            parts = [(t, shard[i], index[1:]) for i, t in enumerate(tensors[start:][: shape[0]])]
-            filled = len(parts)
-        shard[filled:] = 0  # The padding of a vocabulary, or a slot that this stage skips.
-        for tensor, *copy in parts:
-            copies.setdefault(id(tensor), (tensor, []))[1].append(copy)
+    ends = np.cumsum([own.sharding.shard_shape(own.shape)[axis] for _, own in members])
+    for corner, device in {_corner(index): device for device, index in indices.items()}.items():
+        shard = shards[corner] = _aligned(like.sharding.shard_shape(like.shape), _number_type(like))
+        for (stages, own), target in zip(members, np.split(shard, ends[:-1], axis), strict=True):
+            for tensor, *copy in _copies(stages, own, device, target):
+                copies.setdefault(id(tensor), (tensor, []))[1].append(copy)
 
     def fill(tensor: Tensor, targets: list[Any]) -> None:
         read = tensor.read_slice or tensor.view().__getitem__  # Viewed once: it may be repacked.
@@ -130,6 +140,24 @@ def _place(stages: Sequence[Sequence[Tensor]], like: jax.ShapeDtypeStruct) -> Ar
         like.shape, like.sharding, lambda index: shards[_corner(index)].view(like.dtype)
     )
     return array.block_until_ready()
+
+
+def _copies(
+    stages: Stages, like: jax.ShapeDtypeStruct, device: Any, shard: np.ndarray
+) -> list[tuple[Tensor, np.ndarray, tuple[slice, ...]]]:
+    """Each tensor that fills some of a device's `shard`, where, and from which of its slices."""
+    index = like.sharding.devices_indices_map(like.shape)[device]
+    stage, start = divmod(index[0].start or 0, like.shape[0] // len(stages))
+    tensors = stages[stage]
+    if tensors and len(tensors[0].shape) == like.ndim:
+        first, end = (min(row, tensors[0].shape[0]) for row in (start, start + len(shard)))
+        filled = end - first
+        copies = [(tensors[0], shard[:filled], (slice(first, end), *index[1:]))]
+    else:
+        copies = [(t, shard[i], index[1:]) for i, t in enumerate(tensors[start:][: len(shard)])]
+        filled = len(copies)
+    shard[filled:] = 0  # The padding of a vocabulary, or a slot that this stage skips.
+    return copies
 
 
 def _corner(index: Any) -> tuple[int, ...]:

@@ -262,9 +262,12 @@ def _extremes(modules: PyTree) -> tuple[int, int]:
     """The size of the widest activation of one token, and of the largest matrix in a layer."""
     nodes = [node for _, node in nnx.iter_graph(modules)]
     weights = [node for node in nodes if isinstance(node, Weight)]
-    shapes = [_own_shape(w.get_value()) for w in weights if not str(w.axes[0]).endswith("vocab")]
+    weights = [weight for weight in weights if not str(weight.axes[0]).endswith("vocab")]
+    shapes = [_own_shape(weight.get_value()) for weight in weights]
     widths = [getattr(node, "widest", 0) for node in nodes if isinstance(node, nnx.Module)]
-    return max(*widths, *map(max, shapes)), max(math.prod(shape[-2:]) for shape in shapes)
+    for weight, shape in zip(weights, shapes, strict=True):  # A fused one's results count singly.
+        widths += [shape[-1], *([member.outputs for member in weight.members] or shape)]
+    return max(widths), max(math.prod(shape[-2:]) for shape in shapes)
 
 
 def _out_of_memory(
