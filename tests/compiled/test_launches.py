@@ -1,0 +1,38 @@
+"""How many kernels a layer launches in a round of one request, compiled for an H100."""
+
+import functools
+import re
+from dataclasses import replace
+
+import pytest
+
+from jspec.decode.burst import burst
+from tests.compiled.gpus import absent_gpu
+from tests.compiled.programs import compile_program, first_layers, plan_on
+
+pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
+
+_CONTAINERS = {"kCommandBuffer", "kWhile", "kConditional", "kSequential"}
+
+
+def launches(folder, model, depth, positions, **changes):
+    """All of a burst's steps on the device, copies included. A loop's body counts once."""
+    target = first_layers(model, folder / "model", depth, **changes)
+    gpu = functools.partial(absent_gpu, "NVIDIA H100")
+    plan = plan_on(gpu, target, "ngram", spec_tokens=max(positions - 1, 1))
+    plan = replace(plan, settings=replace(plan.settings, num_drafts=positions - 1))
+    compile_program(plan, burst, 1, folder / "dump")
+    [listing] = folder.glob("dump/*burst*thunk_sequence_after_thunk_passes.txt")
+    steps = re.findall(r"^ *\d+: (k\w+) +\[[^\]]*\] *(\S*)", listing.read_text(), re.MULTILINE)
+    return [name or kind for kind, name in steps if kind not in _CONTAINERS]
+
+
+def launches_a_layer(folder, model, positions, depths=(1, 3), **changes):
+    """From the difference between two depths. Also gives the names of the deeper one's steps."""
+    few, many = (launches(folder / str(n), model, n, positions, **changes) for n in depths)
+    return (len(many) - len(few)) / (depths[1] - depths[0]), many
+
+
+def test_a_dense_layer(tmp_path):
+    count, names = launches_a_layer(tmp_path, "Qwen--Qwen3-8B", 1)
+    assert 0 < count <= 20, names
