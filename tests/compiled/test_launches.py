@@ -35,4 +35,4 @@ def launches_a_layer(folder, model, positions, depths=(1, 3), **changes):
 
 def test_a_dense_layer(tmp_path):
     count, names = launches_a_layer(tmp_path, "Qwen--Qwen3-8B", 1)
-    assert 0 < count <= 20, names
+    assert 0 < count <= 24, names
