@@ -21,7 +21,7 @@ from jspec.pallas_kernels.backend import (
     has_pallas,
     is_addressable,
 )
-from jspec.pallas_kernels.delta_rule import DeltaInputs, delta_rule
+from jspec.pallas_kernels.delta_rule import DeltaWeights, Recurrence, Spans, gated_delta_rule
 from jspec.pallas_kernels.matmul import (
     Groups,
     Packed,
@@ -32,6 +32,7 @@ from jspec.pallas_kernels.matmul import (
     unpack,
 )
 from jspec.pallas_kernels.precision import batched_einsum
+from jspec.pallas_kernels.routing import Ballot, Routes, RoutingRule, route
 from jspec.pallas_kernels.storage import (
     from_storage,
     storage_dtype,
@@ -41,12 +42,17 @@ from jspec.pallas_kernels.storage import (
 )
 
 __all__ = [
-    "DeltaInputs",
+    "Ballot",
+    "DeltaWeights",
     "Groups",
     "KVPages",
     "Kernels",
     "Packed",
+    "Recurrence",
+    "Routes",
+    "RoutingRule",
     "Selection",
+    "Spans",
     "Verdict",
     "accept_greedy",
     "accept_matching",
@@ -55,8 +61,8 @@ __all__ = [
     "batched_einsum",
     "block_attention",
     "compiler_options",
-    "delta_rule",
     "from_storage",
+    "gated_delta_rule",
     "group_by_expert",
     "grouped_matmul",
     "has_bfloat16",
@@ -67,6 +73,7 @@ __all__ = [
     "matmul",
     "matmul_kernel",
     "paged_attention",
+    "route",
     "select_positions",
     "sparse_latent_attention",
     "storage_dtype",

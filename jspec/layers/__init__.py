@@ -8,8 +8,8 @@ scaled so that four copies cover all that is live at once.
 
 from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, PackedBlock
-from jspec.layers.delta_net import GatedDeltaNet, Recurrence
 from jspec.layers.fusion import Fusion
+from jspec.layers.delta_net import GatedDeltaNet
 from jspec.layers.indexer import Indexer
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
@@ -20,6 +20,7 @@ from jspec.layers.rope import Rope
 from jspec.layers.router import GroupedRouter, Router
 from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
 from jspec.layers.weight import Indivisible, Placement, Weight
+from jspec.pallas_kernels import Recurrence
 
 __all__ = [
     "MLP",

@@ -1,38 +1,17 @@
-"""Gated DeltaNet: a recurrence in place of attention, which can go back over rejected drafts.
-
-A recurrent state cannot be cut back as a paged cache can. So it trails the newest position by
-`rewind`, and the inputs since are kept. Each block first replays those that lie before its start:
-
-    position     10 11 12 13 14 15 16
-    last block       a  b  c  d  e        rewind is 4, so the state stops after a
-    this block             C  D  E  F     c was rejected: b is replayed, and then C follows it
-
-That takes one state per sequence, read and written once per block.
-"""
-
-from typing import NamedTuple
+"""Gated DeltaNet: a recurrence in place of attention, which can go back over rejected drafts."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import DeltaInputs, delta_rule, from_storage, to_storage
+from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule
 from jspec.utils.errors import SetupError
-
-
-class Recurrence(NamedTuple):
-    state: Float[Array, "slots heads key_dim value_dim"]
-    settled: Int[Array, " slots"]
-    """How many positions `state` has taken in."""
-    recent: Shaped[Array, "slots ring key_heads inputs"]
-    """The inputs of position `p` are at `p % ring`: those to replay, and the convolution's."""
 
 
 class GatedDeltaNet(nnx.Module):
@@ -90,86 +69,29 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Recurrence
     ) -> LayerOutput:
-        (rows, width), key_heads = x.shape[:2], cache.recent.shape[2]
-        projections = self.in_proj_qkv, self.in_proj_b, self.in_proj_a
-        new = jnp.concatenate([p(x).reshape(rows, width, key_heads, -1) for p in projections], -1)
-        # The chunk's products would spread a NaN to earlier positions, so it goes around them.
-        sound = jnp.isfinite(new).all((2, 3))
-        new = jnp.where((sound & block.real)[..., None, None], new, 0)
-        outputs, cache = block.mix(self._mix, cache, new)
-        gated = self.norm(outputs).reshape(rows, width, -1) * jax.nn.silu(
-            self.in_proj_z(x, jnp.float32)
-        )
-        y = jnp.where(sound[..., None], self.out_proj(gated, jnp.float32), jnp.nan)
-        return LayerOutput(y, cache)
+        qkvz = jnp.concatenate([p(x, jnp.float32) for p in (self.in_proj_qkv, self.in_proj_z)], -1)
+        ba = jnp.concatenate([p(x, jnp.float32) for p in (self.in_proj_b, self.in_proj_a)], -1)
+        gated, cache = block.mix(self._mix, cache, qkvz, ba)
+        return LayerOutput(self.out_proj(gated, jnp.float32), cache)
 
     def _mix(
-        self, block: Block, cache: Recurrence, new: Float[Array, "rows width key_heads inputs"]
-    ) -> tuple[Float[Array, "rows width heads value_dim"], Recurrence]:
+        self,
+        block: Block,
+        cache: Recurrence,
+        qkvz: Float[Array, "rows width channels+heads*value_dim"],
+        ba: Float[Array, "rows width 2*heads"],
+    ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
         assert block.slots is not None
-        width, ring = new.shape[1], cache.recent.shape[1]
-        rewind, (first, end) = ring - self.taps + 1, block.extent
-        inputs = jnp.concatenate([_earlier(new, block, cache.recent), new], 1, dtype=jnp.float32)
-
-        settled = jnp.where(first > 0, cache.settled[block.slots], 0)
-        positions = block.starts[:, None] + jnp.arange(-rewind, width)[None]
-        unsettled = self._prepare(inputs, positions >= settled[:, None])
-        outputs, state = delta_rule(
-            cache.state, unsettled, block.slots, block.starts == 0, block.counts, block.kernels
+        weights = DeltaWeights(
+            convolution=self.conv1d.get_value()[:, 0],
+            log_rates=self.A_log.get_value(),
+            rate_biases=self.dt_bias.get_value(),
+            gains=self.norm.weight.get_value(),
+            eps=self.norm.eps,
+            activation=self.activation,
         )
-
-        # XLA would copy the ring and `settled` unless their writes depend on what read them. The
-        # outputs are always finite, but it cannot know that.
-        slots = jnp.where(
-            (block.counts > 0) & jnp.isfinite(outputs[:, 0, 0, 0]), block.slots, len(state)
-        )
-        newest = block.real & (block.positions >= end[:, None] - ring)
-        places = slots[:, None], jnp.where(newest, block.positions % ring, ring)
-        recent = cache.recent.at[places].set(to_storage(new, cache.recent.dtype), mode="drop")
-        settled = cache.settled.at[slots].set(jnp.maximum(settled, end - rewind), mode="drop")
-
-        outputs = jnp.where(block.real[..., None, None], outputs[:, :, rewind:].swapaxes(1, 2), 0)
-        return outputs, Recurrence(state, settled, recent)
-
-    def _prepare(
-        self, inputs: Float[Array, "rows tokens+taps-1 key_heads inputs"], live: Array
-    ) -> DeltaInputs:
-        """Convolve, and split by head. A token that is not `live` leaves the state as it is."""
-        (rows, tokens), channels = live.shape, self.channels // self.key_heads
-        kernel = self.conv1d.get_value().reshape(1, 1, -1, channels, self.taps)
-        taps = [inputs[:, i : i + tokens, :, :channels] * kernel[..., i] for i in range(self.taps)]
-        mixed = self.activation(sum(taps[1:], taps[0]))
-        queries, keys, values = jnp.split(mixed, [self.key_dim, 2 * self.key_dim], -1)
-        b, a = (
-            part.reshape(rows, tokens, -1)
-            for part in jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
-        )
-        rates = jax.nn.softplus(a + self.dt_bias.get_value()[None, None])
-        by_token = DeltaInputs(
-            _unit(queries) * self.key_dim**-0.5,
-            _unit(keys),
-            values.reshape(rows, tokens, -1, self.value_dim),
-            jnp.where(live[..., None], -jnp.exp(self.A_log.get_value())[None, None] * rates, 0),
-            jnp.where(live[..., None], jax.nn.sigmoid(b), 0),
-        )
-        return DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
-
-
-def _earlier(
-    new: Float[Array, "rows width *inputs"],
-    block: Block,
-    recent: Shaped[Array, "slots ring *inputs"],
-) -> Float[Array, "rows ring *inputs"]:
-    """The inputs that precede each row: from the rows above it, or else from the ring."""
-    assert block.slots is not None
-    (rows, width), ring = new.shape[:2], recent.shape[1]
-    back = jnp.arange(-ring, 0)[None]
-    positions = block.starts[:, None] + back
-    above = new.reshape(rows * width, *new.shape[2:])[jnp.arange(rows)[:, None] * width + back]
-    stored = from_storage(recent[block.slots[:, None], positions % ring])
-    stored = jnp.where((positions >= 0)[..., None, None], stored, 0)
-    return jnp.where((positions >= block.extent[0][:, None])[..., None, None], above, stored)
-
-
-def _unit(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+        spans = Spans(block.slots, block.starts, block.counts, *block.extent)
+        kernels = (
+            "reference" if self.activation.name == "gelu" else block.kernels
+        )  # Triton lacks erf.
+        return gated_delta_rule(qkvz, ba, weights, cache, spans, self.place.dtype, kernels)

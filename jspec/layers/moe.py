@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation, GatedMLP
 from jspec.layers.router import Router
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import Groups, group_by_expert, grouped_matmul, take
+from jspec.pallas_kernels import Routes, grouped_matmul, take
 from jspec.sharding import Axes
 
 
@@ -25,11 +25,9 @@ class StackedLinear(nnx.Module):
         self.place, self.inputs = place, axes[2]
 
     def __call__(
-        self,
-        x: Float[Array, "tokens one_or_choices inputs"],
-        chosen: Int[Array, "tokens choices"],
-        groups: Groups,
+        self, x: Float[Array, "tokens one_or_choices inputs"], routes: Routes
     ) -> Float[Array, "tokens choices outputs"]:
+        chosen, _, groups = routes
         x, weights = x.astype(self.place.dtype), self.weight.get_value()
         y = grouped_matmul(x, weights, groups, chosen.shape[1], self.place.kernels)
         if self.bias is None:
@@ -61,17 +59,13 @@ class Experts(nnx.Module):
         self.widest = max(embed, 2 * hidden // place.split.ways("expert_mlp"))
 
     def __call__(
-        self, x: Float[Array, "tokens embed"], chosen: Int[Array, "tokens choices"]
-    ) -> Float[Array, "tokens choices embed"]:
-        """This device's term of each result: zero for an expert that it has nothing of."""
-        split = self.place.split
-        held = self.count // split.ways("experts")
-        owner, chosen = jnp.divmod(chosen, held)
-        chosen = jnp.where(owner == split.index("experts"), chosen, held)
-        where = chosen, group_by_expert(chosen, held, self.place.kernels, self.count)
-        gate, up = self.gate_proj(x[:, None], *where), self.up_proj(x[:, None], *where)
-        outputs = self.down_proj(self.activation.gated(gate, up), *where)
-        return jnp.where((chosen < held)[..., None], outputs, 0)
+        self, x: Float[Array, "tokens embed"], routes: Routes
+    ) -> Float[Array, "tokens embed"]:
+        """This device's term of the weighted sum: zero for an expert that it has nothing of."""
+        gate, up = self.gate_proj(x[:, None], routes), self.up_proj(x[:, None], routes)
+        outputs = self.down_proj(self.activation.gated(gate, up), routes)
+        held = routes.chosen < self.count // self.place.split.ways("experts")
+        return (jnp.where(held[..., None], outputs, 0) * routes.shares[..., None]).sum(1)
 
 
 class MoE(nnx.Module):
@@ -94,14 +88,10 @@ class MoE(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width embed"], block: AnyBlock
     ) -> Float[Array, "rows width embed"]:
-        tokens, real = x.reshape(-1, x.shape[-1]), block.real.reshape(-1, 1)
-        chosen, shares = self.gate.route(tokens)
-        # Padding chooses no expert, or it would cost as much as a token.
-        chosen, split = jnp.where(real, chosen, self.experts.count), self.experts.place.split
-        outputs = self.experts(
-            split.pool(tokens.astype(self.experts.place.dtype)), split.pool(chosen)
-        )
-        y = split.unpool((outputs * split.pool(shares)[..., None]).sum(1)).reshape(x.shape)
+        tokens, place = x.reshape(-1, x.shape[-1]), self.experts.place
+        routes, split = self.gate.route(tokens, block.real.ravel()), place.split
+        y = self.experts(split.pool(tokens.astype(place.dtype)), routes)
+        y = split.unpool(y).reshape(x.shape)
         if self.shared_expert is not None:
             shared = self.shared_expert.down_proj.partial(self.shared_expert.hidden(x))
             if self.shared_expert_gate is not None:

@@ -1,20 +1,14 @@
 """Routers: which experts each token goes to, and each one's share of the result."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
+from jspec.pallas_kernels import Ballot, Routes, RoutingRule, route
 from jspec.utils.errors import SetupError
-
-
-class Routes(NamedTuple):
-    experts: Int[Array, "tokens choices"]
-    shares: Float[Array, "tokens choices"]
 
 
 class Router(Linear):
@@ -35,14 +29,23 @@ class Router(Linear):
                 f"A token cannot use {choices} of {experts} experts. Correct config.json."
             )
         super().__init__((experts, embed), (None, "embed"), place, bias=bias, packable=False)
-        self.choices, self.normalise = choices, normalise
+        self.rule = RoutingRule(choices, normalise=normalise)
 
-    def route(self, x: Float[Array, "tokens embed"]) -> Routes:
-        shares, experts = lax.top_k(jax.nn.softmax(self(x, jnp.float32)), self.choices)
-        return Routes(experts, self._normalised(shares))
+    @property
+    def choices(self) -> int:
+        return self.rule.choices
 
-    def _normalised(self, shares: Float[Array, "tokens choices"]) -> Float[Array, "tokens choices"]:
-        return shares / (shares.sum(-1, keepdims=True) + 1e-20) if self.normalise else shares
+    @property
+    def corrections(self) -> Float[Array, " experts"] | None:
+        return None
+
+    def route(self, x: Float[Array, "tokens embed"], real: Bool[Array, " tokens"]) -> Routes:
+        """To this device's experts, for the tokens of every replica that shares them."""
+        logits, split = self(x, jnp.float32), self.place.split
+        held = logits.shape[1] // split.ways("experts")
+        first = jnp.int32(split.index("experts") * held)
+        ballot = Ballot(split.pool(logits), self.corrections, split.pool(real), first)
+        return route(ballot, self.rule, held, self.place.kernels)
 
 
 class GroupedRouter(Router):
@@ -72,17 +75,10 @@ class GroupedRouter(Router):
                 f"{kept_groups} of them. Correct config.json."
             )
         self.e_score_correction_bias = place.exact.weight((experts,), (None,))
-        self.groups, self.kept_groups, self.gain = groups, kept_groups, gain
-
-    def route(self, x: Float[Array, "tokens embed"]) -> Routes:
-        scores = jax.nn.sigmoid(self(x))
-        merits = scores + self.e_score_correction_bias.get_value()[None]
-        if self.kept_groups < self.groups:
-            merits = merits.reshape(len(x), self.groups, -1)
-            _, best = lax.top_k(lax.top_k(merits, 2)[0].sum(-1), self.kept_groups)
-            kept = jax.nn.one_hot(best, self.groups, dtype=bool).any(1)
-            merits = jnp.where(kept[..., None], merits, -jnp.inf).reshape(scores.shape)
-        _, experts = lax.top_k(merits, self.choices)
-        return Routes(
-            experts, self.gain * self._normalised(jnp.take_along_axis(scores, experts, 1))
+        self.rule = replace(
+            self.rule, scoring="sigmoid", groups=groups, kept_groups=kept_groups, gain=gain
         )
+
+    @property
+    def corrections(self) -> Float[Array, " experts"]:
+        return self.e_score_correction_bias.get_value()

@@ -1,32 +1,45 @@
-"""The gated delta rule: the recurrence of Gated DeltaNet, a chunk of tokens at a time."""
+"""The gated delta rule: all that Gated DeltaNet does between its projections.
 
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+A recurrent state cannot be cut back as a paged cache can. So it trails the newest position by
+`rewind`, and the inputs since are kept. Each block first replays those that lie before its start:
+
+    position     10 11 12 13 14 15 16
+    last block       a  b  c  d  e        rewind is 4, so the state stops after a
+    this block             C  D  E  F     c was rejected: b is replayed, and then C follows it
+
+That takes one state per sequence, read and written once per block.
+"""
+
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_triton
 from jspec.pallas_kernels.delta_rule import gpu, reference
-from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans
 
-__all__ = ["DeltaInputs", "delta_rule"]
+__all__ = ["DeltaWeights", "Recurrence", "Spans", "gated_delta_rule"]
 
 
-def delta_rule(
-    states: Float[Array, "slots heads key_dim value_dim"],
-    inputs: DeltaInputs,
-    slots: Int[Array, " rows"],
-    fresh: Bool[Array, " rows"],
-    kept: Int[Array, " rows"],
+def gated_delta_rule(
+    qkvz: Float[Array, "rows width channels+heads*value_dim"],
+    ba: Float[Array, "rows width 2*heads"],
+    weights: DeltaWeights,
+    cache: Recurrence,
+    spans: Spans,
+    dtype: DTypeLike,
     kernels: Kernels,
-) -> tuple[Float[Array, "rows heads tokens value_dim"], Float[Array, "slots heads ..."]]:
-    """Run each row from its slot's state S, or from zero if it is `fresh`. For each token,
+) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
+    """The channels of `qkvz` go key head by key head: its query, its key, then its heads' values.
 
-        S <- exp(log_decay) S;   S <- S + k (strength (v - k S));   output q S.
+    All but z is rounded as the cache holds it. The channels are convolved and activated, and q and
+    k are scaled to unit length. From each head's state S, which is zero at position 0, a token does
 
-    The slot is left with its state after the row's first `kept` tokens, and the next row goes on
-    from there if it has the same slot. A row that keeps nothing is skipped, and its outputs mean
-    nothing. Everything is float32, and must be finite.
+        S <- exp(-exp(log_rate) softplus(a + rate_bias)) S;   S <- S + k sigmoid(b) (v - k S)
+
+    and its output is `rms_norm(q S / sqrt(key_dim)) silu(z)`, or zero for padding. A token with an
+    input that is not finite has NaN for its output. To the others, its inputs are zero.
     """
-    inputs = inputs._replace(log_decays=jnp.cumsum(inputs.log_decays, -1))
-    if not uses_triton(kernels) or inputs.keys.shape[2] > gpu.MAX_TOKENS:
-        return reference.run(states, inputs, slots, fresh, kept)
-    return gpu.run(states, inputs, slots, fresh, kept, is_interpreted(kernels))
+    if uses_triton(kernels) and weights.rewind(cache) + qkvz.shape[1] <= gpu.MAX_TOKENS:
+        return gpu.run(qkvz, ba, weights, cache, spans, dtype, is_interpreted(kernels))
+    outputs, cache = reference.run(qkvz, ba, weights, cache, spans)
+    return outputs.astype(dtype), cache

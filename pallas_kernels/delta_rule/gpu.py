@@ -1,94 +1,229 @@
-"""The delta rule for NVIDIA GPUs, on Pallas's Triton backend.
+"""The delta rule for NVIDIA GPUs, on Pallas's Triton backend, in three launches.
 
-A program holds one band of one head's state in registers, and takes it through all the rows of one
-slot. The state is therefore read once and written once, in place.
+1. A program for each position lays its inputs in a window: a row's own, after those before it.
+2. A program holds one band of one head's state in registers, and takes it through all the rows of
+   one slot, convolving their windows as it goes. The state is read once and written once, in place.
+3. A program for each position norms and gates its output, and copies its inputs to the ring.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans, unit
+from jspec.pallas_kernels.masked import Ref, lanes, load, store
 from jspec.pallas_kernels.precision import dot
+from jspec.pallas_kernels.storage import from_storage, to_storage
 
-Ref = Any
 MAX_TOKENS = 64  # A longer chunk, which only 32 drafts make, would not fit in shared memory.
+_LEAST = 16  # The shortest side of a product.
 _BAND = 32
 
 
+@functools.partial(jax.jit, static_argnames=("dtype", "interpret"))
 def run(
-    states: Float[Array, "slots heads key_dim value_dim"],
-    inputs: DeltaInputs,
-    slots: Int[Array, " rows"],
-    fresh: Bool[Array, " rows"],
-    kept: Int[Array, " rows"],
+    qkvz: Float[Array, "rows width channels+heads*value_dim"],
+    ba: Float[Array, "rows width 2*heads"],
+    weights: DeltaWeights,
+    cache: Recurrence,
+    spans: Spans,
+    dtype: DTypeLike,
     interpret: bool,
-) -> tuple[Float[Array, "rows heads tokens value_dim"], Float[Array, "slots heads ..."]]:
-    rows, heads, tokens, value_dim = inputs.values.shape
+) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
+    (rows, width), (state, settled, recent) = qkvz.shape[:2], cache
+    (heads, _, value_dim), ring = state.shape[1:], recent.shape[1]
+    rewind = weights.rewind(cache)
+    tokens = rewind + width
 
-    def pad(x: Array, mode: str = "constant") -> Array:
-        extra = [max(pl.next_power_of_2(size), 16) - size for size in x.shape[2:]]
-        return jnp.pad(x, [(0, size) for size in (0, 0, *extra)], mode)
+    def launch(kernel: Callable[..., None], name: str, warps: int = 8, **options: Any) -> Any:
+        params = triton.CompilerParams(num_warps=warps, num_stages=1)
+        return pl.pallas_call(
+            kernel, compiler_params=params, interpret=interpret, name=name, **options
+        )
 
-    inputs = DeltaInputs(*map(pad, inputs))._replace(log_decays=pad(inputs.log_decays, "edge"))
-    band = min(_BAND, inputs.values.shape[3])
+    def like(array: Array) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct(array.shape, array.dtype)
+
+    windows, sound = launch(
+        _gather,
+        "delta_inputs",
+        grid=(rows, ring + width),
+        out_shape=[
+            ShapeDtypeStruct((rows, ring + width, *recent.shape[2:]), recent.dtype),
+            ShapeDtypeStruct((rows, ring + width), jnp.int32),
+        ],
+    )(qkvz, ba, recent, spans)
+
     # A slot's first row runs all of its rows.
-    together = (slots[:, None] == slots[None]) & (kept > 0)[None]
-    spans = jnp.where(together.argmax(1) == jnp.arange(rows), together.sum(1), 0)
-    outputs, states = pl.pallas_call(
-        _kernel,
-        grid=(rows, heads, pl.cdiv(value_dim, band)),
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.values, states)],
+    together = (spans.slots[:, None] == spans.slots[None]) & (spans.counts > 0)[None]
+    runs = jnp.where(together.argmax(1) == jnp.arange(rows), together.sum(1), 0)
+    outputs, state = launch(
+        functools.partial(_recur, rewind=rewind),
+        "delta_rule",
+        warps=8 if tokens > 16 else 4,
+        grid=(rows, heads, pl.cdiv(value_dim, _BAND)),
+        out_shape=[ShapeDtypeStruct((rows, tokens, heads, value_dim), jnp.float32), like(state)],
         input_output_aliases={0: 1},
-        compiler_params=triton.CompilerParams(num_warps=8 if tokens > 16 else 4, num_stages=1),
-        interpret=interpret,
-        name="delta_rule",
-    )(states, inputs, slots, fresh.astype(jnp.int32), kept, spans)
-    return outputs[:, :, :tokens, :value_dim], states
+    )(state, settled, windows, weights, spans, runs)
+
+    settled, recent, gated = launch(
+        functools.partial(_finish, rewind=rewind),
+        "delta_outputs",
+        grid=(rows, width),
+        out_shape=[
+            like(settled),
+            like(recent),
+            ShapeDtypeStruct((rows, width, heads, value_dim), dtype),
+        ],
+        input_output_aliases={0: 0, 1: 1},
+    )(settled, recent, outputs, qkvz, windows, sound, weights, spans)
+    return gated.reshape(rows, width, -1), Recurrence(state, settled, recent)
 
 
-def _kernel(
+def _gather(
+    qkvz_ref: Ref, ba_ref: Ref, recent_ref: Ref, spans: Ref, windows_ref: Ref, sound_ref: Ref
+) -> None:
+    row, index, width = pl.program_id(0), pl.program_id(1), qkvz_ref.shape[1]
+    ring, key_heads, inputs = recent_ref.shape[1:]
+    group = ba_ref.shape[2] // 2 // key_heads
+    channels, key_head = inputs - 2 * group, lanes(key_heads)[:, None]
+    count, offset = spans.counts[row], index - ring
+    position = spans.starts[row] + offset
+
+    @pl.when((count > 0) & (position < spans.firsts[row]))
+    def _from_the_ring() -> None:
+        place = spans.slots[row], lax.rem(jnp.maximum(position, 0), ring)
+        stored = load(recent_ref, *place, key_head, lanes(inputs)[None], where=position >= 0)
+        store(windows_ref, row, index, key_head, lanes(inputs)[None], values=stored)
+
+    @pl.when((count > 0) & (position >= spans.firsts[row]))
+    def _from_this_row_or_one_above() -> None:
+        token = lax.div(row * width + offset, width), lax.rem(row * width + offset, width)
+        parts = [  # An array, the part's start in it, its size, and its start in a window.
+            (qkvz_ref, 0, channels, 0),
+            (ba_ref, 0, group, channels),
+            (ba_ref, key_heads * group, group, channels + group),
+        ]
+        loaded, faults = [], jnp.int32(0)
+        for ref, source, size, start in parts:
+            column = lanes(size)[None]
+            inside = (key_head < key_heads) & (column < size)
+            values = load(ref, *token, source + key_head * size + column, where=inside)
+            values = to_storage(values, windows_ref.dtype)
+            faults += (~jnp.isfinite(from_storage(values).astype(jnp.float32))).sum()
+            loaded.append((start + column, values, inside))
+        sound_ref[row, index] = (faults == 0).astype(jnp.int32)
+        # The chunk's products would spread a NaN to earlier positions, so it goes around them.
+        for column, values, inside in loaded:
+            values = jnp.where((faults == 0) & (offset < count), values, 0)
+            store(windows_ref, row, index, key_head, column, values=values, where=inside)
+
+
+def _recur(
     states_ref: Ref,
-    inputs: Ref,
-    slots_ref: Ref,
-    fresh_ref: Ref,
-    kept_ref: Ref,
-    spans_ref: Ref,
+    settled_ref: Ref,
+    windows_ref: Ref,
+    weights: Ref,
+    spans: Ref,
+    runs_ref: Ref,
     outputs_ref: Ref,
     new_states_ref: Ref,
+    *,
+    rewind: int,
 ) -> None:
     first, head = pl.program_id(0), pl.program_id(1)
-    heads, key_dim, value_dim = states_ref.shape[1:]
-    key_head = lax.div(head, heads // inputs.keys.shape[1])
-    band = min(_BAND, outputs_ref.shape[3])
-    start = pl.program_id(2) * band
-    lines, columns = jnp.arange(inputs.keys.shape[3])[:, None], start + jnp.arange(band)[None]
+    (heads, key_dim, value_dim), (key_heads, inputs) = states_ref.shape[1:], windows_ref.shape[2:]
+    group, taps = heads // key_heads, weights.convolution.shape[1]
+    key_head, member, channels = lax.div(head, group), lax.rem(head, group), inputs - 2 * group
+    tokens, lines = lanes(outputs_ref.shape[1], _LEAST), lanes(key_dim, _LEAST)
+    band = pl.program_id(2) * _BAND + lanes(min(value_dim, _BAND), _LEAST)
 
-    def step(row: Array, state: Array) -> Array:
-        own = DeltaInputs(
-            inputs.queries[row, key_head],
-            inputs.keys[row, key_head],
-            inputs.values[row, head, :, pl.ds(start, band)],
-            inputs.log_decays[row, head],
-            inputs.strengths[row, head],
-        )
-        outputs_ref[row, head, :, pl.ds(start, band)], state = run_chunk(
-            state, own, kept_ref[row], _solve
-        )
-        return state
+    def convolved(row: Array, start: Array | int, columns: Array, size: int) -> Array:
+        inside, columns = columns[None] < size, start + columns[None]
+        total = jnp.zeros((len(tokens), columns.size), jnp.float32)
+        for tap in range(taps):
+            x = load(windows_ref, row, tokens[:, None] + tap, key_head, columns, where=inside)
+            kernel = load(weights.convolution, key_head * channels + columns, tap, where=inside)
+            total += from_storage(x).astype(jnp.float32) * kernel.astype(jnp.float32)
+        return jnp.where(inside, weights.activation(total), 0)
 
-    @pl.when(spans_ref[first] > 0)
+    def gate(row: Array, column: Array) -> Array:
+        stored = load(windows_ref, row, tokens + taps - 1, key_head, column)
+        return from_storage(stored).astype(jnp.float32)
+
+    @pl.when(runs_ref[first] > 0)
     def _() -> None:
-        where = slots_ref[first], head, lines, columns
-        real = (lines < key_dim) & (columns < value_dim)
-        state = triton.load(states_ref.at[where], mask=real & (fresh_ref[first] == 0), other=0)
-        state = lax.fori_loop(first, first + spans_ref[first], step, state)
-        triton.store(new_states_ref.at[where], state, mask=real)
+        slot, continued = spans.slots[first], spans.starts[first] > 0
+        settled = jnp.where(continued, settled_ref[slot], 0)
+
+        def step(row: Array, state: Array) -> Array:
+            live = spans.starts[row] - rewind + tokens >= settled
+            rates = jax.nn.softplus(
+                gate(row, channels + group + member) + weights.rate_biases[head]
+            )
+            own = DeltaInputs(
+                unit(convolved(row, 0, lines, key_dim)) * key_dim**-0.5,
+                unit(convolved(row, key_dim, lines, key_dim)),
+                convolved(row, 2 * key_dim + member * value_dim, band, value_dim),
+                jnp.cumsum(jnp.where(live, -jnp.exp(weights.log_rates[head]) * rates, 0)),
+                jnp.where(live, jax.nn.sigmoid(gate(row, channels + member)), 0),
+            )
+            outputs, state = run_chunk(state, own, spans.counts[row], _solve)
+            store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs)
+            return state
+
+        state = load(states_ref, slot, head, lines[:, None], band[None], where=continued)
+        state = lax.fori_loop(first, first + runs_ref[first], step, state)
+        store(new_states_ref, slot, head, lines[:, None], band[None], values=state)
+
+
+def _finish(
+    settled_ref: Ref,
+    recent_ref: Ref,
+    outputs_ref: Ref,
+    qkvz_ref: Ref,
+    windows_ref: Ref,
+    sound_ref: Ref,
+    weights: Ref,
+    spans: Ref,
+    new_settled_ref: Ref,
+    new_recent_ref: Ref,
+    gated_ref: Ref,
+    *,
+    rewind: int,
+) -> None:
+    row, offset, (heads, value_dim) = pl.program_id(0), pl.program_id(1), gated_ref.shape[2:]
+    ring, key_heads, inputs = recent_ref.shape[1:]
+    head, column = lanes(heads)[:, None], lanes(value_dim)[None]
+    real, position = offset < spans.counts[row], spans.starts[row] + offset
+    slot, end = spans.slots[row], spans.ends[row]
+
+    outputs = load(outputs_ref, row, rewind + offset, head, column, where=real)
+    outputs *= lax.rsqrt((outputs * outputs).sum(1, keepdims=True) / value_dim + weights.eps)
+    z = load(qkvz_ref, row, offset, weights.convolution.shape[0] + head * value_dim + column)
+    gated = outputs * load(weights.gains, column).astype(jnp.float32) * jax.nn.silu(z)
+    gated = jnp.where(real, jnp.where(sound_ref[row, ring + offset] > 0, gated, jnp.nan), 0)
+    store(gated_ref, row, offset, head, column, values=gated)
+
+    @pl.when(real & (position >= end - ring))
+    def _keep_its_inputs() -> None:
+        entry = lanes(key_heads)[:, None], lanes(inputs)[None]
+        stored = load(windows_ref, row, ring + offset, *entry)
+        store(new_recent_ref, slot, lax.rem(position, ring), *entry, values=stored)
+
+    @pl.when(real & (position == end - 1))
+    def _settle() -> None:
+        settled = jnp.where(spans.firsts[row] > 0, settled_ref[slot], 0)
+        new_settled_ref[slot] = jnp.maximum(settled, end - rewind)
 
 
 def _solve(lower: Array, right: Array) -> Array:

@@ -5,19 +5,101 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Shaped
 
 from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans, unit
+from jspec.pallas_kernels.storage import from_storage, to_storage
 
 
 def run(
-    states: Float[Array, "slots heads key_dim value_dim"],
-    inputs: DeltaInputs,
-    slots: Int[Array, " rows"],
-    fresh: Bool[Array, " rows"],
-    kept: Int[Array, " rows"],
+    qkvz: Float[Array, "rows width channels+heads*value_dim"],
+    ba: Float[Array, "rows width 2*heads"],
+    weights: DeltaWeights,
+    cache: Recurrence,
+    spans: Spans,
+) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
+    (rows, width), (ring, key_heads) = qkvz.shape[:2], cache.recent.shape[1:3]
+    rewind, real = weights.rewind(cache), jnp.arange(width)[None] < spans.counts[:, None]
+    qkv, z = jnp.split(qkvz, [len(weights.convolution)], -1)
+    parts = [part.reshape(rows, width, key_heads, -1) for part in (qkv, *jnp.split(ba, 2, -1))]
+    new = from_storage(to_storage(jnp.concatenate(parts, -1), cache.recent.dtype))
+    # The chunk's products would spread a NaN to earlier positions, so it goes around them.
+    sound = jnp.isfinite(new).all((2, 3))
+    new = jnp.where((sound & real)[..., None, None], new, 0)
+    inputs = jnp.concatenate([_earlier(new, spans, cache.recent), new], 1, dtype=jnp.float32)
+
+    settled = jnp.where(spans.firsts > 0, cache.settled[spans.slots], 0)
+    positions = spans.starts[:, None] + jnp.arange(-rewind, width)[None]
+    unsettled = _prepare(inputs, positions >= settled[:, None], weights, cache.state.shape[2])
+    outputs, state = _recur(cache.state, unsettled, spans)
+
+    # XLA would copy the ring and `settled` unless their writes depend on what read them. The
+    # outputs are always finite, but it cannot know that.
+    written = (spans.counts > 0) & jnp.isfinite(outputs[:, 0, 0, 0])
+    slots, positions = jnp.where(written, spans.slots, len(state)), positions[:, rewind:]
+    newest = real & (positions >= spans.ends[:, None] - ring)
+    places = slots[:, None], jnp.where(newest, positions % ring, ring)
+    recent = cache.recent.at[places].set(to_storage(new, cache.recent.dtype), mode="drop")
+    settled = cache.settled.at[slots].set(jnp.maximum(settled, spans.ends - rewind), mode="drop")
+
+    outputs = outputs[:, :, rewind:].swapaxes(1, 2)
+    outputs *= lax.rsqrt(jnp.mean(outputs * outputs, -1, keepdims=True) + weights.eps)
+    gated = (outputs * weights.gains[None, None, None]).reshape(z.shape) * jax.nn.silu(z)
+    gated = jnp.where(real[..., None], jnp.where(sound[..., None], gated, jnp.nan), 0)
+    return gated, Recurrence(state, settled, recent)
+
+
+def _earlier(
+    new: Float[Array, "rows width *inputs"],
+    spans: Spans,
+    recent: Shaped[Array, "slots ring *inputs"],
+) -> Float[Array, "rows ring *inputs"]:
+    """The inputs that precede each row: from the rows above it, or else from the ring."""
+    (rows, width), ring = new.shape[:2], recent.shape[1]
+    back = jnp.arange(-ring, 0)[None]
+    positions = spans.starts[:, None] + back
+    above = new.reshape(rows * width, *new.shape[2:])[jnp.arange(rows)[:, None] * width + back]
+    stored = from_storage(recent[spans.slots[:, None], positions % ring])
+    stored = jnp.where((positions >= 0)[..., None, None], stored, 0)
+    return jnp.where((positions >= spans.firsts[:, None])[..., None, None], above, stored)
+
+
+def _prepare(
+    inputs: Float[Array, "rows tokens+taps-1 key_heads inputs"],
+    live: Bool[Array, "rows tokens"],
+    weights: DeltaWeights,
+    key_dim: int,
+) -> DeltaInputs:
+    """Convolve, and split by head. A token that is not `live` leaves the state as it is."""
+    (rows, tokens), count = live.shape, weights.convolution.shape[1]
+    kernel = weights.convolution.reshape(1, 1, inputs.shape[2], -1, count)
+    channels = kernel.shape[3]
+    taps = [inputs[:, i : i + tokens, :, :channels] * kernel[..., i] for i in range(count)]
+    mixed = weights.activation(sum(taps[1:], taps[0]))
+    queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], -1)
+    b, a = (
+        x.reshape(rows, tokens, -1) for x in jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
+    )
+    rates = jnp.exp(weights.log_rates)[None, None]
+    rates *= jax.nn.softplus(a + weights.rate_biases[None, None])
+    by_token = DeltaInputs(
+        unit(queries) * key_dim**-0.5,
+        unit(keys),
+        values.reshape(rows, tokens, -1, len(weights.gains)),
+        jnp.where(live[..., None], -rates, 0),
+        jnp.where(live[..., None], jax.nn.sigmoid(b), 0),
+    )
+    by_head = DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
+    return by_head._replace(log_decays=jnp.cumsum(by_head.log_decays, -1))
+
+
+def _recur(
+    states: Float[Array, "slots heads key_dim value_dim"], inputs: DeltaInputs, spans: Spans
 ) -> tuple[Float[Array, "rows heads tokens value_dim"], Float[Array, "slots heads ..."]]:
+    """A row moves its slot's state on by as many tokens as it brings."""
     every_head = jax.vmap(functools.partial(run_chunk, solve=_solve), (0, 0, None))
+    slots, fresh, kept = spans.slots, spans.starts == 0, spans.counts
     in_use = jnp.argsort(kept == 0)
 
     def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

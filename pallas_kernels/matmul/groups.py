@@ -1,5 +1,6 @@
 """Sorts tokens by expert into tiles, so that work follows the experts chosen."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,15 +22,24 @@ class Groups(NamedTuple):
     """How many tiles, from the first, hold anything."""
 
 
+def tiling(shape: tuple[int, ...], held: int, among: int, smallest: int = 16) -> tuple[int, int]:
+    """The most tiles that choices of this shape can fill, and their size.
+
+    Tiles are about twice an expert's mean load. A kernel multiplies no fewer than 16 rows.
+    """
+    size = math.prod(shape)
+    tile = min(max(1 << (size // among).bit_length(), smallest), 64)
+    return min(size, size // tile + held), tile
+
+
 def group_by_expert(
     chosen: Int[Array, "tokens choices"], num_experts: int, kernels: Kernels, among: int = 0
 ) -> Groups:
     """A choice of `num_experts` or more joins no tile. Choices were made `among` so many."""
     size, flat = chosen.size, chosen.ravel()
-    # Tiles are about twice an expert's mean load. A kernel multiplies no fewer than 16 rows.
     smallest = min(len(chosen), 2) if kernels == "reference" else 16
-    tile = min(max(1 << (size // (among or num_experts)).bit_length(), smallest), 64)
-    tiles = jnp.arange(min(size, size // tile + num_experts))
+    count, tile = tiling(chosen.shape, num_experts, among or num_experts, smallest)
+    tiles = jnp.arange(count)
 
     loads = jnp.zeros(num_experts, jnp.int32).at[flat].add(1, mode="drop")
     spans = -(-loads // tile)

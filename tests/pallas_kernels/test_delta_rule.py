@@ -1,49 +1,111 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import expit
 
-from jspec.pallas_kernels import DeltaInputs, delta_rule
+from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule
+from jspec.pallas_kernels.delta_rule import reference
 
-
-def token_by_token(state, inputs, kept):
-    """One row in float64."""
-    queries, keys, values, log_decays, strengths = (part.astype(float) for part in inputs)
-    queries, keys = (part.repeat(len(values) // len(keys), 0) for part in (queries, keys))
-    outputs, states = [], [state]
-    for t in range(values.shape[1]):
-        state = np.exp(log_decays[:, t, None, None]) * state
-        error = strengths[:, t, None] * (values[:, t] - np.einsum("hk,hkv->hv", keys[:, t], state))
-        state = state + keys[:, t, :, None] * error[:, None]
-        outputs.append(np.einsum("hk,hkv->hv", queries[:, t], state))
-        states.append(state)
-    return np.stack(outputs, 1), states[kept]
+KEY_HEADS, HEADS, TAPS, ROWS, SLOTS = 3, 6, 4, 5, 3
 
 
-@pytest.mark.parametrize(("tokens", "key_dim", "value_dim"), [(1, 16, 16), (39, 24, 40)])
+def token_by_token(qkvz, ba, weights, key_dim, stored):
+    """A whole sequence, in float64."""
+    qkv, z = np.split(qkvz.astype(float), [len(weights.convolution)], 1)
+    with np.errstate(over="ignore"):
+        qkv, ba = (x.astype(stored).astype(float) for x in (qkv, ba))
+    sound = np.isfinite(np.hstack([qkv, ba])).all(1, keepdims=True)
+    qkv, ba = np.pad(np.where(sound, qkv, 0), ((TAPS - 1, 0), (0, 0))), np.where(sound, ba, 0)
+    state, outputs = np.zeros((HEADS, key_dim, len(weights.gains))), []
+    for t, (b, a) in enumerate(ba.reshape(-1, 2, HEADS)):
+        mixed = (qkv[t : t + TAPS] * weights.convolution.T).sum(0).reshape(KEY_HEADS, -1)
+        q, k, v = np.split(mixed * expit(mixed), [key_dim, 2 * key_dim], 1)
+        q, k = (x.repeat(HEADS // KEY_HEADS, 0) for x in (q, k))
+        q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
+        rates = np.exp(weights.log_rates) * np.logaddexp(0, a + weights.rate_biases)
+        state = np.exp(-rates)[:, None, None] * state
+        error = expit(b)[:, None] * (v.reshape(HEADS, -1) - np.einsum("hk,hkv->hv", k, state))
+        state = state + k[:, :, None] * error[:, None]
+        output = np.einsum("hk,hkv->hv", q, state) / np.sqrt(key_dim)
+        output /= np.sqrt((output**2).mean(1, keepdims=True) + weights.eps)
+        outputs.append((output * weights.gains).ravel())
+    return np.where(sound, np.stack(outputs) * z * expit(z), np.nan)
+
+
+def blocks(width, rewind):
+    """For each block, the slot, start and count of each sequence. The last slot is never used."""
+    a, b = 2 * width + 1, width
+    yield [(1, 0, a), (0, 0, b)]
+    for rejected, count in (rewind, width), (0, 1), (min(1, rewind), width + 1), (0, width):
+        yield [(0, b - (back := min(rewind // 2, width - 1)), width), (1, a - rejected, count)]
+        a, b = a - rejected + count, b - back + width
+    yield [(1, 0, 1)]  # A new sequence takes the slot.
+    yield [(1, 1, width)]
+
+
+@pytest.mark.parametrize(
+    ("width", "rewind", "key_dim", "value_dim", "stored"),
+    [(1, 0, 16, 16, np.float32), (2, 4, 8, 12, jnp.bfloat16), (32, 7, 24, 40, np.float16)],
+)
 @pytest.mark.parametrize(
     "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 )
-def test_matches_the_recurrence(kernels, tokens, key_dim, value_dim):
-    rng = np.random.default_rng(0)
-    slots, fresh = np.int32([2, 2, 0, 3, 1, 4]), np.array([1, 0, 0, 0, 0, 0], bool)
-    kept = np.int32([tokens, -(-tokens // 2), 1, 0, tokens, 0])
-    queries, keys = rng.normal(size=(2, 6, 2, tokens, key_dim))
-    keys[4] = keys[4, :, :1]  # One key over and over, with no decay, is the worst conditioned.
-    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
-    decays, strengths = -rng.exponential(size=(6, 4, tokens)), rng.random((6, 4, tokens))
-    decays[4], strengths[4] = 0, 0.99
-    values = rng.normal(size=(6, 4, tokens, value_dim))
-    inputs = DeltaInputs(*map(np.float32, (queries / 4, keys, values, decays, strengths)))
-    states = rng.normal(size=(4, 4, key_dim, value_dim)).astype(np.float32)
-    states[2] = np.nan  # Left by the slot's last owner.
+def test_matches_the_recurrence_through_rewinds_and_faults(
+    monkeypatch, kernels, width, rewind, key_dim, value_dim, stored
+):
+    if kernels != "reference":
+        monkeypatch.delattr(reference, "run")
+    rng, channels = np.random.default_rng(0), 2 * KEY_HEADS * key_dim + HEADS * value_dim
 
-    run = jax.jit(functools.partial(delta_rule, kernels=kernels))
-    outputs, new_states = run(states, inputs, slots, fresh, kept)
-    expected = states.astype(float)
-    for row in np.flatnonzero(kept):
-        before = np.zeros_like(expected[0]) if fresh[row] else expected[slots[row]]
-        output, expected[slots[row]] = token_by_token(before, [x[row] for x in inputs], kept[row])
-        np.testing.assert_allclose(outputs[row], output, atol=2e-5)
-    np.testing.assert_allclose(new_states, expected, atol=2e-5)
+    def normal(*shape):
+        return rng.normal(size=shape).astype(np.float32)
+
+    weights = DeltaWeights(
+        convolution=normal(channels, TAPS) / 2,
+        log_rates=normal(HEADS),
+        rate_biases=normal(HEADS),
+        gains=normal(value_dim) / 2,
+        eps=0.05,
+        activation=jax.nn.silu,
+    )
+    entry = KEY_HEADS, (channels + 2 * HEADS) // KEY_HEADS
+    ring = np.full((SLOTS, rewind + TAPS - 1, *entry), np.nan, stored)
+    cache = unused = Recurrence(  # As left by the slots' last owners.
+        np.full((SLOTS, HEADS, key_dim, value_dim), np.nan, np.float32),
+        np.full(SLOTS, 99, np.int32),
+        ring.view(np.uint16) if stored == jnp.bfloat16 and kernels != "pallas" else ring,
+    )
+    run = jax.jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
+    size = channels + HEADS * value_dim
+    texts, faults = [normal(0, size + 2 * HEADS)] * SLOTS, 0
+    for turn, sequences in enumerate(blocks(width, rewind)):
+        inputs = np.full((ROWS, width, size + 2 * HEADS), np.nan, np.float32)
+        rows, expected = [(SLOTS, 0, 0, 0, 0)], np.zeros((ROWS, width, HEADS * value_dim))
+        for slot, start, count in sequences:
+            new = normal(count, size + 2 * HEADS)
+            if (turn, slot) == (
+                0,
+                0,
+            ):  # One key over and over, with no decay, is worst conditioned.
+                new[:], new[:, size:] = new[0], np.repeat([4.6, -30], HEADS)
+            if (turn, slot) == (1, 0):
+                new[-1, 5] = 1e6 if stored == np.float16 else np.inf
+            if (turn, slot) == (3, 1):
+                new[count // 2, -1] = np.nan
+            texts[slot] = np.vstack([texts[slot][:start], new])
+            whole = token_by_token(*np.split(texts[slot], [size], 1), weights, key_dim, stored)
+            for at in range(0, count, width):
+                piece = slice(at, at + width)
+                inputs[len(rows), : count - at] = new[piece]
+                expected[len(rows), : count - at] = whole[start:][piece]
+                rows.append((slot, start + at, len(new[piece]), start, start + count))
+        spans = Spans(*np.int32(rows + rows[:1] * (ROWS - len(rows))).T)
+        outputs, cache = run(*np.split(inputs, [size], 2), weights, cache, spans)
+        np.testing.assert_allclose(outputs, expected, atol=2e-5)
+        faults += np.isnan(expected).all(2).sum()
+    assert faults == 2
+    for after, before in zip(cache, unused, strict=True):
+        assert np.asarray(after[-1]).tobytes() == before[-1].tobytes()

@@ -1,0 +1,52 @@
+"""What the gated delta rule keeps between blocks, and what it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+
+class Recurrence(NamedTuple):
+    state: Float[Array, "slots heads key_dim value_dim"]
+    settled: Int[Array, " slots"]
+    """How many positions `state` has taken in."""
+    recent: Shaped[Array, "slots ring key_heads inputs"]
+    """The inputs of position `p` are at `p % ring`: those to replay, and the convolution's.
+
+    A key head's inputs are its query, its key, and its heads' values, strengths and rates.
+    """
+
+
+class Spans(NamedTuple):
+    """The positions in each row. A sequence fills adjacent rows, all but the last completely."""
+
+    slots: Int[Array, " rows"]
+    starts: Int[Array, " rows"]
+    counts: Int[Array, " rows"]
+    firsts: Int[Array, " rows"]
+    """Where the row's sequence starts in this block, over all the rows that it fills."""
+    ends: Int[Array, " rows"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    convolution: Float[Array, "channels taps"]
+    log_rates: Float[Array, " heads"]
+    rate_biases: Float[Array, " heads"]
+    gains: Float[Array, " value_dim"]
+    """Of the outputs' norm."""
+    eps: float = field(metadata={"static": True})
+    activation: Callable[[Array], Array] = field(metadata={"static": True})
+    """Follows the convolution."""
+
+    def rewind(self, cache: Recurrence) -> int:
+        """How far the state trails the newest position."""
+        return cache.recent.shape[1] - self.convolution.shape[1] + 1
+
+
+def unit(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
