@@ -8,8 +8,8 @@ scaled so that four copies cover all that is live at once.
 
 from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, PackedBlock
-from jspec.layers.fusion import Fusion
 from jspec.layers.delta_net import GatedDeltaNet
+from jspec.layers.fusion import Fusion
 from jspec.layers.indexer import Indexer
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear

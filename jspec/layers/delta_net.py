@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
+from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
@@ -40,6 +41,7 @@ class GatedDeltaNet(nnx.Module):
         self.in_proj_z = Linear((heads * value_dim, embed), axes, place)
         self.in_proj_b = Linear((heads, embed), axes, place, packable=False)
         self.in_proj_a = Linear((heads, embed), axes, place, packable=False)
+        self.qkvz, self.ba = Fusion("in_proj_qkv", "in_proj_z"), Fusion("in_proj_b", "in_proj_a")
         self.conv1d = place.weight((channels, 1, taps), ("heads", None, None))
         self.A_log = place.exact.weight((heads,), ("heads",))
         self.dt_bias = place.exact.weight((heads,), ("heads",))
@@ -69,8 +71,7 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Recurrence
     ) -> LayerOutput:
-        qkvz = jnp.concatenate([p(x, jnp.float32) for p in (self.in_proj_qkv, self.in_proj_z)], -1)
-        ba = jnp.concatenate([p(x, jnp.float32) for p in (self.in_proj_b, self.in_proj_a)], -1)
+        qkvz, ba = self.qkvz.whole(self, x), self.ba.whole(self, x)
         gated, cache = block.mix(self._mix, cache, qkvz, ba)
         return LayerOutput(self.out_proj(gated, jnp.float32), cache)
 
@@ -91,7 +92,6 @@ class GatedDeltaNet(nnx.Module):
             activation=self.activation,
         )
         spans = Spans(block.slots, block.starts, block.counts, *block.extent)
-        kernels = (
-            "reference" if self.activation.name == "gelu" else block.kernels
-        )  # Triton lacks erf.
+        # The exact GELU needs `erf`, which Pallas cannot lower to Triton.
+        kernels = "reference" if self.activation.name == "gelu" else block.kernels
         return gated_delta_rule(qkvz, ba, weights, cache, spans, self.place.dtype, kernels)

@@ -14,6 +14,8 @@ from jspec.pallas_kernels import Selection, select_positions, write_entries
 
 
 class Indexer(nnx.Module):
+    """The attention that holds it applies `wq_b` and `wk`, together with its own projections."""
+
     def __init__(
         self,
         place: Placement,
@@ -38,14 +40,15 @@ class Indexer(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "rows width embed"],
-        compressed_query: Float[Array, "rows width query_rank"],
+        queries: Float[Array, "rows width heads*head_dim"],
+        keys: Float[Array, "rows width head_dim"],
         block: AnyBlock,
         cache: Shaped[Array, "pages page_size head_dim"],
     ) -> tuple[Selection, Shaped[Array, "pages page_size head_dim"]]:
         """Only the order of the scores matters, so their constant factors are left out."""
-        queries = self.wq_b(compressed_query).reshape(*x.shape[:2], -1, self.head_dim)
+        queries = queries.reshape(*x.shape[:2], -1, self.head_dim)
         queries = self.rope(queries, block.positions).astype(self.place.dtype)
-        keys = self.rope(self.k_norm(self.wk(x))[:, :, None], block.positions)[:, :, 0]
+        keys = self.rope(self.k_norm(keys)[:, :, None], block.positions)[:, :, 0]
         return block.mix(self._select, cache, queries, keys, self.weights_proj(x, jnp.float32))
 
     def _select(

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
+from jspec.layers.fusion import Fusion
 from jspec.layers.indexer import Indexer
 from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm
@@ -74,6 +75,9 @@ class LatentAttention(nnx.Module):
         self.w_values = place.weight((heads * value_dim, latent), ("heads", None))
         self.o_proj = Linear((embed, heads * value_dim), ("embed", "heads"), place, bias=bias)
         self.indexer, self.shares = indexer, shares
+        index_keys, index_queries = (["indexer.wk"], ["indexer.wq_b"]) if indexer else ([], [])
+        self.inputs = Fusion("q_a_proj" if rank else "q_b_proj", "kv_a_proj_with_mqa", *index_keys)
+        self.queries = Fusion("q_b_proj", *index_queries) if rank else None
         self.latent, self.plain_dim, self.rope_dim = latent, plain_dim, rope_dim
         self.rope, self.scale, self.place = rope, scale, place
         self.widest = self.heads * (latent + rope_dim)
@@ -92,16 +96,17 @@ class LatentAttention(nnx.Module):
     ) -> LayerOutput:
         (pages, index_keys), selection = cache, block.selection
         dtype = self.place.dtype
-        compressed = x
-        if self.q_a_proj is not None and self.q_a_layernorm is not None:
-            compressed = self.q_a_layernorm(self.q_a_proj(x))
-        if selection is None and self.indexer is not None and index_keys is not None:
-            selection, index_keys = self.indexer(x, compressed, block, index_keys)
+        queries, latents, *scored = (y.astype(dtype) for y in self.inputs(self, x))
+        if self.queries is not None and self.q_a_layernorm is not None:
+            compressed = self.q_a_layernorm(queries)
+            queries, *scoring = (y.astype(dtype) for y in self.queries(self, compressed))
+            if selection is None and self.indexer is not None and index_keys is not None:
+                selection, index_keys = self.indexer(x, scoring[0], scored[0], block, index_keys)
 
-        latents, keys = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.latent], -1)
+        latents, keys = jnp.split(latents[:, :, None], [self.latent], -1)
         latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)
         new = keys.astype(dtype), latents.astype(dtype)
-        queries = self.q_b_proj(compressed).reshape(*x.shape[:2], self.heads, -1)
+        queries = queries.reshape(*x.shape[:2], self.heads, -1)
         plain, rotary = jnp.split(queries, [self.plain_dim], -1)
         both = (
             self.rope(rotary, block.positions).astype(dtype),

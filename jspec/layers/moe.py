@@ -6,10 +6,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock
+from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation, GatedMLP
 from jspec.layers.router import Router
-from jspec.layers.weight import Placement
+from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import Routes, grouped_matmul, take
 from jspec.sharding import Axes
 
@@ -27,12 +28,21 @@ class StackedLinear(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens one_or_choices inputs"], routes: Routes
     ) -> Float[Array, "tokens choices outputs"]:
-        chosen, _, groups = routes
-        x, weights = x.astype(self.place.dtype), self.weight.get_value()
-        y = grouped_matmul(x, weights, groups, chosen.shape[1], self.place.kernels)
-        if self.bias is None:
+        return self.multiply(self.weight, self.bias, x, routes)
+
+    def multiply(
+        self,
+        weight: Weight,
+        bias: Weight | None,
+        x: Float[Array, "tokens one_or_choices inputs"],
+        routes: Routes,
+    ) -> Float[Array, "tokens choices outputs"]:
+        """With these parameters, which may be a `Fusion`'s."""
+        x, (chosen, _, groups) = x.astype(self.place.dtype), routes
+        y = grouped_matmul(x, weight.get_value(), groups, chosen.shape[1], self.place.kernels)
+        if bias is None:
             return y
-        return y + take(self.bias.get_value(), chosen) * (self.place.split.index(self.inputs) == 0)
+        return y + take(bias.get_value(), chosen) * (self.place.split.index(self.inputs) == 0)
 
 
 class Experts(nnx.Module):
@@ -52,6 +62,7 @@ class Experts(nnx.Module):
             )
             for _ in range(2)
         )
+        self.gate_and_up = Fusion("gate_proj", "up_proj")
         self.down_proj = StackedLinear(
             (count, embed, hidden), ("experts", "embed", "expert_mlp"), place, bias=bias
         )
@@ -62,7 +73,7 @@ class Experts(nnx.Module):
         self, x: Float[Array, "tokens embed"], routes: Routes
     ) -> Float[Array, "tokens embed"]:
         """This device's term of the weighted sum: zero for an expert that it has nothing of."""
-        gate, up = self.gate_proj(x[:, None], routes), self.up_proj(x[:, None], routes)
+        gate, up = self.gate_and_up(self, x[:, None], routes)
         outputs = self.down_proj(self.activation.gated(gate, up), routes)
         held = routes.chosen < self.count // self.place.split.ways("experts")
         return (jnp.where(held[..., None], outputs, 0) * routes.shares[..., None]).sum(1)

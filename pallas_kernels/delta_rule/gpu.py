@@ -167,15 +167,14 @@ def _recur(
 
         def step(row: Array, state: Array) -> Array:
             live = spans.starts[row] - rewind + tokens >= settled
-            rates = jax.nn.softplus(
-                gate(row, channels + group + member) + weights.rate_biases[head]
-            )
+            b, a = gate(row, channels + member), gate(row, channels + group + member)
+            rates = jax.nn.softplus(a + weights.rate_biases[head])
             own = DeltaInputs(
                 unit(convolved(row, 0, lines, key_dim)) * key_dim**-0.5,
                 unit(convolved(row, key_dim, lines, key_dim)),
                 convolved(row, 2 * key_dim + member * value_dim, band, value_dim),
                 jnp.cumsum(jnp.where(live, -jnp.exp(weights.log_rates[head]) * rates, 0)),
-                jnp.where(live, jax.nn.sigmoid(gate(row, channels + member)), 0),
+                jnp.where(live, jax.nn.sigmoid(b), 0),
             )
             outputs, state = run_chunk(state, own, spans.counts[row], _solve)
             store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs)

@@ -78,9 +78,8 @@ def _prepare(
     taps = [inputs[:, i : i + tokens, :, :channels] * kernel[..., i] for i in range(count)]
     mixed = weights.activation(sum(taps[1:], taps[0]))
     queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], -1)
-    b, a = (
-        x.reshape(rows, tokens, -1) for x in jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
-    )
+    gates = jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
+    b, a = (gate.reshape(rows, tokens, -1) for gate in gates)
     rates = jnp.exp(weights.log_rates)[None, None]
     rates *= jax.nn.softplus(a + weights.rate_biases[None, None])
     by_token = DeltaInputs(

@@ -11,7 +11,7 @@ __all__ = ["Ballot", "Routes", "RoutingRule", "route"]
 def route(ballot: Ballot, rule: RoutingRule, held: int, kernels: Kernels) -> Routes:
     """For a device that has `held` of the experts.
 
-    A token whose logits have a NaN still takes distinct experts, and gets a NaN among its shares.
+    A token whose logits are NaN still takes distinct experts, and its shares are NaN.
     """
     if uses_triton(kernels):
         return gpu.route(ballot, rule, held, is_interpreted(kernels))

@@ -86,10 +86,7 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
         rows, expected = [(SLOTS, 0, 0, 0, 0)], np.zeros((ROWS, width, HEADS * value_dim))
         for slot, start, count in sequences:
             new = normal(count, size + 2 * HEADS)
-            if (turn, slot) == (
-                0,
-                0,
-            ):  # One key over and over, with no decay, is worst conditioned.
+            if (turn, slot) == (0, 0):  # One key over and over, with no decay, is the worst case.
                 new[:], new[:, size:] = new[0], np.repeat([4.6, -30], HEADS)
             if (turn, slot) == (1, 0):
                 new[-1, 5] = 1e6 if stored == np.float16 else np.inf

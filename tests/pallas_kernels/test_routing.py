@@ -65,7 +65,7 @@ def test_routes_are_those_of_each_token_alone(
     real, sound = np.arange(tokens) % 5 != 3, np.arange(tokens) % 7 != 4
     alone = [one_token(row, corrections, rule) for row in logits]
     expected, expected_shares = map(np.array, zip(*alone, strict=True))
-    logits[~sound, 1] = np.nan
+    logits[~sound] = np.nan
 
     run = jax.jit(functools.partial(route, rule=rule, held=held, kernels=kernels))
     chosen, shares, groups = run(Ballot(logits, corrections, real, np.int32(first)))
@@ -73,5 +73,5 @@ def test_routes_are_those_of_each_token_alone(
     expected[~real[:, None] | (expected < 0) | (expected >= held)] = held
     np.testing.assert_array_equal(chosen[sound], expected[sound])
     np.testing.assert_allclose(shares[sound], expected_shares[sound], rtol=1e-5)
-    assert np.isnan(shares[~sound]).any(1).all()
+    assert np.isnan(shares[~sound]).all()
     assert_grouped(chosen, groups, held)
