@@ -96,12 +96,13 @@ class LatentAttention(nnx.Module):
     ) -> LayerOutput:
         (pages, index_keys), selection = cache, block.selection
         dtype = self.place.dtype
-        queries, latents, *scored = (y.astype(dtype) for y in self.inputs(self, x))
+        queries, latents, *from_input = (y.astype(dtype) for y in self.inputs(self, x))
         if self.queries is not None and self.q_a_layernorm is not None:
             compressed = self.q_a_layernorm(queries)
-            queries, *scoring = (y.astype(dtype) for y in self.queries(self, compressed))
+            queries, *from_query = (y.astype(dtype) for y in self.queries(self, compressed))
             if selection is None and self.indexer is not None and index_keys is not None:
-                selection, index_keys = self.indexer(x, scoring[0], scored[0], block, index_keys)
+                [asked], [offered] = from_query, from_input
+                selection, index_keys = self.indexer(x, asked, offered, block, index_keys)
 
         latents, keys = jnp.split(latents[:, :, None], [self.latent], -1)
         latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)

@@ -39,9 +39,8 @@ def test_logits_are_those_of_the_dequantised_model(checkpoint, tmp_path, model_t
     assert np.abs(expected - tiny.Oracle(checkpoint(model_type)).logits(TOKENS)).max() > 0.01
 
     target = plan(tmp_path, dtype="float32").target
-    assert isinstance(
-        target.layers[-1].mlp.experts.gate_and_up.joined[0].weight.get_value(), Packed
-    )
+    [joined] = target.layers[-1].mlp.experts.gate_and_up.joined
+    assert isinstance(joined.weight.get_value(), Packed)
     assert size_of(target) < size_of(plan(twin).target)
 
 
