@@ -1,5 +1,7 @@
 """These tests need nothing from the folder above, so they also run without torch."""
 
+import functools
+
 import jax
 import pytest
 
@@ -29,3 +31,14 @@ def no_fallback(kernels, monkeypatch):
         monkeypatch.delattr(acceptance.reference, "choose")
         monkeypatch.delattr(matmul_reference, "multiply")
         monkeypatch.delattr(matmul_reference, "multiply_groups")
+
+
+@pytest.fixture
+def quick_jit():
+    """`jax.jit`, without the optimising that is most of an interpreted kernel's time on a CPU."""
+    options = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return functools.partial(
+        jax.jit, compiler_options=options if jax.default_backend() == "cpu" else {}
+    )

@@ -54,7 +54,7 @@ def blocks(width, rewind):
     "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 )
 def test_matches_the_recurrence_through_rewinds_and_faults(
-    monkeypatch, kernels, width, rewind, key_dim, value_dim, stored
+    monkeypatch, quick_jit, kernels, width, rewind, key_dim, value_dim, stored
 ):
     if kernels != "reference":
         monkeypatch.delattr(reference, "run")
@@ -78,7 +78,7 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
         np.full(SLOTS, 99, np.int32),
         ring.view(np.uint16) if stored == jnp.bfloat16 and kernels != "pallas" else ring,
     )
-    run = jax.jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
+    run = quick_jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
     size = channels + HEADS * value_dim
     texts, faults = [normal(0, size + 2 * HEADS)] * SLOTS, 0
     for turn, sequences in enumerate(blocks(width, rewind)):
