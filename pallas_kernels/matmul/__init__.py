@@ -9,13 +9,14 @@ from jaxtyping import Array, Float
 from jspec.pallas_kernels.backend import (
     Kernels,
     is_addressable,
-    is_interpreted,
     uses_tpu,
     uses_triton,
 )
-from jspec.pallas_kernels.matmul import gpu, reference, tpu
+from jspec.pallas_kernels.matmul import reference, tpu
 from jspec.pallas_kernels.matmul.groups import Groups, group_by_expert
 from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack
+from jspec.pallas_kernels.matmul.problems import Format, GroupedMatmul, Matmul
+from jspec.pallas_kernels.tuning import size_class
 
 __all__ = [
     "Groups",
@@ -27,8 +28,7 @@ __all__ = [
     "unpack",
 ]
 
-_KERNELS = {"tpu": tpu, "triton": gpu}
-_PACKED_ROWS = 256  # Past this, unpacking a matrix once costs little beside multiplying by it.
+_MOST_ROWS, _MOST_TILES = 1024, 64  # These fill a device, so what suits them suits any more.
 
 
 def matmul(
@@ -36,11 +36,12 @@ def matmul(
 ) -> Float[Array, "*batch outputs"]:
     """`x @ weight.T`."""
     rows = x.reshape(-1, x.shape[-1])
-    kernel = _KERNELS.get(matmul_kernel(weight, x.dtype, kernels))
-    if kernel and isinstance(weight, Packed) and len(rows) <= _PACKED_ROWS:
-        product = kernel.multiply(rows, weight, is_interpreted(kernels))
-    else:
+    if matmul_kernel(weight, x.dtype, kernels) == "reference":
         product = reference.multiply(rows, weight)
+    else:
+        (outputs, inputs), size = weight.shape, size_class(len(rows), 16, _MOST_ROWS)
+        problem = Matmul(kernels, x.dtype.name, Format.of(weight), outputs, inputs, size)
+        product = problem.run(problem.choose(), rows, weight)
     return product.reshape(*x.shape[:-1], -1)
 
 
@@ -56,17 +57,20 @@ def grouped_matmul(
     Only the chosen experts are read. The result for a choice that is in no tile means nothing.
     """
     rows, fan_out = x.reshape(-1, x.shape[-1]), choices // x.shape[1]
-    if kernel := _KERNELS.get(matmul_kernel(weights, x.dtype, kernels)):
-        products = kernel.multiply_groups(rows, weights, groups, fan_out, is_interpreted(kernels))
-    else:
+    if matmul_kernel(weights, x.dtype, kernels) == "reference":
         products = reference.multiply_groups(rows, weights, groups, fan_out)
+    else:
+        (_, outputs, inputs), (tiles, tile) = weights.shape, groups.members.shape
+        size, held = tile * size_class(tiles, most=_MOST_TILES), Format.of(weights)
+        problem = GroupedMatmul(kernels, x.dtype.name, held, outputs, inputs, size, tile)
+        products = problem.run(problem.choose(), rows, weights, groups, fan_out=fan_out)
     return products.reshape(len(x), choices, -1)
 
 
 def matmul_kernel(
     weights: Matrix, dtype: DTypeLike, kernels: Kernels
 ) -> Literal["tpu", "triton", "reference"]:
-    """What multiplies rows of `dtype` by a stack of experts, or a few by a packed matrix."""
+    """What multiplies rows of `dtype` by a stack of experts, or by a packed matrix."""
     if uses_tpu(kernels) and tpu.fits(weights, dtype):
         return "tpu"
     addressable = all(map(is_addressable, jax.tree.leaves(weights)))

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 from numpy._core._multiarray_umath import __cpu_features__
 
+from jspec.pallas_kernels.matmul.bands import by_bands
 from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
 from jspec.pallas_kernels.precision import einsum
 
@@ -22,25 +22,24 @@ _BAND = 1024  # Outputs.
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
     if len(x) > _STREAMED_ROWS:
-        is_bits = not isinstance(weight, Packed) and weight.dtype == jnp.uint16
-        # The right operand is the one that gets repacked, so the weight goes on the left.
-        product = _by_bands(x, weight) if is_bits else einsum("oi,ri->or", unpack(weight), x)
-        return lax.optimization_barrier(product).T
+        return lax.optimization_barrier(_dot(x, weight)).T
     passes = jnp.array_split(x.astype(jnp.float32), math.ceil(len(x) / _ROWS_PER_PASS))
     return jnp.concatenate([_stream(rows, weight) for rows in passes])
 
 
-def _by_bands(x: Float[Array, "rows inputs"], bits: Any) -> Float[Array, "outputs rows"]:
-    """A dot needs a copy of a matrix that is held as bits. A band's copy stays in the cache."""
-    size = min(_BAND, len(bits))
+def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "outputs rows"]:
+    """The right operand is the one that gets repacked, so the weight goes on the left.
 
-    def band(index: Array, product: Array) -> Array:
-        start = jnp.minimum(index * size, len(bits) - size)  # The last may overlap.
-        weight = lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, start, size), jnp.bfloat16)
-        return lax.dynamic_update_slice_in_dim(product, einsum("oi,ri->or", weight, x), start, 0)
+    A dot needs a copy of a matrix that is packed or held as bits. A band's stays in the cache.
+    """
+    if not isinstance(weight, Packed) and weight.dtype != jnp.uint16:
+        return einsum("oi,ri->or", unpack(weight), x)
 
-    product = jnp.zeros((len(bits), len(x)), jnp.float32)
-    return lax.fori_loop(0, math.ceil(len(bits) / size), band, product)
+    def multiply_band(band: Matrix) -> Array:
+        values = unpack(band) if isinstance(band, Packed) else band.view(jnp.bfloat16)
+        return einsum("oi,ri->or", values, x)
+
+    return by_bands(multiply_band, weight, _BAND, axis=0)
 
 
 def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:

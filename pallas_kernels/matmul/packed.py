@@ -28,7 +28,7 @@ class Packed:
 
     @property
     def codes_per_byte(self) -> int:
-        return 2 if self.kind.endswith("4") else 1
+        return codes_per_byte(self.kind)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,6 +36,10 @@ class Packed:
 
 
 Matrix = Array | Packed
+
+
+def codes_per_byte(kind: str) -> int:
+    return 2 if kind.endswith("4") else 1
 
 
 def decode_codes(codes: Shaped[Array, "*shape"], kind: str) -> list[Float[Array, "*shape"]]:

@@ -6,9 +6,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.pallas_kernels.matmul import cpu
+from jspec.pallas_kernels.matmul.bands import by_bands
 from jspec.pallas_kernels.matmul.groups import Groups
 from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack
 from jspec.pallas_kernels.precision import einsum
+
+_BAND_SIZE = 2**23  # Weights that an accelerator unpacks at a time.
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
@@ -41,4 +44,14 @@ def multiply_groups(
 
 
 def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
-    return einsum("ri,oi->ro", x, unpack(weight).astype(x.dtype))
+    if len(x) == 1:
+        # A sum unpacks and widens in registers. For a dot, a T4 would copy a head to float32.
+        values = unpack(weight).astype(x.dtype)
+        return (values.astype(jnp.float32) * x.astype(jnp.float32)).sum(1)[None]
+
+    def multiply_band(band: Matrix) -> Array:
+        return einsum("ri,oi->ro", x, unpack(band).astype(x.dtype))
+
+    if not isinstance(weight, Packed):
+        return multiply_band(weight)
+    return by_bands(multiply_band, weight, max(_BAND_SIZE // weight.shape[1], 1), axis=1)

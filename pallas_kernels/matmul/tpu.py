@@ -5,7 +5,7 @@ chip. Only the tiles in use are run. A single packed matrix is a stack of one.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,46 +16,66 @@ from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.backend import tpu_call
 from jspec.pallas_kernels.matmul.groups import Groups
-from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_scales
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, codes_per_byte, decode_scales
 from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import LANES
 
 Ref = Any
-_BAND, _DEPTH = 512, 1024  # The most outputs, and the most stored inputs, in a block.
+_MOST_ROWS, _MOST_DEPTH = 256, 1024  # Larger blocks would not fit the chip's memory, unpacked.
+
+
+class Tiles(NamedTuple):
+    rows: int
+    band: int
+    """Outputs."""
+    depth: int
+    """Stored inputs."""
 
 
 def fits(weights: Matrix, dtype: Any) -> bool:
     """For rows of `dtype`."""
-    return dtype != jnp.float16 and _depth(weights) > 0
+    packing = (weights.kind, weights.group_size) if isinstance(weights, Packed) else ("", 0)
+    return dtype != jnp.float16 and bool(depths(weights.shape[-1], *packing))
 
 
-def _depth(weights: Matrix) -> int:
-    """A block holds whole lanes, and whole groups of whole sublanes. Zero if none can."""
-    length, run = weights.shape[-1], LANES
-    if isinstance(weights, Packed):
-        length = weights.codes.shape[-1]
-        if weights.scales.shape[-1] > 1:
-            run = weights.group_size // weights.codes_per_byte
-    depths = range(LANES, _DEPTH + 1, LANES)
-    return max((d for d in depths if length % d == d % run == run % 8 == 0), default=0)
+def depths(inputs: int, kind: str, group_size: int) -> list[int]:
+    """A block holds whole lanes, and whole groups of whole sublanes. The deepest comes first."""
+    length = inputs // codes_per_byte(kind)
+    run = group_size // codes_per_byte(kind) if 0 < group_size < inputs else LANES
+    return [d for d in range(_MOST_DEPTH, 0, -LANES) if length % d == d % run == run % 8 == 0]
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+def candidates(rows: int, outputs: int, depths: list[int]) -> list[Tiles]:
+    deep, shallow = depths[0], next((d for d in depths if d <= _MOST_DEPTH // 2), None)
+    blocks = [(512, deep), (256, deep), *([(1024, shallow), (512, shallow)] if shallow else [])]
+    offered = (Tiles(min(rows, _MOST_ROWS), min(band, outputs), depth) for band, depth in blocks)
+    return list(dict.fromkeys(offered))
+
+
+@functools.partial(jax.jit, static_argnames=("tiles", "interpret"))
 def multiply(
-    x: Float[Array, "rows inputs"], weight: Packed, interpret: bool
+    x: Float[Array, "rows inputs"], weight: Packed, tiles: Tiles, interpret: bool
 ) -> Float[Array, "rows outputs"]:
-    tile = jnp.pad(x, ((0, -len(x) % 16), (0, 0)))[None]
-    stack = jax.tree.map(lambda part: part[None], weight)
-    return _multiply_tiles(tile, stack, jnp.zeros(1, jnp.int32), 1, interpret)[0, : len(x)]
+    count = pl.cdiv(len(x), tiles.rows)
+    height = 16 * pl.cdiv(len(x), 16 * count)
+    tiled = jnp.pad(x, ((0, count * height - len(x)), (0, 0))).reshape(count, height, -1)
+    stack, experts = jax.tree.map(lambda part: part[None], weight), jnp.zeros(count, jnp.int32)
+    products = _multiply_tiles(tiled, stack, experts, count, tiles, interpret)
+    return products.reshape(count * height, -1)[: len(x)]
 
 
-@functools.partial(jax.jit, static_argnames=("fan_out", "interpret"))
+@functools.partial(jax.jit, static_argnames=("fan_out", "tiles", "interpret"))
 def multiply_groups(
-    x: Float[Array, "rows inputs"], weights: Matrix, groups: Groups, fan_out: int, interpret: bool
+    x: Float[Array, "rows inputs"],
+    weights: Matrix,
+    groups: Groups,
+    fan_out: int,
+    tiles: Tiles,
+    interpret: bool,
 ) -> Float[Array, "rows*fan_out outputs"]:
-    tiles = jnp.take(x, groups.members // fan_out, axis=0, mode="clip")
+    tiled = jnp.take(x, groups.members // fan_out, axis=0, mode="clip")
     used = jnp.maximum(groups.used, 1)
-    products = _multiply_tiles(tiles, weights, groups.experts, used, interpret)
+    products = _multiply_tiles(tiled, weights, groups.experts, used, tiles, interpret)
     members = groups.members.ravel()
     places = jnp.zeros(len(x) * fan_out, jnp.int32)
     places = places.at[members].set(jnp.arange(len(members)), mode="drop")
@@ -67,26 +87,29 @@ def _multiply_tiles(
     weights: Matrix,
     experts: Int[Array, " tiles"],
     used: Int[Array, ""] | int,
+    block: Tiles,
     interpret: bool,
 ) -> Float[Array, "tiles tile outputs"]:
     (tiles, tile, _), outputs = x.shape, weights.shape[1]
     packed = weights if isinstance(weights, Packed) else None
     stored = weights.codes if isinstance(weights, Packed) else weights
     planes = packed.codes_per_byte if packed else 1
-    band, depth = min(_BAND, outputs), _depth(weights)
+    band, depth = block.band, block.depth
     steps = stored.shape[2] // depth
 
     def of_tiles(part: Array) -> Array:
-        return part if len(part) == tiles == 1 else jnp.take(part, experts, axis=0, mode="clip")
+        return part if len(part) == 1 else jnp.take(part, experts, axis=0, mode="clip")
 
     def by_step(per_group: Float[Array, "tiles outputs groups"]) -> Array:
-        shared = per_group.shape[2] == 1
-        return per_group.swapaxes(1, 2).reshape(tiles, 1 if shared else steps, -1, outputs)
+        count, _, groups = per_group.shape
+        return per_group.swapaxes(1, 2).reshape(count, 1 if groups == 1 else steps, -1, outputs)
 
     def per_group_spec(part: Array) -> pl.BlockSpec:
-        last = part.shape[1] - 1
+        """A single matrix's serve every tile, and a single group's every step."""
+        last_tile, last_step = len(part) - 1, part.shape[1] - 1
         return pl.BlockSpec(
-            (None, None, part.shape[2], band), lambda t, b, s, _: (t, jnp.minimum(s, last), 0, b)
+            (None, None, part.shape[2], band),
+            lambda t, b, s, _: (jnp.minimum(t, last_tile), jnp.minimum(s, last_step), 0, b),
         )
 
     # Scales have narrow rows, which XLA lays out in several ways. So it fetches the tiles' own.

@@ -14,7 +14,6 @@ from jspec.decode.prefill import catch_up, prefill
 from jspec.executor.inputs import InputBuilder
 from jspec.executor.programs import Programs
 from jspec.executor.state_ops import allocate
-from jspec.pallas_kernels.matmul import _PACKED_ROWS
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from tests import tiny
@@ -61,9 +60,9 @@ def compile_program(plan, function, rows, dump=None, **features):
     text = compiled.as_text()
     assert not host_transfers(text)
     assert not copied_caches(text, state)
-    # With more tokens, a packed matrix is unpacked on purpose, and activations can have the shape
-    # of a matrix. The limit on temporaries holds those programs.
-    if function is burst and rows * (settings.num_drafts + 1) <= _PACKED_ROWS:
+    # With more tokens, activations can have the shape of a matrix. The limit on temporaries holds
+    # those programs.
+    if function is burst and rows * (settings.num_drafts + 1) <= 256:
         assert not copied_weights(text, programs.weights)
     if function is burst:
         assert not [s for s in results_of("sort|topk", text) if plan.target.vocab_size in s]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jspec.pallas_kernels import Packed, compiler_options, group_by_expert, grouped_matmul, matmul
-from jspec.pallas_kernels.matmul import cpu
+from jspec.pallas_kernels.matmul import cpu, reference
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, "bits"])
@@ -84,13 +84,13 @@ def test_packed_weights_match_float64(request, kernels, kind, inputs, group_size
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "group_size"),
-    [("int8", (515, 128), 128), ("int8", (3, 1152), 1152), ("fp8", (9, 1280), 128)],
+    ("kind", "rows", "shape", "group_size"),
+    [("int8", 3, (515, 128), 128), ("int8", 3, (3, 1152), 1152), ("fp8", 259, (9, 1280), 128)],
 )
-def test_a_matrix_of_several_blocks_and_splits(kernels, no_fallback, kind, shape, group_size):
+def test_a_matrix_of_several_blocks(kernels, no_fallback, kind, rows, shape, group_size):
     rng = np.random.default_rng(0)
     weight, values = packed(kind, shape, group_size, rng)
-    x = (0.3 * rng.normal(size=(3, shape[1]))).astype(np.float32)
+    x = (0.3 * rng.normal(size=(rows, shape[1]))).astype(np.float32)
     product = compiled(lambda x, weight: matmul(x, weight, kernels))(x, weight)
     np.testing.assert_allclose(product, x @ values.T, atol=2e-4)
 
@@ -130,3 +130,14 @@ def test_many_rows_by_a_table_of_bits_never_widen_it_whole(outputs):
     np.testing.assert_allclose(compiled(x, table.view(np.uint16)), expected, atol=1e-3)
     if outputs > 2048 and jax.default_backend() == "cpu":
         assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.nbytes
+
+
+@pytest.mark.parametrize("multiply", [cpu.multiply, reference._dot])
+def test_the_reference_never_unpacks_a_matrix_whole(monkeypatch, multiply):
+    monkeypatch.setattr(reference, "_BAND_SIZE", 2**18)
+    rng = np.random.default_rng(0)
+    weight, values = packed("int4", (4099, 256), 32, rng)
+    x = rng.normal(size=(17, 256)).astype(np.float32)
+    program = jax.jit(multiply).lower(x, weight).compile()
+    np.testing.assert_allclose(program(x, weight), x @ values.T, atol=5e-4)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * values.size

@@ -1,0 +1,33 @@
+"""Multiplies by a matrix one band of its outputs at a time, so that it is never unpacked whole."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jspec.pallas_kernels.matmul.packed import Matrix
+
+
+def by_bands(
+    multiply: Callable[[Matrix], Array], weight: Matrix, most: int, axis: int
+) -> Float[Array, "_ _"]:
+    """`multiply` of each band of up to `most` outputs, joined along the `axis` that holds those."""
+    outputs = weight.shape[0]
+    if outputs <= most:
+        return multiply(weight)
+    count = math.ceil(outputs / most)
+    size = math.ceil(outputs / count)
+
+    def band(start: Array | int) -> Array:
+        return multiply(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), weight))
+
+    def step(index: Array, product: Array) -> Array:
+        start = jnp.minimum(index * size, outputs - size)  # The last may overlap.
+        return lax.dynamic_update_slice_in_dim(product, band(start), start, axis)
+
+    shape = list(jax.eval_shape(band, 0).shape)
+    shape[axis] = outputs
+    return lax.fori_loop(0, count, step, jnp.zeros(shape, jnp.float32))
