@@ -9,17 +9,17 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.pallas_kernels.matmul.packed import Matrix
+from jspec.pallas_kernels.storage import LANES
 
 
 def by_bands(
-    multiply: Callable[[Matrix], Array], weight: Matrix, most: int, axis: int
+    multiply: Callable[[Matrix], Array], weight: Matrix, wanted: int, axis: int
 ) -> Float[Array, "_ _"]:
-    """`multiply` of each band of up to `most` outputs, joined along the `axis` that holds those."""
+    """`multiply` of each band of about `wanted` outputs, joined along their `axis`."""
     outputs = weight.shape[0]
-    if outputs <= most:
+    even = math.ceil(outputs / math.ceil(outputs / max(wanted, 1)))
+    if (size := even + -even % LANES) >= outputs:
         return multiply(weight)
-    count = math.ceil(outputs / most)
-    size = math.ceil(outputs / count)
 
     def band(start: Array | int) -> Array:
         return multiply(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), weight))
@@ -30,4 +30,4 @@ def by_bands(
 
     shape = list(jax.eval_shape(band, 0).shape)
     shape[axis] = outputs
-    return lax.fori_loop(0, count, step, jnp.zeros(shape, jnp.float32))
+    return lax.fori_loop(0, math.ceil(outputs / size), step, jnp.zeros(shape, jnp.float32))

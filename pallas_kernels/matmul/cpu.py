@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from numpy._core._multiarray_umath import __cpu_features__
 
 from jspec.pallas_kernels.matmul.bands import by_bands
-from jspec.pallas_kernels.matmul.packed import Matrix, Packed, decode_codes, decode_scales, unpack
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack, unpack_planes
 from jspec.pallas_kernels.precision import einsum
 
 # One register for each row and band, of AVX-512's 32 or AVX2's 16.
@@ -54,7 +54,7 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
     size = math.ceil(outputs / count)
     starts = [min(band * size, outputs - size) for band in range(count)]  # The last may overlap.
     slices = [operator.itemgetter(slice(start, start + size)) for start in starts]
-    bands = [_planes(jax.tree.map(part, weight)) for part in slices]
+    bands = [unpack_planes(jax.tree.map(part, weight)) for part in slices]
     planes, plane_shape = len(bands[0]), bands[0][0].shape
     x = x.reshape(len(x), -1, planes).swapaxes(1, 2)  # The inputs that each plane multiplies.
     x = x.reshape(len(x), planes, 1, *plane_shape[1:])
@@ -68,15 +68,3 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
     )
     fresh = [sum_[i % count * size - starts[i % count] :] for i, sum_ in enumerate(sums)]
     return jnp.concatenate(fresh).reshape(len(x), outputs)
-
-
-def _planes(weight: Matrix) -> list[Float[Array, "outputs ..."]]:
-    """The weight's values, arranged so that a scale stays fixed along the innermost axis."""
-    if not isinstance(weight, Packed) or weight.shape[1] % weight.group_size:
-        return [unpack(weight).astype(jnp.float32)]
-    planes = decode_codes(weight.codes.reshape(*weight.scales.shape, -1), weight.kind)
-    if weight.zeros is not None:
-        planes = [plane - weight.zeros[..., None] for plane in planes]
-    scales = decode_scales(weight.scales, weight.kind)
-    scales = scales if weight.gains is None else scales * weight.gains
-    return [plane * scales[..., None] for plane in planes]

@@ -73,3 +73,18 @@ def unpack(weight: Matrix) -> Float[Array, "*experts outputs inputs"]:
         values -= per_input(weight.zeros)
     scales = decode_scales(weight.scales, weight.kind)
     return values * per_input(scales if weight.gains is None else scales * weight.gains)
+
+
+def unpack_planes(weight: Matrix) -> list[Float[Array, "outputs ..."]]:
+    """The weight's values in float32, laid out for a sum that unpacks them in registers.
+
+    Of n planes, each has every nth input. A scale stays fixed along the innermost axis.
+    """
+    if not isinstance(weight, Packed) or weight.shape[1] % weight.group_size:
+        return [unpack(weight).astype(jnp.float32)]
+    planes = decode_codes(weight.codes.reshape(*weight.scales.shape, -1), weight.kind)
+    if weight.zeros is not None:
+        planes = [plane - weight.zeros[..., None] for plane in planes]
+    scales = decode_scales(weight.scales, weight.kind)
+    scales = scales if weight.gains is None else scales * weight.gains
+    return [plane * scales[..., None] for plane in planes]

@@ -1,5 +1,7 @@
 """Products in plain `jnp`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,10 +10,10 @@ from jaxtyping import Array, Float
 from jspec.pallas_kernels.matmul import cpu
 from jspec.pallas_kernels.matmul.bands import by_bands
 from jspec.pallas_kernels.matmul.groups import Groups
-from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack
+from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack, unpack_planes
 from jspec.pallas_kernels.precision import einsum
 
-_BAND_SIZE = 2**23  # Weights that an accelerator unpacks at a time.
+_BAND_SIZE = 2**22  # Weights that an accelerator unpacks at a time.
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
@@ -45,13 +47,19 @@ def multiply_groups(
 
 def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
     if len(x) == 1:
-        # A sum unpacks and widens in registers. For a dot, a T4 would copy a head to float32.
-        values = unpack(weight).astype(x.dtype)
-        return (values.astype(jnp.float32) * x.astype(jnp.float32)).sum(1)[None]
+        return _sum(x[0], weight)[None]
 
     def multiply_band(band: Matrix) -> Array:
         return einsum("ri,oi->ro", x, unpack(band).astype(x.dtype))
 
     if not isinstance(weight, Packed):
         return multiply_band(weight)
-    return by_bands(multiply_band, weight, max(_BAND_SIZE // weight.shape[1], 1), axis=1)
+    return by_bands(multiply_band, weight, _BAND_SIZE // weight.shape[1], axis=1)
+
+
+def _sum(row: Float[Array, " inputs"], weight: Matrix) -> Float[Array, " outputs"]:
+    """For a dot with a single row, a T4 would copy a matrix as large as a head to float32."""
+    planes, row = unpack_planes(weight), row.astype(jnp.float32)
+    shares = row.reshape(-1, len(planes)).T.reshape(len(planes), 1, *planes[0].shape[1:])
+    terms = functools.reduce(jnp.add, map(jnp.multiply, planes, shares))
+    return terms.sum(range(1, terms.ndim))

@@ -73,6 +73,8 @@ class Choices:
     """
 
     winners: Mapping[str, str] = field(default_factory=dict)
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    """For whoever compiles the trace, on top of the usual ones."""
     asked: dict[Problem[Any], None] = field(default_factory=dict)
 
 

@@ -110,3 +110,8 @@ def test_a_t4_compiles_the_reference_in_float16():
     text = compile_program(plan, burst, 2, sampled=True).as_text()
     assert "pallas_call" not in text
     assert "bf16" not in text
+
+
+def test_a_t4_drafts_for_one_request_without_copying_the_head(tmp_path):
+    model = first_layers("meta-llama--Llama-3.2-1B-Instruct", tmp_path, 1)
+    compile_program(plan_for("Tesla T4", model, model, max_num_seqs=16), burst, 1)

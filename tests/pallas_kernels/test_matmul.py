@@ -141,3 +141,11 @@ def test_the_reference_never_unpacks_a_matrix_whole(monkeypatch, multiply):
     program = jax.jit(multiply).lower(x, weight).compile()
     np.testing.assert_allclose(program(x, weight), x @ values.T, atol=5e-4)
     assert program.memory_analysis().temp_size_in_bytes < 4 * values.size
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [("int4", 96), ("nvfp4", 96), ("fp8", 70)])
+def test_the_accelerators_reference_sums_a_single_row(kind, inputs):
+    rng = np.random.default_rng(0)
+    weight, values = packed(kind, (5, inputs), 16, rng)
+    x = rng.normal(size=(1, inputs)).astype(np.float32)
+    np.testing.assert_allclose(jax.jit(reference._dot)(x, weight), x @ values.T, atol=2e-4)
