@@ -124,6 +124,17 @@ def test_groups_that_the_mesh_would_cut(make_llm, checkpoint, tmp_path, format_,
     assert llm._plan.target.layers[-1].mlp.experts.down_proj.weight.get_value().group_size < 16
 
 
+@pytest.mark.slow
+def test_a_hybrids_kernels_serve_replicas_that_pool_their_experts(make_llm, checkpoint):
+    oracle = tiny.Oracle(folder := checkpoint("qwen3_next"))
+    expected = [oracle.greedy(prompt, 9) for prompt in PROMPTS]
+    drafter = Scripted(PROMPTS[0] + expected[0], (3, 0, 1))
+    llm = make_llm(drafter, model=folder, kernels="interpret", **mesh(2, experts=True, replicas=2))
+    outputs = tiny.run(llm, PROMPTS, tiny.params(9))
+    assert [output.token_ids for output in outputs] == expected
+    assert 0 < outputs[0].speculation.accepted < outputs[0].speculation.drafted
+
+
 def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, monkeypatch):
     taps, runs = [], []
 
