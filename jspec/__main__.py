@@ -12,6 +12,7 @@ _COMMANDS = {
     "serve": ("jspec.cli.serve", "serve a model with OpenAI's API"),
     "convert": ("jspec.cli.convert", "write a model as an Orbax checkpoint"),
     "train": ("jspec.cli.train", "train a drafter for a model"),
+    "tune": ("jspec.cli.tune", "find the fastest kernel sizes for this GPU or TPU"),
     "bench": ("jspec.bench.command", "time plain decoding, speculation and transformers"),
 }
 

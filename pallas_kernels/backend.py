@@ -16,6 +16,14 @@ Kernels = Literal[
 
 Device = Any  # `jax.Device` is not a type to checkers.
 
+_CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL"
+GRAPHS: dict[str, dict[str, Any]] = {
+    "one graph": {"xla_gpu_enable_command_buffer": f"{_CAPTURED},WHILE"},
+    "loops on the host": {"xla_gpu_enable_command_buffer": _CAPTURED},
+    "no graphs": {"xla_gpu_enable_command_buffer": ""},
+}
+"""Compiler options for how much of a program a GPU captures in CUDA graphs."""
+
 
 def is_interpreted(kernels: Kernels) -> bool:
     return kernels.endswith("interpret")
@@ -99,9 +107,7 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_gpu_dot_merger_threshold_mb": 0,
             # A burst is one command buffer, so the host neither launches its kernels one by one
             # nor waits for its conditions. Loops are left out by default, and so are short bodies.
-            "xla_gpu_enable_command_buffer": (
-                "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
-            ),
+            **GRAPHS["one graph"],
             "xla_gpu_graph_min_graph_size": 1,
         }
     return {}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from jspec.engine.buckets import Buckets
 from jspec.engine.step import Stepper
+from jspec.engine.tuning import Tuner
 from jspec.executor.cluster import Cluster
 from jspec.executor.programs import use_disk_cache
 from jspec.executor.runner import Runner
@@ -22,11 +23,13 @@ _SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may h
 
 class Engine:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
-        self.plan, self._cluster = plan, cluster
+        self._cluster = cluster
         self._lock = threading.Lock()
         self._closed = self._unloaded = False
         if cluster is None:  # Only host 0 would write it, and then compile out of step.
             use_disk_cache()
+        tuner = Tuner(plan, cluster)
+        self.plan = plan = tuner.plan
         self.runner = Runner(plan, cluster)
         self.shapes = Buckets(plan, self.runner.compiler)
         self.stepper = Stepper(plan, self.runner, self.shapes)
@@ -38,9 +41,11 @@ class Engine:
             else:  # Other hosts are not listening yet.
                 with cluster.together():
                     load_weights(plan)
+            tuner.finish()
             if cluster is None or cluster.leads:
                 self.runner.allocate()
         except BaseException:
+            tuner.cancel()
             self.runner.close()
             free_weights(plan)  # A notebook keeps the traceback, and so would keep the weights.
             raise

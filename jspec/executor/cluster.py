@@ -67,6 +67,10 @@ class Cluster:
         ]:
             raise SetupError(*(f"On host {rank}: {text}" for rank, text in failures))
 
+    def from_first(self, message: str) -> str:
+        """The first host's message. All have to ask together."""
+        return self._channel.exchange(message)[0]
+
     def announce(self, *call: Any) -> None:
         if self.leads:
             self._channel.send(pickle.dumps(call, protocol=4))

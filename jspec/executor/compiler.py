@@ -37,7 +37,7 @@ class ProgramKey(NamedTuple):
 class Compiler:
     def __init__(self, plan: Plan, threads: int = 1) -> None:
         self._memory, self._replicas = plan.memory, plan.config.data_parallel_size
-        self._programs = Programs(plan.target, plan.drafting.drafter, plan.place)
+        self._programs = Programs(plan.target, plan.drafting.drafter, plan.place, plan.choices)
         self._pool = ThreadPoolExecutor(threads, "jspec-compile")
         self._tracing = threading.Lock()  # Python would take turns anyway, and finish none early.
         self._seconds: dict[Callable[..., Any], float] = {}
@@ -66,7 +66,7 @@ class Compiler:
     def compile(self, program: ProgramKey) -> jax.stages.Compiled:
         with self._tracing:
             began = time.perf_counter()
-            lowered = self._lower(program)
+            lowered = self.lower(program)
         compiled = lowered.compile()
         self._seconds[program.function] = time.perf_counter() - began
         return compiled
@@ -92,9 +92,9 @@ class Compiler:
     @functools.cached_property
     def state(self) -> State:
         """Its shapes."""
-        return self._lower(ProgramKey(allocate)).out_info[0]
+        return self.lower(ProgramKey(allocate)).out_info[0]
 
-    def _lower(self, program: ProgramKey) -> jax.stages.Lowered:
+    def lower(self, program: ProgramKey) -> jax.stages.Lowered:
         (function, _, settings), memory = program, self._memory
         if function is allocate:
             sizes = {"layout": memory.layout, "max_length": memory.max_model_len}

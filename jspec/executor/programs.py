@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,15 @@ from jspec.drafters import Drafter
 from jspec.layers import Placement
 from jspec.models import Model
 from jspec.pallas_kernels import compiler_options
+from jspec.pallas_kernels.tuning import Choices, choosing
 from jspec.sharding import DATA
 from jspec.utils.console import notice
+
+
+def cache_folder() -> str:
+    """Where compiled programs and tuned kernel sizes are kept: a path or a URL."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "xla"
+    return str(jax.config.values["jax_compilation_cache_dir"] or usual)
 
 
 def use_disk_cache() -> None:
@@ -31,7 +39,7 @@ def use_disk_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"]:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "xla"
+    folder = Path(cache_folder())
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -44,10 +52,16 @@ def use_disk_cache() -> None:
 class Programs:
     """Lowers functions of `(target, drafter, state, *inputs)`. Weights may be abstract."""
 
-    def __init__(self, target: Model, drafter: Drafter, place: Placement) -> None:
+    def __init__(
+        self,
+        target: Model,
+        drafter: Drafter,
+        place: Placement,
+        choices: Future[Choices | None] | None = None,
+    ) -> None:
         # Flattened once: walking hundreds of modules would cost more than launching a burst.
         self.weights, self._structure = jax.tree.flatten((target, drafter))
-        self._place = place
+        self._place, self._choices = place, choices
         if place.split.mesh.size > 1:
             self.weights = [_on_mesh(weight, place.split.sharding()) for weight in self.weights]
 
@@ -57,8 +71,14 @@ class Programs:
         """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
         mesh = self._place.split.mesh
         assert isinstance(mesh, Mesh)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.enable_x64(False):
-            options = tuple(compiler_options(self._place.platform).items())
+        choices = self._choices.result() if self._choices else None  # Tuning may be under way.
+        tuned = choices.compiler_options if choices else {}
+        with (
+            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+            jax.enable_x64(False),
+            choosing(choices),
+        ):
+            options = tuple({**compiler_options(self._place.platform), **tuned}.items())
             specs = tuple(w.sharding.spec for w in self.weights) if mesh.size > 1 else ()
             return _jit(function, mesh, options).lower(
                 (self._structure, specs), tuple(static.items()), self.weights, state, *inputs

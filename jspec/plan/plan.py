@@ -1,5 +1,6 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jspec.methods.base import DrafterPlan, Target, check_taps, count_drafts
 from jspec.methods.choice import can_lag, plan_drafting
 from jspec.methods.learned import open_target
 from jspec.models import Model
+from jspec.pallas_kernels.tuning import Choices
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.prefixes import Reuse, plan_reuse
@@ -38,6 +40,8 @@ class Plan:
     reuse: Reuse
     borrows_target: bool = False
     """The target is loaded already, and belongs to another engine."""
+    choices: Future[Choices | None] | None = None
+    """Of kernels, once an engine has begun to settle them."""
 
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
