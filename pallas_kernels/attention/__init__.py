@@ -8,18 +8,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jspec.pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
+from jspec.pallas_kernels.attention import mosaic_gpu, tpu
 from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
+from jspec.pallas_kernels.attention.problem import Attention, Tiling, attend_with
 from jspec.pallas_kernels.attention.selection import Selection, select_positions
-from jspec.pallas_kernels.backend import (
-    Kernels,
-    is_addressable,
-    is_interpreted,
-    uses_tpu,
-    uses_triton,
-)
+from jspec.pallas_kernels.backend import Kernels, is_addressable, uses_tpu, uses_triton
 from jspec.pallas_kernels.precision import einsum
 from jspec.pallas_kernels.storage import pad_to
+from jspec.pallas_kernels.tuning import XLA
 
 __all__ = [
     "KVPages",
@@ -185,19 +181,13 @@ def _attend(
     queries = pad_to(queries, pages.keys.shape[-1])
     if latent_queries is not None:
         latent_queries = pad_to(latent_queries, pages.values.shape[-1])
-    arguments = pages, page_table, starts, counts, scale, window, past
-    if latent_queries is not None and kernels.startswith("mosaic_gpu"):
-        kernels = "interpret" if is_interpreted(kernels) else "pallas"
-    kernel = attention_kernel(pages, queries.dtype, page_table.shape[1], kernels)
-    if kernel == "triton":
-        return gpu.attend(queries, latent_queries, sinks, *arguments, None, is_interpreted(kernels))
-    if kernel == "reference":
-        mixed, lse = reference.attend(queries, latent_queries, *arguments)
-    elif kernel == "mosaic_gpu":
-        mixed, lse = mosaic_gpu.attend(queries, *arguments, is_interpreted(kernels))
-    else:
-        mixed, lse = tpu.attend(queries, latent_queries, *arguments, is_interpreted(kernels))
-    if sinks is not None:
-        mixed *= jax.nn.sigmoid(lse - sinks[None, None])[..., None]
-        lse = jnp.logaddexp(lse, sinks[None, None])
+    tiling: Tiling | None = XLA
+    if attention_kernel(pages, queries.dtype, page_table.shape[1], kernels) != "reference":
+        longest = page_table.shape[1] * pages.keys.shape[1]
+        reach, latent = min(window or longest, longest), latent_queries is not None
+        tiling = Attention.of(kernels, queries, pages, reach, latent).choose()
+    arrays = queries, latent_queries, pages, page_table, starts, counts
+    mixed, lse = attend_with(
+        tiling, *arrays, scale=scale, kernels=kernels, window=window, past=past, sinks=sinks
+    )
     return mixed[..., :value_dim], lse

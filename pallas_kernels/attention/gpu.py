@@ -7,6 +7,7 @@ Both read and write the arrays as the model lays them out, so XLA launches nothi
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -24,27 +25,47 @@ from jspec.pallas_kernels.storage import from_storage
 
 Ref = Any
 _MIN_DOT = 16  # Triton's smallest operand side.
-_PROGRAMS = 512  # That fill a large GPU.
 _LOG2_E = math.log2(math.e)  # Scores are in bits, since a GPU raises 2 to a power in one step.
 
 
 class Tiling(NamedTuple):
     queries: int
     keys: int
-    splits: int
     warps: int
-    stages: int
+    programs: int
+    """Contexts are split until there are about so many programs, but at most `splits` ways."""
+    splits: int = 16
+    stages: int = 2
 
 
-def choose_tiling(heads: int, queries: int, tokens: int, dim: int, itemsize: int) -> Tiling:
-    """For `heads` key heads over all rows, each with so many queries and at most `tokens` keys.
+def candidates(heads: int, queries: int, dim: int, itemsize: int, *, latent: bool) -> list[Tiling]:
+    """For `heads` key heads over all rows, each with so many queries, and values of `dim`.
 
-    Tiles of 32 KiB of queries and 16 KiB of values fit the smallest shared memory, an L4's.
+    The first fits the smallest shared memory, an L4's, and all fit an A100's.
     """
-    keys = min(max(16384 // (_padded(dim) * itemsize), _MIN_DOT), 64)
-    tile = min(_padded(queries), max(32768 // (_padded(dim) * itemsize), _MIN_DOT), 128)
-    splits = min(_PROGRAMS // (heads * pl.cdiv(queries, tile)), pl.cdiv(tokens, keys), 16)
-    return Tiling(tile, keys, max(splits, 1), warps=8 if tile > max(keys, 16) else 4, stages=2)
+    size = _padded(dim) * itemsize
+    # A latent is both key and value, which leaves its queries more room.
+    most = 64 if latent and itemsize == 2 and size <= 1024 else min(32768 // size, 128)
+    tile, keys = min(_padded(queries), max(most, _MIN_DOT)), min(max(16384 // size, _MIN_DOT), 64)
+    warps = 8 if tile * _padded(dim) > 8192 else 4
+    first = Tiling(tile, keys, warps, programs=min(16384 // tile, 512))
+    tiles = [first._replace(stages=3), first._replace(keys=2 * keys)]
+    if tile > 32:
+        tiles.append(first._replace(queries=tile // 2, warps=4))
+    if keys > _MIN_DOT:
+        tiles.append(first._replace(keys=keys // 2, stages=4))
+    if tile == 128 < queries:
+        tiles.append(first._replace(queries=256, keys=keys // 2, warps=16))
+    programs = heads * pl.cdiv(queries, tile)
+    shares = [first._replace(programs=first.programs * n // 16, splits=n) for n in (16, 8, 32, 1)]
+    # Of those that come to the same number of splits, only the first is kept.
+    distinct = {_splits(share, programs): share for share in reversed(shares)}
+    shares = [share for share in shares[1:] if share in distinct.values()]
+    return [first, *filter(None, itertools.chain(*itertools.zip_longest(shares, tiles)))]
+
+
+def _splits(tiling: Tiling, programs: int) -> int:
+    return min(max(tiling.programs // programs, 1), tiling.splits)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
@@ -59,21 +80,20 @@ def attend(
     scale: float,
     window: int | None,
     past: bool,
-    tiling: Tiling | None,
+    tiling: Tiling,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
-    per_head, tokens = width * heads // kv_heads, page_table.shape[1] * page_size
-    tiling = tiling or choose_tiling(
-        rows * kv_heads, per_head, tokens, value_dim, queries.dtype.itemsize
-    )
+    tiles = pl.cdiv(width * heads // kv_heads, tiling.queries)
+    most_steps = pl.cdiv(page_table.shape[1] * page_size, tiling.keys)
+    tiling = tiling._replace(splits=min(_splits(tiling, rows * kv_heads * tiles), most_steps))
     shape = (tiling.splits, rows, width, heads)
     mixed, lse = pl.pallas_call(
         functools.partial(
             _kernel, scale=scale, window=window, past=past, page_size=page_size, tiling=tiling
         ),
-        grid=(rows * kv_heads, pl.cdiv(per_head, tiling.queries), tiling.splits),
+        grid=(rows * kv_heads, tiles, tiling.splits),
         out_shape=[
             jax.ShapeDtypeStruct(
                 (*shape, value_dim), jnp.float32 if tiling.splits > 1 else queries.dtype

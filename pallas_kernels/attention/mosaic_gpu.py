@@ -6,7 +6,7 @@ the context. The copy engine brings pages into a ring of buffers, ahead of the t
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,16 @@ from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head, mer
 
 Ref = Any
 _TILE = 64  # Queries in a program, and keys in a step. `wgmma` multiplies no fewer rows.
-_STAGES = 2  # With heads of 128, two programs then fit in a core's shared memory.
-_PROGRAMS = 2 * 132  # That fill an H100.
+
+
+class Tiling(NamedTuple):
+    stages: int
+    programs: int
+    """Contexts are split until there are about so many."""
+
+
+# With two stages and heads of 128, two programs fit in each of an H100's 132 cores.
+CANDIDATES = Tiling(2, 264), Tiling(3, 132), Tiling(2, 528)
 
 
 def fits(pages: KVPages, dtype: Any) -> bool:
@@ -32,7 +40,7 @@ def fits(pages: KVPages, dtype: Any) -> bool:
     return same and dtype != jnp.float32 and page_size % 8 == 0 and dim in (64, 128, 256)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
 def attend(
     queries: Float[Array, "rows width heads dim"],
     pages: KVPages,
@@ -42,6 +50,7 @@ def attend(
     scale: float,
     window: int | None,
     past: bool,
+    tiling: Tiling,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, dim = queries.shape
@@ -49,7 +58,7 @@ def attend(
     group, grouped = heads // kv_heads, by_key_head(queries, kv_heads, _TILE)
     tiles = grouped.shape[2] // _TILE
     longest = pl.cdiv(page_table.shape[1] * page_size, 4 * _TILE)
-    splits = max(min(_PROGRAMS // (rows * kv_heads * tiles), longest, 16), 1)
+    splits = max(min(tiling.programs // (rows * kv_heads * tiles), longest, 16), 1)
 
     def shared(*shape: int) -> Any:
         swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
@@ -68,10 +77,10 @@ def attend(
             ],
             scratch_types=[
                 shared(),
-                shared(_STAGES),
-                shared(_STAGES),
+                shared(tiling.stages),
+                shared(tiling.stages),
                 plgpu.Barrier(),
-                plgpu.Barrier(num_arrivals=copies, num_barriers=_STAGES),
+                plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages),
             ],
             grid=(rows, tiles, splits * kv_heads),
             grid_names=("row", "tile", "part"),
@@ -111,7 +120,7 @@ def _kernel(
     group: int,
     page_size: int,
 ) -> None:
-    splits, _, kv_heads, _, dim = mixed_ref.shape
+    (splits, _, kv_heads, _, dim), stages = mixed_ref.shape, keys.shape[0]
     row, first, part = lax.axis_index("row"), lax.axis_index("tile") * _TILE, lax.axis_index("part")
     split, head = lax.div(part, kv_heads), lax.rem(part, kv_heads)
     piece = math.gcd(page_size, _TILE)  # Tokens in a copy, all from one page.
@@ -140,7 +149,7 @@ def _kernel(
 
     tile = row, head, pl.ds(first, _TILE)
     plgpu.copy_gmem_to_smem(queries_ref.at[tile], queries, queries_arrived)
-    for stage in range(_STAGES):
+    for stage in range(stages):
         fetch(stage, stage)
     plgpu.barrier_wait(queries_arrived)
 
@@ -154,7 +163,7 @@ def _kernel(
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
-        stage = lax.rem(index, _STAGES)
+        stage = lax.rem(index, stages)
         plgpu.barrier_wait(arrived.at[stage])
 
         def score(accumulator: Ref) -> Array:
@@ -176,7 +185,7 @@ def _kernel(
             plgpu.wgmma(accumulator, weights.astype(queries.dtype), values.at[stage])
 
         mixed = pl.run_state(mix)(plgpu.WGMMAAccumulatorRef.init(mixed * across(decay, dim)))
-        fetch(index + _STAGES, stage)  # Both products have finished with this stage.
+        fetch(index + stages, stage)  # Both products have finished with this stage.
         return new_peak, total * decay + weights.sum(1), mixed
 
     def per_query(value: float) -> Array:

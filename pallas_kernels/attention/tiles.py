@@ -1,4 +1,4 @@
-"""Queries as the kernels take them: each key head has those of its group, position by position.
+"""Queries as the TPU and Mosaic GPU kernels take them: by key head, and position by position.
 
 With two query heads to a key head, its queries are (position 0, head 0), (0, 1), (1, 0), and so on.
 """

@@ -40,6 +40,20 @@ class _Spans(NamedTuple):
     """Positions from here on are not seen."""
 
 
+class Tiling(NamedTuple):
+    queries: int
+    pages: int
+    """In a step."""
+
+
+def candidates(queries: int, token_values: int, page_size: int) -> list[Tiling]:
+    """For so many queries to each key head, and so many numbers in a token's keys or values."""
+    sixteens = min(pl.cdiv(queries, 16), max(_STEP_VALUES // 32 // token_values, 1), 16)
+    tile, pages = 16 * sixteens, max(min(_STEP_VALUES // token_values, 512) // page_size, 1)
+    tilings = [Tiling(tile, pages), Tiling(tile, pl.cdiv(pages, 2)), Tiling(tile, 2 * pages)]
+    return list(dict.fromkeys([*tilings, Tiling(16 * pl.cdiv(sixteens, 2), pages)]))
+
+
 def fits(pages: KVPages, dtype: Any, max_pages: int) -> bool:
     """For queries of `dtype`, and rows of `max_pages` pages."""
     return (
@@ -49,7 +63,7 @@ def fits(pages: KVPages, dtype: Any, max_pages: int) -> bool:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -60,14 +74,14 @@ def attend(
     scale: float,
     window: int | None,
     past: bool,
+    tiling: Tiling,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
-    group, token_values = heads // kv_heads, kv_heads * max(part.shape[3] for part in pages)
-    tile = 16 * min(pl.cdiv(width * group, 16), max(_STEP_VALUES // 32 // token_values, 1), 16)
+    group, step_pages = heads // kv_heads, tiling.pages
+    tile = min(16 * pl.cdiv(width * group, 16), tiling.queries)
     tiles = pl.cdiv(width * group, tile)
-    step_pages = max(min(_STEP_VALUES // token_values, 512) // page_size, 1)
 
     first = jnp.arange(tiles)[None] * tile
     start, count = jnp.broadcast_to(starts[:, None], (rows, tiles)), counts[:, None]

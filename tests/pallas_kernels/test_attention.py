@@ -17,6 +17,7 @@ from jspec.pallas_kernels import (
     storage_width,
     write_pages,
 )
+from jspec.pallas_kernels.attention import reference
 
 
 def empty_pages(kernels, shape, dims, dtype):
@@ -157,6 +158,35 @@ def test_a_window_and_sinks_over_an_fp8_cache(kernels, no_fallback):
         weights = softmax(np.vstack([scores, sinks]), 0)[:-1]
         expected = np.einsum("kh,khd->hd", weights, values[row, seen])
         np.testing.assert_allclose(actual[row, i], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(("items", "window"), [(1, None), (4, 70)])
+def test_the_reference_reads_only_the_pages_in_use(monkeypatch, items, window):
+    """One item a turn is a CPU's way, and several a T4's, where a turn can span rows."""
+    rng, read = np.random.default_rng(0), []
+    pages, table, keys, values = filled("reference", rng, 16, 16, kv_heads=2)
+    pages = pages._replace(keys=pages.keys.at[table[0]].set(jnp.nan))  # It must stay in its rows.
+    sources = [0, 2, *[1] * 6, 0]
+    starts, counts = np.int32([3, 395, *[390] * 5, 20, 0]), np.int32([5, 3, *[0] * 5, 5, 0])
+    queries, take = np.float32(rng.normal(size=(9, 5, 4, 16))), reference.take
+
+    def counted(part, ids):
+        jax.debug.callback(lambda: read.append(ids.size))
+        return take(part, ids)
+
+    monkeypatch.setattr(reference, "take", counted)
+    options = {"scale": 0.3, "window": window, "past": False, "items": items, "tokens": 32}
+    attend = jax.jit(functools.partial(reference.attend_in_turns, **options))
+    actual = np.asarray(attend(queries, None, pages, table[sources], starts, counts)[0])
+    jax.effects_barrier()
+    # Of keys and of values, four pages to an item. The rows need 1, 13 or 3, and 1.
+    assert sum(read) == 2 * 4 * (8 if window else 15)
+    assert np.isnan(actual[0]).all() and not actual[counts == 0].any()
+    for row, i in [(1, 0), (1, 2), (7, 0), (7, 4)]:
+        seen = slice(max(starts[row] + i + 1 - (window or 999), 0), starts[row] + i + 1)
+        held = keys[sources[row], seen], values[sources[row], seen]
+        expected = dense_attention(queries[row, i : i + 1], *held, 999)
+        np.testing.assert_allclose(actual[row, i], expected[0], atol=2e-5)
 
 
 @pytest.mark.parametrize("limit", [None, 70])

@@ -7,6 +7,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 from jspec.pallas_kernels import KVPages, attention
+from jspec.pallas_kernels.attention.mosaic_gpu import CANDIDATES
 
 INTERPRETED = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs jax 0.12.1")
 
@@ -19,19 +20,43 @@ INTERPRETED = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="need
     ],
 )
 @pytest.mark.parametrize(
-    ("width", "group", "kv_heads", "dim", "page_size", "window", "past", "dtype", "tolerance"),
+    (
+        "tiling",
+        "width",
+        "group",
+        "kv_heads",
+        "dim",
+        "page_size",
+        "window",
+        "past",
+        "dtype",
+        "tolerance",
+    ),
     [
-        (1, 4, 2, 128, 16, None, False, jnp.bfloat16, 3e-2),
-        (23, 3, 1, 64, 24, 70, False, jnp.float16, 4e-3),  # Two tiles, and copies of 8 tokens.
-        (5, 1, 1, 256, 128, 200, True, jnp.float16, 4e-3),
+        (CANDIDATES[0], 1, 4, 2, 128, 16, None, False, jnp.bfloat16, 3e-2),
+        # Two tiles, and copies of 8 tokens.
+        (CANDIDATES[1], 23, 3, 1, 64, 24, 70, False, jnp.float16, 4e-3),
+        (CANDIDATES[2], 5, 1, 1, 256, 128, 200, True, jnp.float16, 4e-3),
     ],
 )
 def test_matches_dense_attention(
-    monkeypatch, kernels, width, group, kv_heads, dim, page_size, window, past, dtype, tolerance
+    monkeypatch,
+    kernels,
+    tiling,
+    width,
+    group,
+    kv_heads,
+    dim,
+    page_size,
+    window,
+    past,
+    dtype,
+    tolerance,
 ):
     if kernels == "mosaic_gpu" and jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
     monkeypatch.delattr(attention.gpu, "attend")
+    monkeypatch.setattr(attention.mosaic_gpu, "CANDIDATES", [tiling])
     rng, length = np.random.default_rng(0), 384
     starts, counts = np.int32([0, 321, 7]), np.int32([width, max(width - 1, 1), 0])
     queries = (0.5 * rng.normal(size=(3, width, kv_heads * group, dim))).astype(dtype)
