@@ -39,7 +39,7 @@ def gated_delta_rule(
     and its output is `rms_norm(q S / sqrt(key_dim)) silu(z)`, or zero for padding. A token with an
     input that is not finite has NaN for its output. To the others, its inputs are zero.
     """
-    if uses_triton(kernels) and weights.rewind(cache) + qkvz.shape[1] <= gpu.MAX_TOKENS:
+    if uses_triton(kernels):
         return gpu.run(qkvz, ba, weights, cache, spans, dtype, is_interpreted(kernels))
     outputs, cache = reference.run(qkvz, ba, weights, cache, spans)
     return outputs.astype(dtype), cache

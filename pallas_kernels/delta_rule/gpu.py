@@ -2,7 +2,7 @@
 
 1. A program for each position lays its inputs in a window: a row's own, after those before it.
 2. A program holds one band of one head's state in registers, and takes it through all the rows of
-   one slot, convolving their windows as it goes. The state is read once and written once, in place.
+   one slot, convolving them a chunk at a time. The state is read once and written once, in place.
 3. A program for each position norms and gates its output, and copies its inputs to the ring.
 """
 
@@ -24,8 +24,7 @@ from jspec.pallas_kernels.masked import Ref, lanes, load, store
 from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import from_storage, to_storage
 
-MAX_TOKENS = 64  # A longer chunk, which only 32 drafts make, would not fit in shared memory.
-_LEAST = 16  # The shortest side of a product.
+_CHUNK = 16  # The shortest side of a product. In a longer chunk, each token costs more arithmetic.
 _BAND = 32
 
 
@@ -69,7 +68,7 @@ def run(
     outputs, state = launch(
         functools.partial(_recur, rewind=rewind),
         "delta_rule",
-        warps=8 if tokens > 16 else 4,
+        warps=4,
         grid=(rows, heads, pl.cdiv(value_dim, _BAND)),
         out_shape=[ShapeDtypeStruct((rows, tokens, heads, value_dim), jnp.float32), like(state)],
         input_output_aliases={0: 1},
@@ -144,42 +143,54 @@ def _recur(
     (heads, key_dim, value_dim), (key_heads, inputs) = states_ref.shape[1:], windows_ref.shape[2:]
     group, taps = heads // key_heads, weights.convolution.shape[1]
     key_head, member, channels = lax.div(head, group), lax.rem(head, group), inputs - 2 * group
-    tokens, lines = lanes(outputs_ref.shape[1], _LEAST), lanes(key_dim, _LEAST)
-    band = pl.program_id(2) * _BAND + lanes(min(value_dim, _BAND), _LEAST)
+    lines = lanes(key_dim, _CHUNK)
+    band = pl.program_id(2) * _BAND + lanes(min(value_dim, _BAND), _CHUNK)
+    slot, continued = spans.slots[first], spans.starts[first] > 0
 
-    def convolved(row: Array, start: Array | int, columns: Array, size: int) -> Array:
-        inside, columns = columns[None] < size, start + columns[None]
-        total = jnp.zeros((len(tokens), columns.size), jnp.float32)
-        for tap in range(taps):
-            x = load(windows_ref, row, tokens[:, None] + tap, key_head, columns, where=inside)
-            kernel = load(weights.convolution, key_head * channels + columns, tap, where=inside)
-            total += from_storage(x).astype(jnp.float32) * kernel.astype(jnp.float32)
-        return jnp.where(inside, weights.activation(total), 0)
+    def prepare(row: Array, tokens: Array, settled: Array) -> DeltaInputs:
+        def convolved(start: Array | int, columns: Array, size: int) -> Array:
+            inside, columns = columns[None] < size, start + columns[None]
+            total = jnp.zeros((_CHUNK, columns.size), jnp.float32)
+            for tap in range(taps):
+                x = load(windows_ref, row, tokens[:, None] + tap, key_head, columns, where=inside)
+                kernel = load(weights.convolution, key_head * channels + columns, tap, where=inside)
+                total += from_storage(x).astype(jnp.float32) * kernel.astype(jnp.float32)
+            return jnp.where(inside, weights.activation(total), 0)
 
-    def gate(row: Array, column: Array) -> Array:
-        stored = load(windows_ref, row, tokens + taps - 1, key_head, column)
-        return from_storage(stored).astype(jnp.float32)
+        columns = channels + member, channels + group + member
+        gates = (load(windows_ref, row, tokens + taps - 1, key_head, i) for i in columns)
+        b, a = (from_storage(gate).astype(jnp.float32) for gate in gates)
+        rates = jnp.exp(weights.log_rates[head]) * jax.nn.softplus(a + weights.rate_biases[head])
+        live = spans.starts[row] - rewind + tokens >= settled
+        return DeltaInputs(
+            unit(convolved(0, lines, key_dim)) * key_dim**-0.5,
+            unit(convolved(key_dim, lines, key_dim)),
+            convolved(2 * key_dim + member * value_dim, band, value_dim),
+            jnp.cumsum(jnp.where(live, -rates, 0)),
+            jnp.where(live, jax.nn.sigmoid(b), 0),
+        )
+
+    def run_row(row: Array, state: Array, settled: Array) -> Array:
+        """The state moves on by `kept` tokens. A copy goes further, if any outputs are left."""
+        kept = spans.counts[row]
+        chunks = pl.cdiv(kept, _CHUNK)
+        further = (chunks * _CHUNK < kept + rewind).astype(jnp.int32) * pl.cdiv(rewind, _CHUNK)
+
+        def step(index: Array, states: tuple[Array, Array]) -> tuple[Array, Array]:
+            keeps = index < chunks
+            start = jnp.where(keeps, index * _CHUNK, kept + (index - chunks) * _CHUNK)
+            length, tokens = jnp.where(keeps, kept - start, _CHUNK), start + lanes(_CHUNK)
+            own = prepare(row, tokens, settled)
+            outputs, ahead = run_chunk(states[1], own, jnp.minimum(length, _CHUNK), _solve)
+            new = (keeps | (tokens >= chunks * _CHUNK))[:, None]
+            store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs, where=new)
+            return jnp.where(keeps, ahead, states[0]), ahead
+
+        return lax.fori_loop(0, chunks + further, step, (state, state))[0]
 
     @pl.when(runs_ref[first] > 0)
     def _() -> None:
-        slot, continued = spans.slots[first], spans.starts[first] > 0
-        settled = jnp.where(continued, settled_ref[slot], 0)
-
-        def step(row: Array, state: Array) -> Array:
-            live = spans.starts[row] - rewind + tokens >= settled
-            b, a = gate(row, channels + member), gate(row, channels + group + member)
-            rates = jax.nn.softplus(a + weights.rate_biases[head])
-            own = DeltaInputs(
-                unit(convolved(row, 0, lines, key_dim)) * key_dim**-0.5,
-                unit(convolved(row, key_dim, lines, key_dim)),
-                convolved(row, 2 * key_dim + member * value_dim, band, value_dim),
-                jnp.cumsum(jnp.where(live, -jnp.exp(weights.log_rates[head]) * rates, 0)),
-                jnp.where(live, jax.nn.sigmoid(b), 0),
-            )
-            outputs, state = run_chunk(state, own, spans.counts[row], _solve)
-            store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs)
-            return state
-
+        step = functools.partial(run_row, settled=jnp.where(continued, settled_ref[slot], 0))
         state = load(states_ref, slot, head, lines[:, None], band[None], where=continued)
         state = lax.fori_loop(first, first + runs_ref[first], step, state)
         store(new_states_ref, slot, head, lines[:, None], band[None], values=state)

@@ -48,7 +48,7 @@ def blocks(width, rewind):
 
 @pytest.mark.parametrize(
     ("width", "rewind", "key_dim", "value_dim", "stored"),
-    [(1, 0, 16, 16, np.float32), (2, 4, 8, 12, jnp.bfloat16), (32, 7, 24, 40, np.float16)],
+    [(1, 0, 16, 16, np.float32), (2, 4, 8, 12, jnp.bfloat16), (27, 19, 24, 40, np.float16)],
 )
 @pytest.mark.parametrize(
     "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]

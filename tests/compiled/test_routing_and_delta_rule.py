@@ -1,0 +1,72 @@
+"""The routing and delta rule kernels at real sizes, for the GPU with the least shared memory."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from jspec.pallas_kernels import (
+    Ballot,
+    DeltaWeights,
+    Recurrence,
+    RoutingRule,
+    Spans,
+    gated_delta_rule,
+    route,
+)
+from tests.compiled.gpus import absent_gpu
+
+pytestmark = pytest.mark.slow
+
+DEEPSEEK = RoutingRule(8, "sigmoid", groups=8, kept_groups=4, gain=2.5)
+
+
+def array(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def kernels_of(function, *arguments):
+    mesh = Mesh(absent_gpu("NVIDIA L4").devices, "x")
+    with use_abstract_mesh(mesh.abstract_mesh):
+        jitted = jax.jit(function, in_shardings=NamedSharding(mesh, PartitionSpec()))
+        text = jitted.lower(*arguments).compile().as_text()
+    return re.findall(r"xla\.gpu\.triton.*/(\w+)/pallas_call", text)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "rule", "expected"),
+    [
+        (1, 256, DEEPSEEK, ["routing"]),
+        (512, 512, RoutingRule(10), ["routing", "grouping"]),
+        pytest.param(8192, 256, DEEPSEEK, ["routing"], marks=pytest.mark.extended),
+    ],
+)
+def test_routing(tokens, experts, rule, expected):
+    corrections = array(experts) if rule == DEEPSEEK else None
+    real, first = array(tokens, dtype=bool), array(dtype=jnp.int32)
+    run = functools.partial(route, rule=rule, held=experts, kernels="pallas")
+    assert kernels_of(run, Ballot(array(tokens, experts), corrections, real, first)) == expected
+
+
+@pytest.mark.extended
+def test_the_delta_rule_on_long_rows():
+    """Qwen3.5-27B has three heads to a key head, and 48 in all."""
+    rows, width, rewind, channels = 8, 256, 32, (2 * 16 + 48) * 128
+    weights = DeltaWeights(
+        convolution=array(channels, 4, dtype=jnp.bfloat16),
+        log_rates=array(48),
+        rate_biases=array(48),
+        gains=array(128, dtype=jnp.bfloat16),
+        eps=1e-6,
+        activation=jax.nn.silu,
+    )
+    recent = array(rows, rewind + 3, 16, 5 * 128 + 6, dtype=jnp.bfloat16)
+    integers = array(rows, dtype=jnp.int32)
+    cache = Recurrence(array(rows, 48, 128, 128), integers, recent)
+    inputs = array(rows, width, channels + 48 * 128), array(rows, width, 96)
+    run = functools.partial(gated_delta_rule, dtype=jnp.bfloat16, kernels="pallas")
+    names = kernels_of(run, *inputs, weights, cache, Spans(*[integers] * 5))
+    assert names == ["delta_inputs", "delta_rule", "delta_outputs"]
