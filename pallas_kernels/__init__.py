@@ -22,6 +22,7 @@ from jspec.pallas_kernels.backend import (
     is_addressable,
 )
 from jspec.pallas_kernels.delta_rule import DeltaWeights, Recurrence, Spans, gated_delta_rule
+from jspec.pallas_kernels.heads import Heads, Rotation, cache_heads
 from jspec.pallas_kernels.matmul import (
     Groups,
     Packed,
@@ -31,6 +32,7 @@ from jspec.pallas_kernels.matmul import (
     matmul_kernel,
     unpack,
 )
+from jspec.pallas_kernels.norm import Norm, add_and_norm
 from jspec.pallas_kernels.precision import batched_einsum
 from jspec.pallas_kernels.routing import Ballot, Routes, RoutingRule, route
 from jspec.pallas_kernels.storage import (
@@ -45,10 +47,13 @@ __all__ = [
     "Ballot",
     "DeltaWeights",
     "Groups",
+    "Heads",
     "KVPages",
     "Kernels",
+    "Norm",
     "Packed",
     "Recurrence",
+    "Rotation",
     "Routes",
     "RoutingRule",
     "Selection",
@@ -57,9 +62,11 @@ __all__ = [
     "accept_greedy",
     "accept_matching",
     "accept_sampled",
+    "add_and_norm",
     "attention_kernel",
     "batched_einsum",
     "block_attention",
+    "cache_heads",
     "compiler_options",
     "from_storage",
     "gated_delta_rule",

@@ -63,6 +63,22 @@ def widen_float(
     return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * rebias
 
 
+def narrow_to_e4m3(values: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
+    """`to_storage` of float32 values as fp8, for kernels on GPUs that have no such type.
+
+    Between 2**e and 2**(e + 1), e4m3 steps by 2**(e - 3), and so does float32 just above
+    2**(e + 20). Adding that power therefore rounds, and leaves the count of steps in the low bits.
+    """
+    sign = lax.bitcast_convert_type(values, jnp.int32) >> 24 & 0x80
+    size = jnp.minimum(jnp.abs(values), _FP8_MAX)
+    least = 127 - 6  # Below that exponent come the subnormals, whose steps shrink no further.
+    exponent = jnp.maximum(lax.bitcast_convert_type(size, jnp.int32) >> 23, least)
+    power = lax.bitcast_convert_type((exponent + 20) << 23, jnp.float32)
+    steps = lax.bitcast_convert_type(size + power, jnp.int32) & 0xFF
+    code = jnp.where(jnp.isnan(values), 0x7F, sign | (8 * (exponent - least) + steps))
+    return code.astype(jnp.uint8)
+
+
 def take(
     stored: Shaped[Array, "entries ..."], indices: Int[Array, "*indices"]
 ) -> Float[Array, "..."]:

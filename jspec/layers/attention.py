@@ -6,16 +6,17 @@ from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
-from jspec.layers.norm import RMSNorm
+from jspec.layers.norm import RMSNorm, for_kernels
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import KVPages, block_attention, paged_attention, write_pages
+from jspec.pallas_kernels import Heads, KVPages, block_attention, cache_heads, paged_attention
 from jspec.utils.errors import SetupError
 
 
@@ -85,46 +86,29 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width inputs"], block: AnyBlock, cache: KVPages | Unpaged
     ) -> LayerOutput:
-        projected = (y.astype(self.place.dtype) for y in self._project(x))
-        mixed, cache = block.mix(self._mix, cache, *projected)
-        return LayerOutput(self.o_proj(mixed, jnp.float32), cache)
+        projected = self._project(x)
+        mixed, cache = block.mix(self._mix, cache, projected)
+        if self.gated:
+            mixed *= jax.nn.sigmoid(self._heads.gates(projected).astype(jnp.float32))
+        return LayerOutput(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
 
-    def _project(self, x: Array) -> tuple[Array, ...]:
-        return self.projections(self, x)
+    def _project(self, x: Float[Array, "rows width inputs"]) -> Float[Array, "rows width outputs"]:
+        return self.projections.whole(self, x)
 
     def _mix(
-        self, block: Block, cache: KVPages | Unpaged, *projected: Array
-    ) -> tuple[Array, KVPages | Unpaged]:
-        queries, keys, values = (p.reshape(*p.shape[:2], -1, self.head_dim) for p in projected)
-        if self.gated:
-            queries, gates = queries[:, :, ::2], queries[:, :, 1::2]
-        queries = self._placed(queries, self.q_norm, block)
-        heads = queries, self._placed(keys, self.k_norm, block), values
+        self, block: Block, cache: KVPages | Unpaged, projected: Float[Array, "rows width outputs"]
+    ) -> tuple[Float[Array, "rows width heads head_dim"], KVPages | Unpaged]:
         if isinstance(cache, KVPages):
-            mixed, cache = self._attend(*heads, block, cache)
-        else:
-            mixed, cache = cache.attend(*heads, self.scale)
-        if self.gated:
-            mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
-        return mixed.reshape(*mixed.shape[:2], -1), cache
+            return self._attend(projected, block, cache)
+        return cache.attend(*self._heads.split(projected, block.positions), self.scale)
 
-    def remember(
-        self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged
-    ) -> KVPages | Unpaged:
-        """Cache the keys and values of `x`, and attend to nothing."""
-        new = self._keys_and_values(x, block)
-        if isinstance(cache, KVPages):
-            return write_pages(cache, *new, *self._where(block))
-        return cache.write(*new)
-
-    def _attend(
-        self, queries: Array, keys: Array, values: Array, block: Block, pages: KVPages
-    ) -> tuple[Array, KVPages]:
-        pages = write_pages(pages, keys, values, *self._where(block))
+    def _attend(self, projected: Array, block: Block, pages: KVPages) -> tuple[Array, KVPages]:
+        where = self._where(block)
+        queries, pages = cache_heads(self._heads, projected, pages, *where, block.kernels)
         mixed = paged_attention(
             queries,
             pages,
-            *self._where(block),
+            *where,
             scale=self.scale,
             kernels=block.kernels,
             window=self.window,
@@ -132,17 +116,17 @@ class Attention(nnx.Module):
         )
         return mixed, pages
 
-    def _keys_and_values(self, x: Array, block: Block) -> tuple[Array, Array]:
-        keys, values = (
-            y.astype(self.place.dtype).reshape(*x.shape[:2], -1, self.head_dim)
-            for y in self.projections(self, x)[-2:]
+    @property
+    def _heads(self) -> Heads:
+        return Heads(
+            kv_heads=self.kv_heads // self.place.split.ways("kv_heads"),
+            dim=self.head_dim,
+            dtype=np.dtype(self.place.dtype),
+            gated=self.gated,
+            rope=self.rope,
+            query_norm=self.q_norm and for_kernels(self.q_norm),
+            key_norm=self.k_norm and for_kernels(self.k_norm),
         )
-        return self._placed(keys, self.k_norm, block), values
-
-    def _placed(self, heads: Array, norm: RMSNorm | None, block: Block) -> Array:
-        heads = heads if norm is None else norm(heads)
-        heads = heads if self.rope is None else self.rope(heads, block.positions)
-        return heads.astype(self.place.dtype)
 
     def _where(self, block: Block) -> tuple[Array, Array, Array]:
         table = block.window_table if self.window else None
@@ -157,16 +141,21 @@ class BlockAttention(Attention):
         self.projections = Fusion("k_proj", "v_proj")  # `remember` has no use for queries.
         self.causal, self.anchored = causal, anchored
 
-    def _project(self, x: Array) -> tuple[Array, ...]:
-        return self.q_proj.partial(x), *self.projections(self, x)
+    def remember(
+        self, x: Float[Array, "rows width inputs"], block: Block, cache: KVPages | Unpaged
+    ) -> KVPages | Unpaged:
+        """Cache the keys and values of `x`, and attend to nothing."""
+        projected = self.projections.whole(self, x)
+        if isinstance(cache, KVPages):
+            return cache_heads(self._heads, projected, cache, *self._where(block), block.kernels)[1]
+        return cache.write(*self._heads.split(projected, block.positions)[1:])
 
-    def _attend(
-        self, queries: Array, keys: Array, values: Array, block: Block, pages: KVPages
-    ) -> tuple[Array, KVPages]:
+    def _project(self, x: Float[Array, "rows width inputs"]) -> Float[Array, "rows width outputs"]:
+        return jnp.concatenate([self.q_proj.partial(x), self.projections.whole(self, x)], -1)
+
+    def _attend(self, projected: Array, block: Block, pages: KVPages) -> tuple[Array, KVPages]:
         mixed = block_attention(
-            queries,
-            keys,
-            values,
+            *self._heads.split(projected, block.positions),
             pages,
             *self._where(block),
             scale=self.scale,

@@ -1,11 +1,13 @@
 """Normalisation over the last axis, computed and returned in float32."""
 
-import jax.numpy as jnp
+from collections.abc import Callable
+from dataclasses import replace
+
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.layers.weight import Placement
+from jspec.pallas_kernels import Norm
 
 
 class RMSNorm(nnx.Module):
@@ -16,10 +18,10 @@ class RMSNorm(nnx.Module):
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        x = x.astype(jnp.float32)
-        x = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        gain = self.weight.get_value().astype(jnp.float32) + self.offset
-        return x * jnp.broadcast_to(gain, x.shape)
+        return self.as_norm()(x)
+
+    def as_norm(self) -> Norm:
+        return Norm(weight=self.weight.get_value(), eps=self.eps, offset=self.offset)
 
 
 class LayerNorm(RMSNorm):
@@ -27,7 +29,12 @@ class LayerNorm(RMSNorm):
         super().__init__(size, eps, place)
         self.bias = place.weight((size,), (None,))
 
-    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        x = x.astype(jnp.float32)
-        centred = x - jnp.mean(x, axis=-1, keepdims=True)
-        return super().__call__(centred) + jnp.broadcast_to(self.bias.get_value(), x.shape)
+    def as_norm(self) -> Norm:
+        return replace(super().as_norm(), bias=self.bias.get_value())
+
+
+def for_kernels(norm: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The `Norm` that kernels can take, unless an architecture has computed its own."""
+    if isinstance(norm, RMSNorm) and type(norm).__call__ is RMSNorm.__call__:
+        return norm.as_norm()
+    return norm

@@ -3,29 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 
+from jspec.pallas_kernels import Rotation
 from jspec.utils.errors import SetupError
 
 Parameters = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Rotates a head's first 2n dimensions, in the pairs (i, i + n), where n counts `frequencies`.
-
-    `interleaved` pairs are (2i, 2i + 1). They come out as halves too, which no score can tell.
-    """
-
-    frequencies: tuple[float, ...]
-    gain: float = 1.0
-    interleaved: bool = False
-
+class Rope(Rotation):
     @classmethod
     def from_parameters(
         cls, parameters: Parameters, size: int, *, interleaved: bool = False
@@ -42,15 +30,6 @@ class Rope:
         frequencies = plain * (kept + (1 - kept) / parameters.get("factor", 1))
         gain = _rotation_gain(parameters) if kind == "yarn" else 1.0
         return cls(tuple(frequencies.tolist()), gain, interleaved)
-
-    def __call__(
-        self, x: Float[Array, "rows width heads head_dim"], positions: Int[Array, "rows width"]
-    ) -> Float[Array, "rows width heads head_dim"]:
-        angles = positions[:, :, None, None] * np.array([[[self.frequencies]]], np.float32)
-        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
-        x, rest = jnp.split(x.astype(jnp.float32), [2 * len(self.frequencies)], axis=-1)
-        first, second = (x[..., ::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
 def yarn_gain(parameters: Parameters, strength: float) -> float:

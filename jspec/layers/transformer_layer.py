@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from jspec.layers.block import AnyBlock, CacheLayout, LayerOutput
-from jspec.layers.norm import RMSNorm
+from jspec.layers.norm import RMSNorm, for_kernels
+from jspec.pallas_kernels import add_and_norm
 
+Stream = Float[Array, "rows width embed"]
 FeedForward = Callable[[Array, AnyBlock], Array]
 
 
@@ -17,9 +21,7 @@ class Mixer(Protocol):
 
     def init_cache(self, layout: CacheLayout) -> PyTree: ...
 
-    def __call__(
-        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Any
-    ) -> LayerOutput: ...
+    def __call__(self, x: Stream, block: AnyBlock, cache: Any) -> LayerOutput: ...
 
 
 class TransformerLayer(nnx.Module):
@@ -35,13 +37,32 @@ class TransformerLayer(nnx.Module):
     def init_cache(self, layout: CacheLayout) -> PyTree:
         return self.self_attn.init_cache(layout)
 
-    def __call__(
-        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: PyTree
-    ) -> LayerOutput:
+    def __call__(self, x: Stream, block: AnyBlock, cache: PyTree) -> LayerOutput:
         if self.pre_norm:
-            mixed = self.self_attn(self.input_layernorm(x), block, cache)
-            x = x + mixed.x
-            return mixed._replace(x=x + self.mlp(self.post_attention_layernorm(x), block))
+            x, output = self.deferring(x, None, block, cache)
+            return output._replace(x=x + output.x)
         mixed = self.self_attn(x, block, cache)
         x = self.input_layernorm(x + mixed.x)
         return mixed._replace(x=self.post_attention_layernorm(x + self.mlp(x, block)))
+
+    def deferring(
+        self, x: Stream, update: Stream | None, block: AnyBlock, cache: PyTree
+    ) -> tuple[Stream, LayerOutput]:
+        """Takes the stream as two terms, and leaves it so: the next norm's kernel adds them."""
+        x, normed = add_and_norm(x, update, for_kernels(self.input_layernorm), block.kernels)
+        mixed = self.self_attn(normed, block, cache)
+        x, normed = add_and_norm(
+            x, mixed.x, for_kernels(self.post_attention_layernorm), block.kernels
+        )
+        return x, mixed._replace(x=self.mlp(normed, block))
+
+
+@jax.jit
+def run_deferring(
+    layer: Any, x: Stream, update: Stream, block: AnyBlock, cache: PyTree
+) -> tuple[Stream, LayerOutput]:
+    """`deferring`, for a layer of any kind. Jitted so that equal layers are traced once."""
+    if type(layer).__call__ is TransformerLayer.__call__ and layer.pre_norm:
+        return layer.deferring(x, update, block, cache)
+    output = layer(x + update, block, cache)
+    return output.x, output._replace(x=jnp.zeros_like(output.x))

@@ -10,7 +10,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.layers import AnyBlock, CacheLayout, Embedding, LayerOutput, Linear, Placement, RMSNorm
+from jspec.layers import AnyBlock, CacheLayout, Embedding, Linear, Placement, RMSNorm
+from jspec.layers.transformer_layer import run_deferring
 from jspec.models._mtp import MTPHead
 from jspec.models._pipeline import Pipeline
 from jspec.models._stored import StoredModule
@@ -96,16 +97,11 @@ class Model(StoredModule):
             run = functools.partial(self.pipeline, list(self.layers), taps, overlap)
             stream, cache = block.mix(run, cache, self.enter(block))
             return Output(self.leave(stream.x), stream.taps, cache)
-        streams, new_cache = [self.enter(block)], []
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x, layer_cache, selection = _run_layer(layer, streams[-1], block, layer_cache)
+        x, new_cache = self.enter(block), []
+        streams, update = [x], jnp.zeros_like(x)
+        for layer, held in zip(self.layers, cache, strict=True):
+            x, (update, held, selection) = run_deferring(layer, x, update, block, held)
             block = replace(block, selection=selection)
-            streams.append(x)
-            new_cache.append(layer_cache)
+            streams.append(x + update)  # XLA drops the sums that nothing reads.
+            new_cache.append(held)
         return Output(self.leave(streams[-1]), tuple(streams[tap] for tap in taps), new_cache)
-
-
-@jax.jit
-def _run_layer(layer: Any, x: Array, block: AnyBlock, cache: PyTree) -> LayerOutput:
-    """Jitted so that equal layers are traced once. XLA inlines the calls."""
-    return layer(x, block, cache)

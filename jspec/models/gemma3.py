@@ -18,8 +18,11 @@ from jspec.layers import (
     Rope,
     TransformerLayer,
 )
+from jspec.layers.norm import for_kernels
+from jspec.layers.transformer_layer import Stream
 from jspec.models._model import Config
 from jspec.models.qwen3 import Qwen3
+from jspec.pallas_kernels import add_and_norm
 from jspec.utils.errors import SetupError
 
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
@@ -30,13 +33,16 @@ class SandwichLayer(TransformerLayer):
         super().__init__(mixer, mlp, norm)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(), norm()
 
-    def __call__(
-        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: PyTree
-    ) -> LayerOutput:
-        mixed = self.self_attn(self.input_layernorm(x), block, cache)
-        x = x + self.post_attention_layernorm(mixed.x)
-        fed = self.mlp(self.pre_feedforward_layernorm(x), block)
-        return mixed._replace(x=x + self.post_feedforward_layernorm(fed))
+    def deferring(
+        self, x: Stream, update: Stream | None, block: AnyBlock, cache: PyTree
+    ) -> tuple[Stream, LayerOutput]:
+        x, normed = add_and_norm(x, update, for_kernels(self.input_layernorm), block.kernels)
+        mixed = self.self_attn(normed, block, cache)
+        update = self.post_attention_layernorm(mixed.x)
+        x, normed = add_and_norm(
+            x, update, for_kernels(self.pre_feedforward_layernorm), block.kernels
+        )
+        return x, mixed._replace(x=self.post_feedforward_layernorm(self.mlp(normed, block)))
 
 
 class Gemma3(Qwen3):
