@@ -102,7 +102,10 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_gpu_copy_insertion_use_region_analysis": True,
             # The plan has made room. The first pass assumes 80% of the GPU, and would recompute in
             # vain. The second has the host work out where a loop writes, so it cannot be captured.
-            "xla_disable_hlo_passes": "rematerialization,fusion-dynamic-memcpy-rewriter",
+            # The third splits a product's inputs, and adding the parts then costs a launch.
+            "xla_disable_hlo_passes": (
+                "rematerialization,fusion-dynamic-memcpy-rewriter,splitk-rewriter"
+            ),
             # Merging two products of one input would copy both weights on every pass.
             "xla_gpu_dot_merger_threshold_mb": 0,
             # A burst is one command buffer, so the host neither launches its kernels one by one

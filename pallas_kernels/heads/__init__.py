@@ -14,7 +14,6 @@ from jspec.pallas_kernels.heads import gpu
 from jspec.pallas_kernels.heads.reference import Heads, Rotation
 from jspec.pallas_kernels.norm.gpu import Launch
 from jspec.pallas_kernels.norm.reference import Norm
-from jspec.pallas_kernels.storage import from_storage
 from jspec.pallas_kernels.tuning import XLA, Problem, size_class
 
 __all__ = ["Heads", "Rotation", "cache_heads"]
@@ -90,7 +89,8 @@ class CacheHeads(Problem[Launch]):
 
     def run(self, candidate: Launch | None, *inputs: Any) -> tuple[Array, ...]:
         queries, pages = self.apply(candidate, *inputs)
-        return queries, *map(from_storage, pages)
+        numbers = {"uint8": jnp.float8_e4m3fn, "uint16": jnp.bfloat16}.get(self.storage)
+        return queries, *(part.view(numbers or self.storage) for part in pages)
 
     def apply(self, candidate: Launch | None, *inputs: Any) -> tuple[Array, KVPages]:
         if candidate is XLA:

@@ -8,7 +8,7 @@ import pytest
 
 from jspec.decode.burst import burst
 from tests.compiled.gpus import absent_gpu
-from tests.compiled.programs import compile_program, first_layers, plan_on
+from tests.compiled.programs import INT4, compile_program, first_layers, plan_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
@@ -33,6 +33,12 @@ def launches_a_layer(folder, model, positions, depths=(1, 3), **changes):
     return (len(many) - len(few)) / (depths[1] - depths[0]), many
 
 
-def test_a_dense_layer(tmp_path):
-    count, names = launches_a_layer(tmp_path, "Qwen--Qwen3-8B", 1)
-    assert 0 < count <= 24, names
+@pytest.mark.parametrize("positions", [1, 8])
+@pytest.mark.parametrize("quantization", [None, INT4], ids=["bfloat16", "int4"])
+def test_a_dense_layer(tmp_path, quantization, positions):
+    count, names = launches_a_layer(
+        tmp_path, "Qwen--Qwen3-8B", positions, (1, 2), quantization_config=quantization
+    )
+    assert count <= 11, names
+    assert (names.count("add_and_norm"), names.count("cache_heads")) == (4, 2)
+    assert any("matmul" in name for name in names) == bool(quantization)

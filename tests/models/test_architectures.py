@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from jspec.api.config import EngineConfig
+from jspec.pallas_kernels import has_pallas
 from jspec.plan import make_plan
 from tests import tiny
 from tests.models.paged import TOKENS, packed_logits, paged_logits
@@ -70,6 +72,13 @@ def test_logits_match_transformers(case, tmp_path):
 def test_blocks_that_share_a_pass_give_the_same_logits(model_type, checkpoint):
     expected = tiny.Oracle(folder := checkpoint(model_type)).logits(TOKENS)[:38]
     np.testing.assert_allclose(packed_logits(folder), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", tiny.slow("gpt2"), tiny.slow("qwen3_next")])
+def test_the_kernels_give_the_same_logits_in_a_shared_pass(model_type, checkpoint):
+    kernels = "pallas" if has_pallas(jax.devices()[0]) else "interpret"
+    expected = tiny.Oracle(folder := checkpoint(model_type)).logits(TOKENS)[:38]
+    np.testing.assert_allclose(packed_logits(folder, kernels=kernels), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
