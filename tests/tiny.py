@@ -25,7 +25,8 @@ if jax.__version_info__ < (0, 11):
     UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
     UNOPTIMISED["xla_llvm_disable_expensive_passes"] = True
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %};{% endfor %}"
     "{% if tools %}{{ tools[0].name }};{% endif %}{{ mood }}"
     "{% if add_generation_prompt %}bot:{% endif %}"
 )

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
     """Under the target's own distribution, before temperature, penalties or bias."""
 
     logprob: float
     rank: int
     decoded_token: str | None
+    """What the token adds to the text. A character belongs to the token that completes it."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class CompletionOutput:
     """For each token, whether it is an accepted draft. The last of a round is the target's."""
     _text_ends: list[int] = field(default_factory=list, compare=False, repr=False)
     """Where each token's text ends. That can be past the end of `text`, if some is held back."""
+    reasoning: str = ""
+    """What a model that answers in channels, as gpt-oss does, has written before its `text`."""
 
     def _repr_html_(self) -> str:
         return html.completion(self)
@@ -139,6 +142,7 @@ def _extended(old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
     return replace(
         new,
         text=old.text + new.text,
+        reasoning=old.reasoning + new.reasoning,
         token_ids=old.token_ids + new.token_ids,
         logprobs=None if old.logprobs is None else old.logprobs + (new.logprobs or []),
         from_drafter=old.from_drafter + new.from_drafter,

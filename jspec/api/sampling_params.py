@@ -41,7 +41,7 @@ class SamplingParams:
     top_p: float = option(1.0, "sample from the best tokens with this much probability", FRACTION)
     min_p: float = option(0.0, "drop tokens less likely than this share of the best", between(0, 1))
     seed: int | None = option(None, "one seed gives one text, with any drafter and in any batch")
-    max_tokens: int | None = option(DefaultLimit(16), "most tokens to generate", at_least(1))
+    max_tokens: int | None = option(DefaultLimit(16), "most tokens to generate", at_least(0))
     min_tokens: int = option(0, "do not stop before this many tokens", at_least(0))
     stop: str | Sequence[str] | None = option(
         None, "stop at this text; repeat the flag for several"
@@ -95,7 +95,10 @@ class SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if not all(isinstance(stop, str) and stop for stop in stops):
             yield f"stop is {self.stop!r:.80}, but must be non-empty strings."
-        if not all(isinstance(token, numbers.Integral) for token in self.stop_token_ids or ()):
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            yield "max_tokens is 0, but must be at least 1 unless prompt_logprobs is given."
+        kinds = set(map(type, self.stop_token_ids or ()))
+        if not all(issubclass(kind, numbers.Integral) for kind in kinds):
             yield f"stop_token_ids is {self.stop_token_ids!r:.80}, but must be integers."
         limited = self.max_tokens is not None and not isinstance(self.max_tokens, DefaultLimit)
         if limited and self.min_tokens > (self.max_tokens or 0):
@@ -106,7 +109,7 @@ class SamplingParams:
         if len(biases) > MAX_BIASED_TOKENS:
             yield f"logit_bias has {len(biases)} entries. Give at most {MAX_BIASED_TOKENS}."
         elif not all(
-            str(token).isdecimal()
+            _is_token_id(token)
             and isinstance(bias, numbers.Real)
             and (bias == -math.inf or -sys.float_info.max <= bias <= 1e30)
             for token, bias in biases.items()
@@ -117,6 +120,12 @@ class SamplingParams:
                 f"prediction is {reprlib.repr(self.prediction)}, but must be text, a list of token "
                 'ids, or {"type": "content", "content": text}.'
             )
+
+
+def _is_token_id(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.isdecimal() and len(value) < 10
+    return isinstance(value, numbers.Integral) and 0 <= int(value) < 2**31
 
 
 def _is_prediction(value: Any) -> bool:

@@ -1,12 +1,13 @@
 """Serve a model with OpenAI's API."""
 
-import contextlib
+import ipaddress
 import os
 import signal
 import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from jspec.api.config import EngineConfig
@@ -19,6 +20,7 @@ from jspec.utils.errors import SetupError
 from jspec.utils.extras import require
 
 _MAX_QUEUED = 1024
+_SHUTDOWN_SECONDS = 30
 _MEANINGLESS = "disable_log_requests", "enable_log_requests"
 
 
@@ -33,11 +35,13 @@ def _parser() -> Parser:
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: loopback)")
     add("--port", type=int, default=8000, help="0 takes any that is free (default: 8000)")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these (or JSPEC_API_KEY)")
+    help = "names besides localhost that a server on loopback answers to without a key; * is any"
+    add("--allowed-hosts", nargs="+", metavar="NAME", help=help)
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
     help = f"refuse requests when this many wait for a slot (default: {_MAX_QUEUED})"
     add("--max-queued-requests", type=int, default=_MAX_QUEUED, metavar="N", help=help)
-    help = "after SIGTERM, cancel what is still open after this long (default: never)"
-    add("--shutdown-timeout", type=int, metavar="SECONDS", help=help)
+    help = f"after SIGTERM, cancel what is open after this long (default: {_SHUTDOWN_SECONDS})"
+    add("--shutdown-timeout", type=int, default=_SHUTDOWN_SECONDS, metavar="SECONDS", help=help)
     add("--warm-up", action="store_true", help="compile for every batch size before listening")
     add("--disable-uvicorn-access-log", action="store_true", help="log no line for each request")
     for name in _MEANINGLESS:
@@ -69,27 +73,46 @@ def _serve(flags: dict[str, Any]) -> int:
             llm.warm_up()
         else:  # The first request is then likely to find its programs.
             llm.generate([0, 0], replace(llm.get_default_sampling_params(), max_tokens=2))
-        import uvicorn
+        with _listen(*address) as listener:
+            names = flags.get("served_model_name", [keywords["model"]])
+            return _run(llm, listener, names, dialect, keys, flags)
 
-        from jspec.server.app import Service
 
-        names = flags.get("served_model_name", [keywords["model"]])
-        service = Service(engine_of(llm), names, dialect, keys, flags["max_queued_requests"])
-        quiet = "disable_uvicorn_access_log" in flags
-        patience = flags.get("shutdown_timeout")
-        server = uvicorn.Server(
+def _run(
+    llm: LLM,
+    listener: socket.socket,
+    names: list[str],
+    dialect: Dialect,
+    keys: list[str],
+    flags: dict[str, Any],
+) -> int:
+    import uvicorn
+
+    from jspec.server.app import Service
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if sig == signal.SIGTERM:  # A second one acts at once.
+                signal.signal(sig, signal.SIG_DFL)
+            super().handle_exit(sig, frame)
+
+    host, port = listener.getsockname()[:2]
+    others = [flags["host"]] if ipaddress.ip_address(host).is_loopback else ["*"]
+    hosts, queued = flags.get("allowed_hosts", others), flags["max_queued_requests"]
+    service = Service(engine_of(llm), names, dialect, keys, queued, hosts)
+    try:
+        quiet, patience = "disable_uvicorn_access_log" in flags, flags["shutdown_timeout"]
+        server = Server(
             uvicorn.Config(service.app(), access_log=not quiet, timeout_graceful_shutdown=patience)
         )
         # uvicorn drains on SIGTERM and then raises it again, but the engine has yet to close.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        with contextlib.ExitStack() as stack:
-            stack.callback(service.driver.stop)
-            listener = stack.enter_context(_listen(*address))
-            host, port = listener.getsockname()[:2]
-            host = f"[{host}]" if ":" in host else host
-            print(f"Serving {names[0]} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
-            server.run([listener])
-        return 1 if service.driver.failure else 0
+        host = f"[{host}]" if ":" in host else host
+        print(f"Serving {names[0]} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
+        server.run([listener])
+    finally:
+        service.driver.stop()
+    return 1 if service.driver.failure else 0
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -10,6 +10,7 @@ from jspec.loader.tokenizer import Tokenizer
 from jspec.sampling.logprobs import Logprobs
 from jspec.scheduler.scheduler import PrefillChunk
 from jspec.scheduler.sequence import Sequence
+from jspec.text.spelling import spelling_of
 
 _NOT_FINITE = (
     "The target's logits were NaN or infinite. In float16 this is usually overflow: "
@@ -30,7 +31,9 @@ class OutputProcessor:
             # After a preemption, some are known already, and the rest of the piece may be output.
             for position in range(len(known), min(start + size + 1, sequence.prompt_length)):
                 at, count = (row, position - start - 1), sequence.params.prompt_logprobs
-                known.append(self._entry(sequence.tokens[position], logprobs, at, count))
+                known.append(
+                    self._entry(sequence.tokens[position], logprobs, at, count, sequence, position)
+                )
 
     def burst(self, sequences: list[Sequence], outputs: Round) -> None:
         """Tokens after a stop string or a cancellation, unknown to the device, are dropped."""
@@ -42,7 +45,12 @@ class OutputProcessor:
                 for index, token in enumerate(tokens[row][step][:count]):
                     if not sequence.finished:
                         at, best = (step, row, index), sequence.params.logprobs
-                        sequence.append(token, self._entry(token, outputs.logprobs, at, best))
+                        sequence.append(
+                            token,
+                            self._entry(
+                                token, outputs.logprobs, at, best, sequence, len(sequence.tokens)
+                            ),
+                        )
                 if taken := len(sequence.tokens) - before:
                     rounds.append((drafted[row][step], taken - 1))
                     sequence.from_drafter[-taken:-1] = [True] * (taken - 1)
@@ -56,7 +64,13 @@ class OutputProcessor:
                 self._watch.add(speculation)
 
     def _entry(
-        self, token: int, logprobs: Logprobs | None, at: tuple[int, ...], count: int | None
+        self,
+        token: int,
+        logprobs: Logprobs | None,
+        at: tuple[int, ...],
+        count: int | None,
+        sequence: Sequence,
+        position: int,
     ) -> dict[int, Logprob] | None:
         """The chosen token, and the `count` most likely."""
         if logprobs is None or count is None:
@@ -64,5 +78,12 @@ class OutputProcessor:
         chosen, rank, top, top_tokens = jax.tree.map(lambda array: array[at].tolist(), logprobs)
         ranked = {token: (chosen, rank)}
         ranked |= {other: (top[i], i + 1) for i, other in enumerate(top_tokens[:count])}
-        decode = (lambda _: None) if self._tokenizer is None else self._tokenizer.decode
-        return {other: Logprob(*values, decode([other])) for other, values in ranked.items()}
+        if self._tokenizer is None:
+            return {other: Logprob(*values, None) for other, values in ranked.items()}
+        spelling, is_last = spelling_of(self._tokenizer), position + 1 == sequence.max_length
+        first = sequence.prompt_length * (position >= sequence.prompt_length)
+        begun = spelling.unfinished(sequence.tokens[max(position - 3, first) : position])
+        return {
+            other: Logprob(*values, spelling.text(other, begun, is_last=is_last))
+            for other, values in ranked.items()
+        }

@@ -1,6 +1,7 @@
 """A prompt with its options: checked on the way in, and reported on the way out."""
 
 import dataclasses
+import hashlib
 from array import array
 from collections.abc import Iterator
 
@@ -9,12 +10,14 @@ import numpy as np
 from jspec.api.outputs import CompletionOutput, RequestOutput
 from jspec.api.sampling_params import DefaultLimit, SamplingParams
 from jspec.api.structured import StructuredOutputsParams
+from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.sampling.state import MAX_STOP_TOKENS
 from jspec.scheduler.sequence import Sequence
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
 from jspec.text.prompts import Prompt, read_prediction
+from jspec.text.reasoning import Channels
 from jspec.utils.console import notice
 from jspec.utils.errors import RequestError
 
@@ -23,7 +26,7 @@ class Request:
     def __init__(self, request_id: str, prompt: Prompt, sequences: list[Sequence]) -> None:
         self.request_id, self.prompt, self.sequences = request_id, prompt, sequences
         self._index = {sequence: index for index, sequence in enumerate(sequences)}
-        self._reported = dict.fromkeys(sequences, (0, 0))  # Characters and tokens.
+        self._reported = dict.fromkeys(sequences, (0, 0, 0))  # Text, reasoning and tokens.
         self._unreported = set(sequences)  # Those whose end has not been reported.
 
     @property
@@ -48,16 +51,19 @@ class Request:
         )
 
     def _report(self, sequence: Sequence) -> CompletionOutput:
-        characters, tokens = self._reported[sequence]
-        text, wanted = "", sequence.params.logprobs is not None
+        characters, thought, tokens = self._reported[sequence]
+        text, reasoning, wanted = "", "", sequence.params.logprobs is not None
         if (detokenizer := sequence.detokenizer) is not None:
             text = detokenizer.text[characters : None if sequence.finished else detokenizer.settled]
-        self._reported[sequence] = characters + len(text), sequence.generated
+            reasoning = detokenizer.reasoning[thought:]
+        counts = characters + len(text), thought + len(reasoning), sequence.generated
+        self._reported[sequence] = counts
         if sequence.finished:
             self._unreported.remove(sequence)
         return CompletionOutput(
             index=self._index[sequence],
             text=text,
+            reasoning=reasoning,
             token_ids=sequence.tokens[sequence.prompt_length + tokens :],
             logprobs=sequence.logprobs[tokens:] if wanted else None,
             cumulative_logprob=sequence.cumulative_logprob if wanted else None,
@@ -96,14 +102,15 @@ def make_sequences(
         notice(f"A prediction is too long, and is cut to at most {most:,} tokens.")
     prediction = array("i", predicted)
     form = params.structured_outputs
-    grammar = (
-        Grammar(form, plan, prompt.thinking) if isinstance(form, StructuredOutputsParams) else None
-    )
+    grammar = Grammar(form, plan, prompt) if isinstance(form, StructuredOutputsParams) else None
 
-    limit = params.max_tokens or plan.memory.max_model_len
+    # A request that only scores its prompt runs for one token, which it does not take.
+    limit = plan.memory.max_model_len if params.max_tokens is None else params.max_tokens or 1
     if isinstance(limit, DefaultLimit):
         limit = plan.memory.max_model_len if prompt.is_chat else max(limit, params.min_tokens)
     seed = int(entropy.integers(2**63)) if params.seed is None else int(params.seed) % 2**64
+    salt = prompt.cache_salt.encode(errors="surrogatepass")
+    salt = salt and hashlib.sha256(b"salt" + salt).digest()
     return [
         Sequence(
             tokens=list(prompt.tokens),
@@ -115,13 +122,20 @@ def make_sequences(
             grammar=grammar and grammar.fork(),
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             coupled=params.seed is not None or plan.config.couples_samples,
-            detokenizer=None
-            if tokenizer is None
-            else Detokenizer(tokenizer, prompt.tokens, params),
+            cache_salt=salt,
+            detokenizer=None if tokenizer is None else _detokenizer(tokenizer, prompt, params),
             prompt_logprobs=None if index or params.prompt_logprobs is None else [None],
         )
         for index in range(params.n)
     ]
+
+
+def _detokenizer(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> Detokenizer:
+    """Whoever asks for special tokens gets channels as the model wrote them."""
+    if prompt.thinking != "channels" or not params.skip_special_tokens:
+        return Detokenizer(tokenizer, prompt.tokens, params)
+    is_shaped = params.structured_outputs is not None and not prompt.call_tag
+    return Detokenizer(tokenizer, prompt.tokens, params, Channels(is_shaped=is_shaped))
 
 
 def _problems(

@@ -116,7 +116,7 @@ class Runner:
 
     def remember(self, sequence: Sequence) -> None:
         """Add a response to the corpus, if there is one. Every replica gets it."""
-        if self._responses is not None:
+        if self._responses is not None and not sequence.cache_salt:  # The corpus is everyone's.
             self._responses.add(sequence.tokens[sequence.prompt_length :])
 
     def run_pass(

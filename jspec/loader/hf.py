@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import logging
 import sys
 from pathlib import Path
@@ -16,10 +17,30 @@ def parse_config(config: dict[str, Any]) -> Any:
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    if _is_byte_level_llama(folder, config):
+        return _transformers().PreTrainedTokenizerFast.from_pretrained(folder)
     known = config.get("model_type") in _transformers().CONFIG_MAPPING
     return _transformers().AutoTokenizer.from_pretrained(
         folder, config=parse_config(config) if known else None, trust_remote_code=trust_remote_code
     )
+
+
+def _is_byte_level_llama(folder: Path, config: dict[str, Any]) -> bool:
+    """DeepSeek names Llama 2's class for a tokenizer of another kind.
+
+    Some versions of transformers believe the name, and the tokenizer then drops every space.
+    """
+
+    def read(name: str) -> Any:
+        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+
+    settings = read("tokenizer_config.json")
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    if "auto_map" in settings or not str(name or config.get("model_type")).lower().startswith(
+        "llama"
+    ):
+        return False
+    return '"ByteLevel"' in json.dumps(read("tokenizer.json").get("decoder"))
 
 
 def keep_torch_out() -> None:

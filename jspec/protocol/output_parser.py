@@ -4,21 +4,27 @@ Whatever may yet turn out to be a tag, or the white space before one, is held ba
 from the first tool call on, which is read when the text ends.
 """
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from jspec.protocol.tools import Format, Schemas, ToolCall
 from jspec.text.reasoning import THINK, UNTHINK, Thinking
 
-REASONING_PARSERS = "deepseek_r1", "qwen3", "glm45"
+REASONING_PARSERS = "deepseek_r1", "qwen3", "glm45", "openai_gptoss"
 _CALL = "<tool_call>"  # Models that use this tag may go straight from reasoning to it.
+_HEAD_LENGTH = 160  # Enough to tell a call from a mention of its tag.
+# A skipped special token is held between two surrogates, which no decoded text has.
+_HIDE, _SHOW = "\udbfe", "\udbff"
+_HIDDEN = re.compile(f"{_HIDE}[^{_SHOW}]*{_SHOW}")
 
 
 def thinking_after(prompt: str, parser: str | None, *, continued: bool = False) -> Thinking:
     """The prompt's end says it, whichever options of the template put it there."""
     ending = prompt.rstrip()
-    if parser is None or ending.endswith(UNTHINK):
+    if parser in (None, "openai_gptoss") or ending.endswith(UNTHINK):
         return None
     if continued:
         return "open" if ending.rfind(THINK) > ending.rfind(UNTHINK) else None
@@ -45,7 +51,21 @@ class OutputParser:
         self._held, self._parts, self._final = self._held + text, Parts(), final
         while state := self._state():
             self._state = state
+        self._parts.reasoning = _HIDDEN.sub("", self._parts.reasoning)
+        self._parts.content = _HIDDEN.sub("", self._parts.content)
         return self._parts
+
+    def restored(self, special: str) -> str:
+        """What to feed next for a special token that the text has skipped.
+
+        It counts as markup, and within a call's arguments. It is never reasoning or content.
+        """
+        markup = [THINK, UNTHINK] * bool(self._thinking)
+        if special in markup + (
+            [*self._format.openers, *self._format.tags] if self._format else []
+        ):
+            return special
+        return f"{_HIDE}{special}{_SHOW}" if self._state in (self._calls, self._doubting) else ""
 
     def _opening(self) -> "State | None":
         if (tag := self._leading(THINK)) is None:
@@ -61,8 +81,26 @@ class OutputParser:
         self._parts.reasoning += text.rstrip() if self._final else text
         if not tag:
             return None
+        if tag == _CALL:
+            return self._doubting
         self._held = self._held.lstrip().removeprefix(UNTHINK)
         return self._trimming(self._answering)
+
+    def _doubting(self) -> "State | None":
+        """A call's tag has come in reasoning. It begins the calls only if no `</think>` follows."""
+        assert self._format is not None
+        text, start = self._held, self._held.index(_CALL)
+        if len(text) < start + _HEAD_LENGTH and not self._final:
+            return None
+        end = start + len(_CALL)
+        if self._format.head.match(text, start, start + _HEAD_LENGTH):
+            if not self._final:
+                return None
+            if not any(UNTHINK in part for part in self._split(text)[1]):
+                self._held = text[start:]
+                return self._calls
+        self._parts.reasoning, self._held = self._parts.reasoning + text[:end], text[end:]
+        return self._reasoning
 
     def _answering(self) -> "State | None":
         if self._format is None or not self._format.leading:
@@ -83,16 +121,24 @@ class OutputParser:
         """Text around the calls is content, and so is all from one that cannot be read."""
         if not self._final:
             return
+        calls, around = self._split(self._held)
+        self._parts.calls += [ToolCall(call.name, _shown(call.arguments)) for call in calls]
+        parts = (_HIDDEN.sub("", part).rstrip() for part in around)
+        self._parts.content += "".join(parts if calls else around)
+
+    def _split(self, text: str) -> tuple[list[ToolCall], list[str]]:
         assert self._format is not None
-        text, at, around = self._held, 0, ""
-        while opener := _any_of(self._format.openers).search(text, at):
-            try:
-                calls, end = self._format.read(text, opener.start(), self._schemas)
-            except (ValueError, RecursionError):
-                break
-            self._parts.calls += calls
-            around, at = around + text[at : opener.start()].rstrip(), end
-        self._parts.content += (around + text[at:]).rstrip() if at else text
+        calls, around, at = list[ToolCall](), [], 0
+        for opener in _any_of(self._format.openers).finditer(text):
+            if opener.start() >= at and self._format.head.match(text, opener.start()):
+                try:
+                    read, end = self._format.read(text, opener.start(), self._schemas)
+                except (ValueError, RecursionError):
+                    break
+                calls += read
+                around.append(text[at : opener.start()])
+                at = end
+        return calls, [*around, text[at:]]
 
     def _trimming(self, then: "State") -> "State":
         def trim() -> State | None:
@@ -119,6 +165,12 @@ class OutputParser:
 
 
 State = Callable[[], "State | None"]
+
+
+def _shown(value: Any) -> Any:
+    """With the special tokens in its strings as text."""
+    text = json.dumps(value, ensure_ascii=False)
+    return json.loads(text.replace(_HIDE, "").replace(_SHOW, "")) if _HIDE in text else value
 
 
 def _any_of(tags: tuple[str, ...]) -> re.Pattern[str]:

@@ -1,7 +1,6 @@
 """The body of a request for a completion or a chat completion, checked and tokenised."""
 
-import contextlib
-import json
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from jspec.api.sampling_params import SamplingParams
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.output_parser import thinking_after
 from jspec.protocol.tools import FORMATS, Format, Schemas, forced
+from jspec.text.chat import MAX_PARTS, with_thinking
 from jspec.text.prompts import Prompt, PromptReader
 from jspec.utils.errors import RequestError
 
@@ -17,10 +17,10 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 
-_SAMPLING = field_names(SamplingParams) - {"logprobs", "prompt_logprobs"}
+_SAMPLING = field_names(SamplingParams) - {"logprobs"}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _COMMON = {"model": str, "stream": bool, "stream_options": dict, "response_format": dict}
-_COMMON |= {"return_token_ids": bool}
+_COMMON |= {"return_token_ids": bool, "add_special_tokens": bool, "cache_salt": str}
 _TYPES: dict[str, dict[str, Any]] = {
     COMPLETIONS: _COMMON | {"prompt": str | list, "logprobs": int, "echo": bool},
     CHAT: _COMMON
@@ -35,7 +35,8 @@ _KEYS = {
         route,
         honoured=frozenset({*types, *_SAMPLING, *_GUIDED}),
         meaningless=frozenset(
-            "user metadata service_tier safety_identifier prompt_cache_key request_id".split()
+            """user metadata service_tier safety_identifier request_id verbosity
+            prompt_cache_key prompt_cache_retention prompt_cache_options""".split()
         ),
         unsupported={
             "best_of": (1,),
@@ -43,7 +44,11 @@ _KEYS = {
             "store": (False,),
             "modalities": (["text"],),
             "use_beam_search": (False,),
-            **dict.fromkeys("functions function_call chat_template cache_salt audio".split(), ()),
+            "priority": (0,),
+            "length_penalty": (1,),
+            "include_reasoning": (True,),
+            "spaces_between_special_tokens": (True,),
+            **dict.fromkeys("functions function_call chat_template audio".split(), ()),
         },
     )
     for route, types in _TYPES.items()
@@ -59,6 +64,7 @@ class Call:
     include_usage: bool = False
     return_token_ids: bool = False
     echo: bool = False
+    prompt_logprobs: bool = False
     tool_format: Format | None = None
     schemas: Schemas = field(default_factory=dict)
     parallel_tool_calls: bool = True
@@ -82,7 +88,16 @@ def read_call(
         )
     include_usage = bool(body.get("stream_options", {}).get("include_usage"))
     stream, ids = (body.get(key, False) for key in ("stream", "return_token_ids"))
-    return replace(call, stream=stream, include_usage=include_usage, return_token_ids=ids)
+    if stream and (call.echo or "prompt_logprobs" in body):
+        raise RequestError("echo and prompt_logprobs cannot be streamed. Drop those, or stream.")
+    return replace(
+        call,
+        prompts=[prompt._replace(cache_salt=body.get("cache_salt", "")) for prompt in call.prompts],
+        stream=stream,
+        include_usage=include_usage,
+        return_token_ids=ids,
+        prompt_logprobs="prompt_logprobs" in body,
+    )
 
 
 def _checked(route: str, body: Any) -> dict[str, Any]:
@@ -138,16 +153,14 @@ def _completion(
     given, echo = body["prompt"], body.get("echo", False)
     several = isinstance(given, list) and given and not isinstance(given[0], int)
     if "logprobs" in body:
-        options |= {
-            "logprobs": body["logprobs"],
-            "prompt_logprobs": body["logprobs"] if echo else None,
-        }
-    if echo and body.get("stream"):
-        raise RequestError("echo cannot be streamed. Drop one.")
+        options["logprobs"] = body["logprobs"]
+    if echo and ("logprobs" in body or options.get("max_tokens") == 0):
+        options.setdefault("prompt_logprobs", body.get("logprobs", 0))
     params = _params(options, forms, len(given) if several else 1)
-    return Call(
-        False, list(map(reader.completion, given if several else [given])), params, echo=echo
+    read = functools.partial(
+        reader.completion, add_special_tokens=body.get("add_special_tokens", True)
     )
+    return Call(False, list(map(read, given if several else [given])), params, echo=echo)
 
 
 def _chat(
@@ -164,43 +177,44 @@ def _chat(
     elif body.get("top_logprobs"):
         raise RequestError("top_logprobs needs logprobs. Set that to true.")
 
-    schemas, parallel = (
-        dict(map(_schema, body.get("tools", ()))),
-        body.get("parallel_tool_calls", True),
-    )
-    tool_format = None
+    schemas = dict(map(_schema, body.get("tools", [])[:MAX_PARTS]))
+    parallel = body.get("parallel_tool_calls", True)
+    prompt = reader.chat(body["messages"], **_template_options(body, dialect))
+    has_channels = prompt.thinking == "channels"
+    if not has_channels:
+        continued = body.get("continue_final_message", False)
+        thinking = thinking_after(prompt.text or "", dialect.reasoning_parser, continued=continued)
+        prompt = prompt._replace(thinking=thinking)
+
+    tool_format, demanded = None, None
     match body.get("tool_choice", "auto"):
         case "auto" if schemas:
-            if not (dialect.enable_auto_tool_choice and dialect.tool_call_parser):
+            parser = dialect.tool_call_parser if dialect.enable_auto_tool_choice else None
+            if not (parser := "openai" if has_channels else parser):
                 raise RequestError(
                     'tool_choice "auto" needs --enable-auto-tool-choice and --tool-call-parser. '
                     'Start jspec with those, or choose "required" or a function.'
                 )
-            tool_format = None if forms else FORMATS[dialect.tool_call_parser]
+            tool_format = FORMATS[parser]
+            prompt = prompt._replace(call_tag=tool_format.openers[0])
         case "auto" | "none":
             pass
         case "required" if schemas:
-            tool_format = forced.FORMAT
-            forms.append({"grammar": forced.grammar(schemas, several=parallel)})
+            demanded = forced.grammar(schemas, several=parallel)
         case {"function": {"name": str(name)}} if name in schemas:
-            tool_format = forced.FORMAT
-            forms.append({"grammar": forced.grammar({name: schemas[name]}, several=False)})
+            demanded = forced.grammar({name: schemas[name]}, several=False)
         case other:
             raise RequestError(
                 f"tool_choice is {other!r:.80}. Give none or auto, or else tools, with required or "
                 "one of their functions."
             )
-    if tool_format or dialect.reasoning_parser:
-        options["skip_special_tokens"] = False  # Tags may be special tokens.
-    params = _params(options, forms, 1)
-
-    messages = list(map(_for_template, body["messages"]))
-    prompt = reader.chat(messages, **_template_options(body, dialect))
-    continued = body.get("continue_final_message", False)
-    thinking = thinking_after(prompt.text or "", dialect.reasoning_parser, continued=continued)
-    prompt = prompt._replace(thinking=thinking)
+    if demanded:
+        tool_format, forms = forced.FORMAT, [*forms, {"grammar": demanded}]
+        prompt = prompt._replace(check=functools.partial(forced.check, schemas))
+    if has_channels and tool_format:
+        options["skip_special_tokens"] = True  # Or the channels would not be split.
     tools = {"tool_format": tool_format, "schemas": schemas, "parallel_tool_calls": parallel}
-    return Call(True, [prompt], params, **tools)
+    return Call(True, [prompt], _params(options, forms, 1), **tools)
 
 
 def _schema(tool: Any) -> tuple[str, dict[str, Any]]:
@@ -222,27 +236,7 @@ def _template_options(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
         "tools": body.get("tools") or None,
         "add_generation_prompt": body.get("add_generation_prompt", True) and not continues,
         "continue_final_message": continues,
+        "add_special_tokens": body.get("add_special_tokens", False),
         **dialect.default_chat_template_kwargs,
-        **{key: body[key] for key in body.keys() & {"reasoning_effort"}},
-        **variables,
+        **with_thinking({key: body[key] for key in body.keys() & {"reasoning_effort"}} | variables),
     }
-
-
-def _for_template(message: Any) -> Any:
-    """Templates want text where the API has null, and objects where it has JSON in a string."""
-    if not isinstance(message, dict):
-        return message
-    message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-    if "reasoning" in message:
-        message.setdefault("reasoning_content", message["reasoning"])
-    if isinstance(calls := message.get("tool_calls"), list):
-        message["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    return message
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            with contextlib.suppress(ValueError, RecursionError):
-                return call | {"function": {**function, "arguments": json.loads(text or "{}")}}
-    return call

@@ -3,17 +3,20 @@
 import json
 import time
 import uuid
-from collections.abc import Sequence
+from collections import deque
 from typing import Any
 
-from jspec.api.outputs import CompletionOutput, Logprob, RequestOutput, Speculation
+from jspec.api.outputs import CompletionOutput, RequestOutput, Speculation
 from jspec.loader.tokenizer import Tokenizer
-from jspec.protocol.output_parser import OutputParser
+from jspec.protocol import logprobs
+from jspec.protocol.logprobs import Json as Json
+from jspec.protocol.logprobs import finite as finite
+from jspec.protocol.output_parser import OutputParser, Parts
 from jspec.protocol.requests import Call
 from jspec.protocol.tools import ToolCall
+from jspec.text.reasoning import MARKERS
+from jspec.text.spelling import spelling_of
 
-Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _NEWS = "delta", "text", "token_ids", "logprobs", "finish_reason"
 
 
@@ -21,6 +24,36 @@ def error_body(status: int, message: str) -> Json:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+class _Answer:
+    """One choice of a chat. It shows its parser the special tokens that the text has skipped."""
+
+    def __init__(self, call: Call, special: dict[int, str]) -> None:
+        thinking = call.prompts[0].thinking
+        self._ignored = MARKERS if thinking == "channels" else frozenset()  # Read already.
+        thinking = None if thinking == "channels" else thinking
+        self._parser = OutputParser(thinking, call.tool_format, call.schemas)
+        self._special = special if call.params.skip_special_tokens else {}
+        self._skipped: deque[tuple[int, str]] = deque()  # With their places in the text.
+        self._read = 0
+
+    def add(self, output: CompletionOutput) -> Parts:
+        tokens = list(zip(output.token_ids, output._text_ends, strict=True))
+        if output.finish_reason == "stop":
+            tokens = tokens[:-1]
+        for token, end in tokens:
+            if (name := self._special.get(token)) and name not in self._ignored:
+                self._skipped.append((self._read + end, name))
+        parts, at = [Parts(output.reasoning)], 0
+        while self._skipped and self._skipped[0][0] <= self._read + len(output.text):
+            place, name = self._skipped.popleft()
+            parts.append(self._parser.feed(output.text[at : (at := place - self._read)]))
+            parts.append(self._parser.feed(self._parser.restored(name)))
+        parts.append(self._parser.feed(output.text[at:], final=output.finish_reason is not None))
+        self._read += len(output.text)
+        reasoning, content = "".join(p.reasoning for p in parts), "".join(p.content for p in parts)
+        return Parts(reasoning, content, parts[-1].calls)
 
 
 class Reply:
@@ -33,8 +66,9 @@ class Reply:
         self._call, self._tokenizer = call, tokenizer
         name = f"{'chatcmpl' if call.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
-        self._splitters: dict[int, OutputParser] = {}
-        self._offsets: dict[int, int] = {}
+        self._answers: dict[int, _Answer] = {}
+        self._places: dict[int, tuple[int, int]] = {}  # The text sent, and the last token's end.
+        self._extras: Json = {}
         self._choices: dict[int, Json] = {}
         self._generated, self._cached, self._speculation = 0, 0, Speculation()
         self._unfinished = len(call.prompts)
@@ -51,6 +85,9 @@ class Reply:
             choice = (self._chat if self._call.is_chat else self._completion)(index, result, output)
             if self._call.return_token_ids:
                 choice["token_ids"] = output.token_ids
+            if self._call.prompt_logprobs:
+                home = self._extras if self._call.is_chat else choice
+                home["prompt_logprobs"] = logprobs.for_prompt(result.prompt_logprobs or [])
             self._generated += len(output.token_ids)
             self._speculation += output.speculation if output.finish_reason else Speculation()
             if not self._call.stream:
@@ -73,7 +110,9 @@ class Reply:
             if not message["content"] and message.keys() & {"tool_calls", "reasoning"}:
                 message["content"] = None
         kind = "chat.completion" if self._call.is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+        return (
+            self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._extras
+        )
 
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._call.is_chat else "text_completion"
@@ -94,11 +133,11 @@ class Reply:
 
     def _chat(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         call, delta = self._call, dict[str, Any]()
-        if index not in self._splitters:
-            thinking = call.prompts[0].thinking
-            self._splitters[index] = OutputParser(thinking, call.tool_format, call.schemas)
+        spelling = spelling_of(self._tokenizer)
+        if index not in self._answers:
+            self._answers[index] = _Answer(call, spelling.special)
             delta = {"role": "assistant", "content": ""}
-        parts = self._splitters[index].feed(output.text, final=output.finish_reason is not None)
+        parts = self._answers[index].add(output)
         calls = parts.calls[: None if call.parallel_tool_calls else 1]
         new = {
             "reasoning": parts.reasoning,
@@ -111,43 +150,42 @@ class Reply:
         if calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            entries = [
-                _token(step[token]) | {"top_logprobs": list(map(_token, self._best(step)))}
-                for token, step in zip(output.token_ids, output.logprobs, strict=True)
-            ]
-            choice["logprobs"] = {"content": entries}
+            choice["logprobs"] = logprobs.for_chat(output, call.params.logprobs or 0, spelling)
         return choice
 
     def _completion(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
-        text, tokens = output.text, output.token_ids
-        steps: Sequence[dict[int, Logprob] | None] = output.logprobs or []
+        echoed = (result.prompt or self._decode(result.prompt_token_ids)) if self._call.echo else ""
+        choice = _choice(index, output) | {"text": echoed + output.text}
+        if output.logprobs is None:
+            return choice
+        tokens, steps = output.token_ids, list[logprobs.Step | None](output.logprobs)
+        texts = [logprobs.text_of(t, s[t]) for t, s in zip(tokens, output.logprobs, strict=True)]
+        offsets = [len(echoed) + offset for offset in self._offsets(index, output)]
         if self._call.echo:
-            text = (result.prompt or self._decode(result.prompt_token_ids)) + text
-            tokens, steps = (
-                result.prompt_token_ids + tokens,
-                [*(result.prompt_logprobs or ()), *steps],
-            )
-        choice = _choice(index, output) | {"text": text}
-        if output.logprobs is not None:
-            texts, offsets = [self._decode([token]) for token in tokens], []
-            for piece in texts:
-                offsets.append(self._offsets.get(index, 0))
-                self._offsets[index] = offsets[-1] + len(piece)
-            choice["logprobs"] = {
-                "tokens": texts,
-                "text_offset": offsets,
-                "token_logprobs": [s and finite(s[t]) for t, s in zip(tokens, steps, strict=True)],
-                "top_logprobs": [
-                    s and {e.decoded_token: finite(e) for e in s.values()} for s in steps
-                ],
-            }
-        return choice
+            pieces = self._pieces(result.prompt_token_ids, echoed)
+            tokens, steps = result.prompt_token_ids + tokens, (result.prompt_logprobs or []) + steps
+            texts, offsets = [t for t, _ in pieces] + texts, [at for _, at in pieces] + offsets
+        return choice | {"logprobs": logprobs.for_completion(tokens, steps, texts, offsets)}
 
-    def _best(self, step: dict[int, Logprob]) -> list[Logprob]:
-        return sorted(step.values(), key=lambda entry: entry.rank)[: self._call.params.logprobs]
+    def _offsets(self, index: int, output: CompletionOutput) -> list[int]:
+        """Where each token begins in the choice's text. One that it leaves out takes no room."""
+        sent, last = self._places.get(index, (0, 0))
+        ends = [last, *(sent + end for end in output._text_ends or [0] * len(output.token_ids))]
+        self._places[index] = sent + len(output.text), ends[-1]
+        most = sent + len(output.text) if output.finish_reason else max(ends)
+        return [min(end, most) for end in ends[:-1]]
+
+    def _pieces(self, prompt: list[int], text: str) -> list[tuple[str, int]]:
+        if self._tokenizer is None:
+            return [(f"token_id:{token}", 0) for token in prompt]
+        return list(logprobs.aligned(prompt, text, spelling_of(self._tokenizer)))
 
     def _decode(self, tokens: list[int]) -> str:
-        return "" if self._tokenizer is None else str(self._tokenizer.decode(tokens))
+        if self._tokenizer is None:
+            return ""
+        return b"".join(map(spelling_of(self._tokenizer).__getitem__, tokens)).decode(
+            errors="replace"
+        )
 
 
 def _choice(index: int, output: CompletionOutput) -> Json:
@@ -159,13 +197,3 @@ def _tool_call(index: int, call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     name = f"call_{uuid.uuid4().hex[:24]}"
     return {"index": index, "id": name, "type": "function", "function": function}
-
-
-def _token(entry: Logprob) -> Json:
-    text = entry.decoded_token or ""
-    known = None if "\ufffd" in text else list(text.encode())  # Not for a part of a character.
-    return {"token": text, "logprob": finite(entry), "bytes": known}
-
-
-def finite(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB

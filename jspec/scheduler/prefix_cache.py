@@ -161,5 +161,7 @@ class PrefixCache:
         keys, size = sequence.keys, self._page_size
         for start in range(len(keys) * size, count * size, size):
             tokens = array("i", sequence.tokens[start : start + size + 1]).tobytes()
-            keys.append(hashlib.sha256(b"".join([*keys[-1:], tokens])).digest())
+            keys.append(
+                hashlib.sha256((keys[-1] if keys else sequence.cache_salt) + tokens).digest()
+            )
         return keys[:count]

@@ -27,6 +27,8 @@ class Sequence:
     prediction: "array[int]" = field(default_factory=lambda: array("i"))
     cursor: int = 0
     """How far into `prediction` the output has come. It is kept here to outlast preemption."""
+    cache_salt: bytes = b""
+    """It shares prefixes only with sequences that have the same."""
     streamed: bool = False
     """Someone is waiting for each token."""
     news: dict["Sequence", None] = field(default_factory=dict)
@@ -78,6 +80,9 @@ class Sequence:
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None = None) -> None:
         """Take one token. Stopping is decided here, so it never depends on how tokens arrive."""
+        if self.params.max_tokens == 0:
+            self.finish("length")
+            return
         if self.grammar and not self.grammar.advance(token):
             cause = self.grammar.problem or "no token was left"
             self.fail(f"Cannot follow structured_outputs ({cause}). Simplify the request.")

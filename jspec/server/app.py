@@ -3,14 +3,12 @@
 import asyncio
 import functools
 import json
-import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -20,13 +18,16 @@ from jspec.engine.engine import Engine
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.requests import CHAT, COMPLETIONS, Call, read_call
 from jspec.protocol.responses import Json, Reply, error_body
+from jspec.server.access import Access
 from jspec.server.driver import Driver
 from jspec.server.metrics import Metrics
+from jspec.server.sending import EventStream, encode
 from jspec.text.prompts import PromptReader
 from jspec.utils.errors import JspecError, RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 _BODY_SECONDS = 60
+_MOST_UNSENT = 64  # Outputs of one stream.
 Outputs = asyncio.Queue[RequestOutput | JspecError]
 
 
@@ -38,10 +39,11 @@ class Service:
         dialect: Dialect,
         api_keys: Sequence[str],
         max_queued: int,
+        allowed_hosts: Sequence[str] = (),
     ) -> None:
         self._plan, self._names, self._dialect = engine.plan, names, dialect
         plan, self._started = engine.plan, int(time.time())
-        self._keys = [key.encode() for key in api_keys]
+        self._access = Access(api_keys, allowed_hosts)
         self._reader = PromptReader.of(plan)
         self._entropy = plan.config.entropy()
         self._open = 0
@@ -51,8 +53,8 @@ class Service:
         self.driver = Driver(engine, self._metrics)
 
     def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None)
-        guarded = APIRouter(dependencies=[Depends(self._authorise)])
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._access.check_host)])
+        guarded = APIRouter(dependencies=[Depends(self._access.client)])
         for route in CHAT, COMPLETIONS:
             guarded.add_api_route(route, self._complete, methods=["POST"])
         guarded.add_api_route("/v1/models", self._models)
@@ -62,12 +64,6 @@ class Service:
         for kind in HTTPException, JspecError, ClientDisconnect, Exception:
             app.add_exception_handler(kind, _refusal)
         return app
-
-    async def _authorise(self, http: Request) -> None:
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self._keys and not any(secrets.compare_digest(given, key) for key in self._keys):
-            raise HTTPException(401, "The API key is missing or wrong. Send it as a Bearer token.")
 
     async def _health(self) -> Response:
         if self.driver.failure:
@@ -91,30 +87,36 @@ class Service:
         self._open += 1
         try:
             body, [entropy] = await _read_body(http), self._entropy.spawn(1)
-            route = http.scope["route"].path
-            call, requests = await asyncio.to_thread(self._prepare, route, body, entropy)
+            route, client = http.scope["route"].path, await self._access.client(http)
+            call, requests = await asyncio.to_thread(self._prepare, route, body, client, entropy)
         except BaseException:
             self._open -= 1
             raise
 
         outputs, loop = Outputs(), asyncio.get_running_loop()
         deliver = functools.partial(_deliver, loop, outputs)
-        self.driver.submit(requests, deliver, streamed=call.stream)
-        watcher = asyncio.create_task(self._watch(http, requests))
+        self.driver.submit(
+            requests,
+            deliver,
+            streamed=call.stream,
+            is_behind=lambda: outputs.qsize() >= _MOST_UNSENT,
+        )
+        watcher = asyncio.create_task(_disconnection(http))
         self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        watcher.add_done_callback(functools.partial(self._close, requests))
 
         reply = Reply(call, self._names[0], self._plan.text.tokenizer)
-        chunks = _chunks(reply, outputs)
+        has_logprobs = (call.params.logprobs, call.params.prompt_logprobs) != (None, None)
+        events = _events(reply, outputs, is_large=has_logprobs)
         if call.stream:
-            headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(_events(chunks), 200, headers, "text/event-stream")
-        async for _ in chunks:
+            return EventStream(_with_ending(events), watcher.cancel)
+        async for _ in events:
             pass
-        return _json(reply.whole())
+        body = await asyncio.to_thread(lambda: encode(reply.whole()).encode())
+        return Response(body, media_type="application/json")
 
     def _prepare(
-        self, route: str, data: bytes, entropy: np.random.Generator
+        self, route: str, data: bytes, client: str, entropy: np.random.Generator
     ) -> tuple[Call, list[engine_request.Request]]:
         """On another thread, since tokenising and compiling a grammar can take a while."""
         try:
@@ -127,16 +129,21 @@ class Service:
         call = read_call(
             route, body, self._reader, self._dialect, self._plan.text.sampling_defaults
         )
-        return call, engine_request.make_requests(call.prompts, call.params, self._plan, entropy)
+        prompts = [
+            prompt._replace(cache_salt=client + prompt.cache_salt) for prompt in call.prompts
+        ]
+        return call, engine_request.make_requests(prompts, call.params, self._plan, entropy)
 
-    async def _watch(self, http: Request, requests: list[engine_request.Request]) -> None:
-        """A disconnection is also what follows a finished response."""
-        try:
-            while (await http.receive())["type"] != "http.disconnect":
-                pass
-        finally:
-            self._open -= 1
-            self.driver.cancel(requests)
+    def _close(self, requests: list[engine_request.Request], watcher: asyncio.Task[None]) -> None:
+        self._watchers.discard(watcher)
+        self._open -= 1
+        self.driver.cancel(requests)
+
+
+async def _disconnection(http: Request) -> None:
+    """That is also what follows a finished response."""
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _read_body(http: Request) -> bytes:
@@ -165,7 +172,12 @@ def _deliver(
         loop.call_soon_threadsafe(outputs.put_nowait, output)
 
 
-async def _chunks(reply: Reply, outputs: Outputs) -> AsyncIterator[Json]:
+async def _events(reply: Reply, outputs: Outputs, *, is_large: bool) -> AsyncIterator[str]:
+    """Large ones are made on another thread."""
+
+    def make(output: RequestOutput) -> list[str]:
+        return [f"data: {(encode if is_large else json.dumps)(c)}\n\n" for c in reply.add(output)]
+
     while not reply.finished:
         output = await outputs.get()
         if isinstance(output, JspecError):
@@ -174,14 +186,14 @@ async def _chunks(reply: Reply, outputs: Outputs) -> AsyncIterator[Json]:
             raise JspecError(output.error)
         if any(sample.finish_reason == "abort" for sample in output.outputs):
             raise JspecError("The client has left.")
-        for chunk in reply.add(output):
-            yield chunk
+        for event in await asyncio.to_thread(make, output) if is_large else make(output):
+            yield event
 
 
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _with_ending(events: AsyncIterator[str]) -> AsyncIterator[str]:
     try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
+        async for event in events:
+            yield event
     except JspecError as error:
         yield f"data: {json.dumps(error_body(500, str(error)))}\n\n"
     yield "data: [DONE]\n\n"

@@ -21,6 +21,7 @@ class _Order(NamedTuple):
     requests: list[Request]
     streamed: bool
     deliver: Deliver
+    is_behind: Callable[[], bool]
     arrived: float
 
 
@@ -38,9 +39,19 @@ class Driver:
         self._thread = threading.Thread(target=self._run, name="jspec-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: list[Request], deliver: Deliver, *, streamed: bool) -> None:
-        """`deliver` gets each request's output: whole or, if streamed, as it comes."""
-        self._inbox.put(_Order(requests, streamed, deliver, time.monotonic()))
+    def submit(
+        self,
+        requests: list[Request],
+        deliver: Deliver,
+        *,
+        streamed: bool,
+        is_behind: Callable[[], bool] = bool,
+    ) -> None:
+        """`deliver` gets each request's output: whole or, if streamed, as it comes.
+
+        While its reader is behind, a stream's output stays in its sequences, to come as one piece.
+        """
+        self._inbox.put(_Order(requests, streamed, deliver, is_behind, time.monotonic()))
 
     def cancel(self, requests: list[Request]) -> None:
         self._inbox.put(_Cancellation(requests))
@@ -80,16 +91,13 @@ class Driver:
 
     def _step(self) -> None:
         reports = []
-        for request, changed in self._feed.step().items():
+        for request in self._feed.step():
             self._metrics.progress(request)
             order = self._orders[request]
-            if order.streamed or request.finished:
-                reports.append(
-                    (request, request.report(changed if order.streamed else request.sequences))
-                )
-        self._metrics.refresh(
-            self._feed.generated
-        )  # A client may ask as soon as it has its answer.
+            if request.finished or (order.streamed and not order.is_behind()):
+                reports.append((request, request.report(request.sequences)))
+        # A client may ask for these as soon as it has its answer.
+        self._metrics.refresh(self._feed.generated)
         for request, report in reports:
             order = self._orders.pop(request) if request.finished else self._orders[request]
             if report is not None:

@@ -8,7 +8,6 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -20,64 +19,22 @@ from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.text import schemas
 from jspec.text.masks import Budget, Mask, Matcher, Scout
-from jspec.text.reasoning import THINK, UNTHINK, Channels, Thinking
-from jspec.text.spelling import Spelling, spelling_of
+from jspec.text.preamble import Preamble
+from jspec.text.prompts import Prompt
 from jspec.utils.errors import RequestError
 
 ANY = np.uint32(2**32 - 1)
 """A word of a mask that allows its 32 tokens."""
-
-Check = Callable[[Any], str]
-"""Says what is wrong with a whole answer, which it is given as parsed JSON."""
 
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^]\\]){0,99}]|\{(\d{1,10})(?:,\d*)?}|.", re.DOTALL)
 _STACK_BYTES = 2**29
 _stack_size = threading.Lock()  # The setting is the whole process's.
 
 
-class _Preamble:
-    """The reasoning before an answer, which no grammar constrains."""
-
-    def __init__(self, thinking: Thinking, tokenizer: Tokenizer) -> None:
-        self._spelling: Spelling = spelling_of(tokenizer)
-        tag = tokenizer.encode(THINK, add_special_tokens=False)[-1:] if thinking == "may" else []
-        self.opener = next((t for t in tag if self._spelling[t] == THINK.encode()), None)
-        """A token that may come first, and open the reasoning."""
-        self._channels = Channels(is_shaped=True) if thinking == "channels" else None
-        self.is_open = thinking in ("open", "channels")
-        self._ending = b""  # Enough to hold a part of the closing tag.
-
-    def copy(self) -> Self:
-        other = copy.copy(self)
-        other._channels = copy.copy(self._channels)
-        return other
-
-    def takes(self, token: int) -> bool:
-        """Whether the token belongs to it, and not to the answer."""
-        opener, self.opener = self.opener, None
-        if not self.is_open:
-            self.is_open = token == opener
-            return self.is_open
-        if self._channels:
-            piece = self._spelling.text(token, b"")
-            self._channels.sort(piece, is_special=token in self._spelling.special)
-            self.is_open = not self._channels.is_answering
-        else:
-            self._ending = self._ending[-len(UNTHINK) :] + self._spelling[token]
-            self.is_open = UNTHINK.encode() not in self._ending
-        return True
-
-
 class Grammar:
     """Its own matcher only takes tokens, which is cheap. A `Scout` computes masks on a copy."""
 
-    def __init__(
-        self,
-        form: StructuredOutputsParams,
-        plan: Plan,
-        thinking: Thinking,
-        check: Check | None = None,
-    ) -> None:
+    def __init__(self, form: StructuredOutputsParams, plan: Plan, prompt: Prompt) -> None:
         """Waits for the first mask, which all forks share. Raises `RequestError`."""
         if plan.text.tokenizer is None:
             raise RequestError("structured_outputs needs a tokenizer. Load one.")
@@ -88,8 +45,8 @@ class Grammar:
             self._matcher = _compile(self._tokenizer, _grammar(form))
         except (ValueError, RecursionError) as error:
             raise _refusal(str(error)) from error
-        self._check = check or _check_for(form, self._matcher)
-        self._preamble = _Preamble(thinking, plan.text.tokenizer)
+        self._check = prompt.check or _check_for(form, self._matcher)
+        self._preamble = Preamble(prompt, plan.text.tokenizer)
         self._answer: list[int] = []
         self._budget, self._violation = Budget(), ""
         self._scout: Scout | None = None
@@ -100,8 +57,7 @@ class Grammar:
 
     @property
     def is_complete(self) -> bool:
-        is_answering = not self._preamble.is_open and self._preamble.opener is None
-        return is_answering and self._matcher.is_stopped()
+        return not self._preamble.is_open and self._matcher.is_stopped()
 
     @property
     def problem(self) -> str:
@@ -153,12 +109,12 @@ class Grammar:
             masks += self._usable_scout().look_ahead(drafts, first)
         return np.stack(masks)
 
-    def _widened(self, mask: Mask, preamble: _Preamble) -> Mask:
+    def _widened(self, mask: Mask, preamble: Preamble) -> Mask:
         if preamble.is_open:
             return np.full(self.words, ANY)
-        if preamble.opener is not None:
-            mask = mask.copy()
-            mask[preamble.opener // 32] |= 1 << preamble.opener % 32
+        mask = mask.copy()
+        for token in preamble.openers:
+            mask[token // 32] |= 1 << token % 32
         return mask
 
     def _usable_scout(self) -> Scout:
@@ -185,7 +141,7 @@ def _refusal(problem: str) -> RequestError:
     return RequestError(f"Cannot follow structured_outputs: {_brief(problem)}. Correct it.")
 
 
-def _check_for(form: StructuredOutputsParams, matcher: Matcher) -> Check | None:
+def _check_for(form: StructuredOutputsParams, matcher: Matcher) -> schemas.Check | None:
     """For a schema of which the grammar enforces only a part."""
     kind, text = form.source
     skipped = [w for w in matcher.get_grammar_warnings() if not w.startswith("Unknown format")]

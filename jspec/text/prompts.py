@@ -1,20 +1,23 @@
 """Prompts and conversations, as users give them, to token ids."""
 
-import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
-from jspec.text.reasoning import Thinking
+from jspec.text.chat import Conversation as Conversation
+from jspec.text.chat import is_conversation, render_chat
+from jspec.text.reasoning import Thinking, awaits_channel
+from jspec.text.schemas import Check
 from jspec.utils.errors import RequestError
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
-Conversation = Sequence[Mapping[str, Any]]
 
 _CHARACTERS_PER_TOKEN = 16  # Several times the average of any real text.
+_TRIAL_CHARACTERS_PER_TOKEN = 6
+_SLACK = 64  # Tokens. A text's last word may have more when it is cut.
 
 
 class Prompt(NamedTuple):
@@ -22,11 +25,11 @@ class Prompt(NamedTuple):
     tokens: list[int]
     is_chat: bool = False
     thinking: Thinking = None
-
-
-def is_conversation(value: Any) -> bool:
-    first = value[0] if isinstance(value, Sequence) and value else None
-    return isinstance(first, Mapping) and "role" in first
+    call_tag: str = ""
+    """What opens tool calls, if the model may make some in place of an answer in a format."""
+    check: Check | None = None
+    cache_salt: str = ""
+    """Only prompts with one salt share their prefixes."""
 
 
 def as_list(inputs: Any) -> list[Any]:
@@ -71,8 +74,13 @@ class PromptReader:
             return self.chat(prompt, **{"add_generation_prompt": True, **template_options})
         return self.completion(prompt)
 
-    def completion(self, prompt: Any) -> Prompt:
+    def completion(self, prompt: Any, *, add_special_tokens: bool = True) -> Prompt:
         match prompt:
+            case {"cache_salt": salt, **rest}:
+                if not isinstance(salt, str | None):
+                    raise RequestError(f"cache_salt is {salt!r:.80}, but must be text.")
+                read = self.completion(rest, add_special_tokens=add_special_tokens)
+                return read._replace(cache_salt=salt or "")
             case {"prompt_token_ids": tokens}:
                 try:
                     text = prompt.get("prompt")
@@ -84,44 +92,35 @@ class PromptReader:
             case [int(), *_]:
                 return self.completion({"prompt_token_ids": prompt})
             case str(text) | {"prompt": str(text)}:
-                return Prompt(text, self._encode(text, add_special_tokens=True))
+                return Prompt(text, self._encode(text, add_special_tokens=add_special_tokens))
         raise RequestError(
             f'A prompt must be a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}. '
             "For messages, use chat."
         )
 
-    def chat(self, messages: Conversation, **template_options: Any) -> Prompt:
-        tokenizer = self._require_tokenizer()
-        if not is_conversation(messages) or not all(is_conversation([m]) for m in messages):
-            raise RequestError(
-                'A conversation must be a list of {"role": ..., "content": ...} messages, '
-                f"not {messages!r:.80}."
-            )
-        if not (template_options.get("chat_template") or tokenizer.chat_template):
-            raise RequestError("This model has no chat template. Use generate, or pass one.")
-        messages = [_with_text_content(message) for message in messages]
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
-        except Exception as error:  # A template can raise anything.
-            raise RequestError(f"The chat template refused these messages: {error}") from error
-        return Prompt(text, self._encode(text, add_special_tokens=False), is_chat=True)
+    def chat(
+        self, messages: Conversation, /, *, add_special_tokens: bool = False, **options: Any
+    ) -> Prompt:
+        """`options` are the template's."""
+        text = render_chat(self._require_tokenizer(), messages, options)
+        tokens = self._encode(text, add_special_tokens=add_special_tokens)
+        return Prompt(text, tokens, True, "channels" if awaits_channel(text) else None)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self._require_tokenizer()
-        if len(text) > self._max_tokens and len(text) > self._max_tokens * self._longest_token:
-            raise RequestError(
-                f"The prompt has {len(text):,} characters, too many for "
-                f"max_model_len={self._max_tokens}. Shorten it, or raise max_model_len."
-            )
         try:
             text.encode()
         except UnicodeError as error:
             raise RequestError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from error
+        size = _TRIAL_CHARACTERS_PER_TOKEN * self._max_tokens + _SLACK
+        while size < len(text):  # Its beginning may be too long already.
+            if len(tokenizer.encode(text[:size], verbose=False)) > self._max_tokens + _SLACK:
+                raise RequestError(
+                    f"The prompt has {len(text):,} characters, too many for "
+                    f"max_model_len={self._max_tokens}. Shorten it, or raise max_model_len."
+                )
+            size *= 2
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-
-    @functools.cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._require_tokenizer().get_vocab()))
 
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -130,13 +129,3 @@ class PromptReader:
                 "or name one with `tokenizer`."
             )
         return self._tokenizer
-
-
-def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Join OpenAI's content parts, which a template for plain strings would print as a list."""
-    parts = message.get("content")
-    if not isinstance(parts, list):
-        return dict(message)
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise RequestError("Only text content is supported. Remove the message's other parts.")
-    return {**message, "content": "\n".join(part["text"] for part in parts)}

@@ -18,16 +18,14 @@ None if nothing looks for reasoning.
 
 THINK, UNTHINK = "<think>", "</think>"
 START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+CALL = f"{CHANNEL}commentary to="
 _ENDS = START, "<|end|>", "<|call|>", "<|return|>"
+MARKERS = frozenset({*_ENDS, CHANNEL, MESSAGE, "<|constrain|>"})
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
 def awaits_channel(prompt: str) -> bool:
     return prompt.endswith(f"{START}assistant")
-
-
-def call_header(recipient: str) -> str:
-    return f"{CHANNEL}commentary to={recipient}{MESSAGE}"
 
 
 class Channels:
@@ -37,26 +35,27 @@ class Channels:
         """If a grammar shapes the answer, that follows any header but the reasoning's."""
         self._is_shaped = is_shaped
         self._header: str | None = ""
-        self._is_reasoning = False
+        self._is_reasoning = self.is_calling = False
         self._has_reasoned = self._has_spoken = False
 
     @property
     def is_answering(self) -> bool:
         return self._header is None and not self._is_reasoning
 
-    def sort(self, piece: str, *, is_special: bool) -> tuple[str, str]:
+    def sort(self, piece: str, *, is_hidden: bool = False) -> tuple[str, str]:
         """What a token adds to the reasoning, and to the text."""
-        if is_special and piece in _ENDS:
+        if piece in _ENDS:
             self._header = ""
-        elif is_special and piece == CHANNEL:
+        elif piece == CHANNEL:
             self._header = (self._header or "") + piece
         elif self._header is None:
-            return (piece, "") if self._is_reasoning else ("", piece)
-        elif is_special and piece == MESSAGE:
+            shown = "" if is_hidden else piece
+            return (shown, "") if self._is_reasoning else ("", shown)
+        elif piece == MESSAGE:
             header, self._header = self._header, None
             return self._begin(header)
         else:
-            self._header += piece
+            self._header += " " if is_hidden else piece
         return "", ""
 
     def stray(self) -> str:
@@ -68,8 +67,9 @@ class Channels:
     def _begin(self, header: str) -> tuple[str, str]:
         recipient = None if self._is_shaped else _RECIPIENT.search(header)
         self._is_reasoning = f"{CHANNEL}analysis" in header and not recipient
+        self.is_calling = bool(recipient)
         if recipient:
-            return "", call_header(recipient[1])
+            return "", f"{CALL}{recipient[1]}{MESSAGE}"
         if self._is_reasoning:
             gap, self._has_reasoned = "\n" * self._has_reasoned, True
             return gap, ""

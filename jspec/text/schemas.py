@@ -16,6 +16,8 @@ _DATA = "const", "enum", "default", "examples"
 _NAMED = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 
 Schema = Mapping[str, Any]
+Check = Callable[[Any], str]
+"""Says what is wrong with a whole answer, which it is given as parsed JSON."""
 Keyword = Callable[[Any, Any, Any, Schema], Any]
 
 

@@ -38,21 +38,24 @@ class Spelling(dict[int, bytes]):
         """What a token adds to a text. A character belongs to the token that completes it."""
         return codecs.utf_8_decode(unfinished + self[token], "replace", is_last)[0]
 
+    def specials_in(self, text: str) -> frozenset[str]:
+        return frozenset(self._names.findall(text))
+
+    @functools.cached_property
+    def _names(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
     def _spell(self, token: int) -> bytes:
-        if (piece := self._pieces.get(token)) is None:
-            return b""  # Models pad their vocabulary.
         decode = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         alone = decode([token])
         if "\ufffd" in alone:
+            piece = self._tokenizer.convert_ids_to_tokens(token)
             if byte := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(byte[1])
             if _BYTE_OF.keys() >= set(piece):
                 return bytes(map(_BYTE_OF.__getitem__, piece))
         return decode([token, token])[len(alone) :].encode()  # A text's first space may be dropped.
-
-    @functools.cached_property
-    def _pieces(self) -> dict[int, str]:
-        return {token: piece for piece, token in self._tokenizer.get_vocab().items()}
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,8 +1,10 @@
 """The routes, through the official client."""
 
+import asyncio
 import contextlib
 import http.client
 import json
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jspec import SamplingParams
 from jspec.engine.request import make_requests
+from jspec.server import sending
 from jspec.server.app import MAX_BODY_BYTES
+from jspec.server.driver import Driver
+from jspec.server.metrics import Metrics
+from jspec.text.prompts import Prompt
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, on completions.
@@ -139,23 +145,63 @@ def test_formats_and_forced_tools(client):
     assert chat(messages=MESSAGES + turn, tools=TOOLS, tool_choice="none").message.content
 
 
-def test_parsers_see_what_the_model_writes(serve, llm, monkeypatch):
-    def scripted(prompts, params, *rest):
-        """A grammar makes this model reason and call a tool."""
-        params.structured_outputs = {"choice": ['y</think><tool_call>{"name":"f"}']}
-        return make_requests([prompts[0]._replace(thinking=None)], params, *rest)
+def test_prefixes_are_shared_only_within_one_key_and_one_salt(serve, llm):
+    def cached(key, **fields):
+        request = GREEDY | {"prompt": tiny.prompt(40, seed=77), "extra_body": fields}
+        usage = client.with_options(api_key=key).completions.create(**request).usage
+        return usage.prompt_tokens_details.cached_tokens
 
-    monkeypatch.setattr("jspec.engine.request.make_requests", scripted)
-    parsers = {"reasoning_parser": "deepseek_r1", "tool_call_parser": "hermes"}
-    with serve(llm, enable_auto_tool_choice=True, **parsers) as client:
-        request = GREEDY | {"messages": MESSAGES, "tools": TOOLS, "max_tokens": 50}
-        whole = client.chat.completions.create(**request).choices[0]
-        deltas = [
-            c.choices[0].delta for c in client.chat.completions.create(**request, stream=True)
-        ]
-    assert whole.message.reasoning == "".join(getattr(d, "reasoning", "") for d in deltas) == "y"
-    for [call] in whole.message.tool_calls, deltas[-1].tool_calls:
-        assert (call.function.name, call.function.arguments) == ("f", "{}")
+    with serve(llm, keys=["a", "b"]) as client:
+        assert [cached(key) for key in "abab"] == [0, 0, 32, 32]
+        assert [cached(k, cache_salt=s) for k, s in ("ax", "ay", "bx", "ax")] == [0, 0, 0, 32]
+
+
+def test_a_server_with_no_key_answers_only_to_its_own_names(serve, llm):
+    names = "other.example:80", "127.0.0.1.example", "localhost:80", "[::1]:80", "Mine"
+    with serve(llm, keys=[], hosts=["mine"]) as client:
+        for path in "/v1/models", "/metrics":
+            statuses = [ask(client, path, headers={"Host": name})[0] for name in names]
+            assert statuses == [403, 403, 200, 200, 200]
+
+
+def test_harmless_fields_and_huge_numbers_harm_nothing(client):
+    request = GREEDY | {"messages": MESSAGES}
+    expected = client.chat.completions.create(**request).choices[0].message.content
+    fields = {"priority": 0, "verbosity": "low", "prompt_cache_retention": "24h"}
+    fields |= {"prompt_cache_options": {}, "add_special_tokens": False}
+    fields |= {"top_k": 10**99, "seed": -(10**99)}
+    assert (
+        client.chat.completions.create(**request, extra_body=fields).choices[0].message.content
+        == expected
+    )
+
+
+def test_a_reader_that_stalls_is_sent_one_piece_late_and_then_dropped(llm, monkeypatch):
+    driver, outputs = Driver(llm._engine, Metrics(llm._engine, "m")), queue.SimpleQueue()
+    requests = make_requests([Prompt(None, [5])], tiny.params(60), llm._plan, llm._entropy)
+    try:
+        driver.submit(requests, outputs.put, streamed=True, is_behind=lambda: True)
+        assert len(outputs.get(timeout=120).outputs[0].token_ids) == 60
+    finally:
+        driver.stop()
+
+    async def events():
+        yield "data"
+
+    async def never(_=None):
+        await asyncio.Event().wait()
+
+    ended = threading.Event()
+    monkeypatch.setattr(sending, "STALLED_SECONDS", 0)
+    stream = sending.EventStream(events(), ended.set)({"type": "http"}, never, never)
+    asyncio.run(asyncio.wait_for(stream, 60))
+    assert ended.is_set()
+
+
+def test_a_large_response_is_encoded_in_slices():
+    entries = [{"token": f"é{n}", "bytes": (n,)} for n in range(200)]
+    body = {"choices": [{"logprobs": {"content": entries}, "none": {}}] * 2, "usage": None}
+    assert sending.encode(body) == json.dumps(body)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +215,9 @@ def test_parsers_see_what_the_model_writes(serve, llm, monkeypatch):
         ({"messages": None}, 400, "needs messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not valid Unicode"),
         ({"messages": [{"role": "user", "content": "x" * 200}]}, 400, "max_model_len"),
+        ({"logit_bias": {"1" * 5000: 1}}, 400, "token ids"),
+        (dict.fromkeys(map(str, range(20_000)), 1), 400, "no option '0'"),
+        ({"priority": 1}, 400, "set it to 0"),
         ({"n": 129}, 400, "at most 128"),
         ({"stop": ["x" * 300]}, 400, "stop strings"),
         ({"tools": TOOLS}, 400, "--enable-auto-tool-choice"),

@@ -15,10 +15,12 @@ from scipy.stats import chisquare
 from jspec import RequestError, SamplingParams, StructuredOutputsParams
 from jspec.text import masks, schemas
 from jspec.text.grammar import ANY, Grammar
+from jspec.text.prompts import Prompt
 from tests import tiny
 from tests.decode.exact import next_probs
 
 PROMPT = tiny.prompt(9)
+BARE = Prompt(None, PROMPT)
 DIGITS = {"regex": "[0-9]{6}-[x-z]{9}"}
 SCHEMA = {
     "type": "object",
@@ -108,7 +110,9 @@ def test_with_a_prediction_and_on_a_mesh(plain, make_llm, sibling, mesh):
 
 
 def test_a_grammar_starts_where_reasoning_ends_even_inside_a_block(plain):
-    grammar = Grammar(StructuredOutputsParams(regex="[0-9]x"), plain._plan, "open")
+    grammar = Grammar(
+        StructuredOutputsParams(regex="[0-9]x"), plain._plan, Prompt(None, [], thinking="open")
+    )
     assert all(map(grammar.advance, ids("why</thi")))
     for _ in range(2):  # Looking ahead leaves it as it was.
         found = grammar.masks(ids("nk>7y"))
@@ -124,7 +128,7 @@ def test_a_long_chain_of_references_does_not_end_the_process(plain):
     schema = {"$ref": "#/$defs/0", "$defs": links | {"4000": {"const": 1}}}
     with contextlib.suppress(RequestError):
         assert (
-            Grammar(StructuredOutputsParams(json=schema), plain._plan, None)
+            Grammar(StructuredOutputsParams(json=schema), plain._plan, BARE)
             .masks(ids('{"x":'))
             .any()
         )
@@ -133,7 +137,7 @@ def test_a_long_chain_of_references_does_not_end_the_process(plain):
 def test_a_costly_grammar_loses_its_drafts_and_then_ends_with_a_reason(plain, monkeypatch):
     monkeypatch.setattr(masks, "_EARNED_PER_MASK", 0)
     monkeypatch.setattr(masks, "QUICK", 0.001)
-    grammar = Grammar(StructuredOutputsParams(grammar=AMBIGUOUS), plain._plan, None)
+    grammar = Grammar(StructuredOutputsParams(grammar=AMBIGUOUS), plain._plan, BARE)
     kept = []
     for _ in range(2000):
         assert grammar.prepare() is grammar.prepare()
@@ -146,7 +150,7 @@ def test_a_costly_grammar_loses_its_drafts_and_then_ends_with_a_reason(plain, mo
 
 def test_costly_grammars_wait_for_each_other_and_a_cheap_one_for_none(plain, monkeypatch):
     def begun():
-        grammar = Grammar(StructuredOutputsParams(regex="a+"), plain._plan, None)
+        grammar = Grammar(StructuredOutputsParams(regex="a+"), plain._plan, BARE)
         assert grammar.advance(*ids("a"))
         return grammar
 
@@ -165,7 +169,7 @@ def test_costly_grammars_wait_for_each_other_and_a_cheap_one_for_none(plain, mon
 
 
 def test_drafts_that_the_scout_is_stuck_on_are_cut_and_change_nothing(plain, monkeypatch):
-    grammar = Grammar(StructuredOutputsParams(regex="xy|zz"), plain._plan, None)
+    grammar = Grammar(StructuredOutputsParams(regex="xy|zz"), plain._plan, BARE)
     release = threading.Event()
     monkeypatch.setattr(masks, "PATIENCE", 0)
     monkeypatch.setattr(masks.Scout, "_look_ahead", lambda *_: release.wait(60))
@@ -189,7 +193,7 @@ def test_drafts_that_the_scout_is_stuck_on_are_cut_and_change_nothing(plain, mon
 )
 def test_pydantics_schemas_are_followed_and_the_rest_is_checked(plain, kind, good, bad, keyword):
     def follows(value):
-        grammar = Grammar(StructuredOutputsParams(json=schema), plain._plan, None)
+        grammar = Grammar(StructuredOutputsParams(json=schema), plain._plan, BARE)
         tokens = tiny.tokenizer().encode(json.dumps({"x": value}))
         assert all(map(grammar.advance, tokens[:-1]))
         return grammar.advance(tokens[-1]) and grammar.is_complete, grammar.problem

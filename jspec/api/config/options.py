@@ -13,6 +13,8 @@ import numpy as np
 
 from jspec.utils.console import notice
 
+_MOST_PROBLEMS = 32
+
 
 class Rule(NamedTuple):
     """A condition on a numeric option."""
@@ -85,13 +87,15 @@ class Keys:
         """The honoured keys, and a message for each refused one."""
         kept, problems = {}, []
         for key, value in given.items():
+            if len(problems) == _MOST_PROBLEMS:  # Suggestions are slow, and a request can be huge.
+                break
             if key in self.honoured:
                 kept[key] = _plain(value)
             elif key in self.meaningless:
                 notice(f"{key} has no meaning in jspec, and is ignored.")
             elif key not in self.unsupported:
                 known = [*self.honoured, *self.meaningless, *self.unsupported]
-                problems.append(f"{self.where} has no option {key!r}. {suggest(key, known)}")
+                problems.append(f"{self.where} has no option {key!r:.80}. {suggest(key, known)}")
             elif value is not None and value not in (fine := self.unsupported[key]):
                 remedy = f"Leave it out, or set it to {fine[0]!r}." if fine else "Leave it out."
                 problems.append(f"{key}={value!r:.80} is not supported. {remedy}")
@@ -110,5 +114,5 @@ def field_names(cls: type) -> frozenset[str]:
 
 
 def suggest(word: Any, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(word), known, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(str(word)[:80], known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]!r}?" if close else "Leave it out; docs/options.md lists them."

@@ -1,6 +1,8 @@
-"""What a format of tool calls has to say, and what the formats share."""
+"""What a format of tool calls has to say, and how those in JSON are read."""
 
 import json
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,15 +19,21 @@ class Format(NamedTuple):
     openers: tuple[str, ...]
     read: Callable[[str, int, Schemas], tuple[list[ToolCall], int]]
     """The calls that begin at an opener, and where they end. Raises `ValueError` if none do."""
+    head: re.Pattern[str] = re.compile("")
+    """Matches at an opener that begins a call, and not at one that is only mentioned."""
+    tags: tuple[str, ...] = ()
+    """The rest of its markup, which a tokenizer may have special tokens for."""
     leading: bool = False
     """Its openers count only at the start of an answer."""
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(constant)
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(number)
+    return value
 
 
-DECODER = json.JSONDecoder(parse_constant=_refuse, strict=False)
+DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
 
 
 def skip(text: str, at: int, *tags: str) -> int:
@@ -50,32 +58,8 @@ def as_call(value: Any) -> ToolCall:
     match value:
         case {"name": str(name), "arguments": dict(given)}:
             return ToolCall(name, given)
+        case {"name": str(name), "arguments": str(text)}:
+            return as_call({"name": name, "parameters": DECODER.decode(text)})
         case {"name": str(name), "parameters": dict(given)}:
             return ToolCall(name, given)
     raise ValueError(value)
-
-
-def typed(text: str, schemas: Schemas, tool: str, parameter: str) -> Any:
-    """A value that was written as bare text, as what its schema says it is."""
-    kinds = _kinds(_part(_part(schemas.get(tool), "properties"), parameter))
-    word = text.strip().lower()
-    if "null" in kinds and word in ("null", "none"):
-        return None
-    if "string" in kinds:
-        return text
-    try:
-        return DECODER.decode(word if word in ("true", "false") else text)
-    except ValueError:
-        return text
-
-
-def _part(schema: Any, key: str) -> Any:
-    return schema.get(key) if isinstance(schema, Mapping) else None
-
-
-def _kinds(schema: Any) -> list[Any]:
-    def listed(key: str) -> list[Any]:
-        return value if isinstance(value := _part(schema, key), list) else [value] * bool(value)
-
-    named = ["string" for option in listed("enum") if isinstance(option, str)] + listed("type")
-    return named + [kind for option in listed("anyOf") + listed("oneOf") for kind in _kinds(option)]

@@ -21,4 +21,5 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [call], skip(text, at, "```", _tag("tool call end"), _tag("tool calls end"))
 
 
-FORMAT = Format((_ALL, _ONE), read)
+_MARKUP = tuple(map(_tag, ["tool sep", "tool call end", "tool calls end"]))
+FORMAT = Format((_ALL, _ONE), read, re.compile(f"(?:{_ALL})?{_HEAD.pattern}"), _MARKUP)

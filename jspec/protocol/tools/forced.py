@@ -1,8 +1,10 @@
 """Calls that `tool_choice` demands. A grammar makes any model write them as a list, in JSON."""
 
 import json
+from typing import Any
 
 from jspec.protocol.tools.base import Format, Schemas, ToolCall, as_call, read_json
+from jspec.text.schemas import loosened, violation
 
 
 def grammar(schemas: Schemas, *, several: bool) -> str:
@@ -12,8 +14,15 @@ def grammar(schemas: Schemas, *, several: bool) -> str:
     for index, (name, schema) in enumerate(schemas.items()):
         head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
         lines.append(f'call{index}: {head} arguments{index} "}}"')
-        lines.append(f"arguments{index}: %json {json.dumps({'type': 'object', **schema})}")
+        lines.append(
+            f"arguments{index}: %json {json.dumps(loosened({'type': 'object', **schema}))}"
+        )
     return "\n".join(lines)
+
+
+def check(schemas: Schemas, calls: Any) -> str:
+    """For what the grammar could not enforce."""
+    return next(filter(None, (violation(schemas[c["name"]], c["arguments"]) for c in calls)), "")
 
 
 def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:

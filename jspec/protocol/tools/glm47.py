@@ -2,22 +2,24 @@
 
 import re
 
-from jspec.protocol.tools.base import Format, Schemas, ToolCall, skip, typed
+from jspec.protocol.tools.base import Format, Schemas, ToolCall
+from jspec.protocol.tools.tagged import Tags
 
-_NAME = re.compile(r"<tool_call>\s*([^<\s]+)")
-_ARGUMENT = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_HEAD = re.compile(r"<tool_call>\s*([^<\s]+)\s*(?=<arg_key>|</tool_call>)")
+_TAGS = Tags(
+    head=_HEAD.pattern,
+    opener=r"<arg_key>([^<]*)</arg_key>\s*<arg_value>",
+    closer="</arg_value>",
+    end="</tool_call>",
+)
+_MARKUP = "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
 def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-    if not (name := _NAME.match(text, at)):
+    if not (head := _HEAD.match(text, at)):
         raise ValueError
-    arguments, at = {}, name.end()
-    while argument := _ARGUMENT.match(text, at):
-        key, at = argument[1].strip(), argument.end()
-        arguments[key] = typed(argument[2], schemas, name[1], key)
-    if (end := skip(text, at, "</tool_call>")) == at:
-        raise ValueError
-    return [ToolCall(name[1], arguments)], end
+    arguments, end = _TAGS.read(text, head.end(), schemas.get(head[1]))
+    return [ToolCall(head[1], arguments)], end
 
 
-FORMAT = Format(("<tool_call>",), read)
+FORMAT = Format(("<tool_call>",), read, _HEAD, _MARKUP)

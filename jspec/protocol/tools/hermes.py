@@ -1,5 +1,7 @@
 """<tool_call>{"name": "f", "arguments": {"n": 3}}</tool_call>, whose last tag may be missing."""
 
+import re
+
 from jspec.protocol.tools.base import Format, Schemas, ToolCall, as_call, read_json, skip
 
 
@@ -11,4 +13,4 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [call], skip(text, at, "</tool_call>")
 
 
-FORMAT = Format(("<tool_call>",), read)
+FORMAT = Format(("<tool_call>",), read, re.compile(r"<tool_call>\s*\{"), ("</tool_call>",))

@@ -10,4 +10,4 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [as_call(value)], skip(text, at, ";", "<|eom_id|>")
 
 
-FORMAT = Format((_TAG, "{"), read, leading=True)
+FORMAT = Format((_TAG, "{"), read, tags=("<|eom_id|>",), leading=True)

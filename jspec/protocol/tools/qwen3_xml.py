@@ -6,21 +6,29 @@ Qwen3-Next is served with this parser and writes JSON inside the same tags, so t
 import re
 
 from jspec.protocol.tools import hermes
-from jspec.protocol.tools.base import Format, Schemas, ToolCall, skip, typed
+from jspec.protocol.tools.base import Format, Schemas, ToolCall
+from jspec.protocol.tools.tagged import Tags
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)(?:</function>|(?=</tool_call>))", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)(?=</parameter>|<parameter=|\Z)", re.DOTALL)
+_FUNCTION = re.compile(
+    r"(?:<tool_call>\s*)?<function=([^>\n]+)>(?=\s*(?:<parameter=|</function>|</tool_call>))"
+)
+_TAGS = Tags(
+    head=_FUNCTION.pattern,
+    opener=r"<parameter=([^>\n]+)>",
+    closer="</parameter>",
+    end=r"</function>(?:\s*</tool_call>)?|</tool_call>",
+    margin="\n",
+)
+_HEAD = re.compile(f"{_FUNCTION.pattern}|{hermes.FORMAT.head.pattern}")
+_MARKUP = "</tool_call>", "</function>", "<parameter=", "</parameter>"
 
 
 def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-    if not (function := _FUNCTION.match(text, skip(text, at, "<tool_call>"))):
+    if not (function := _FUNCTION.match(text, at)):
         return hermes.read(text, at, schemas)
     name = function[1].strip()
-    arguments = {
-        key: typed(value.removeprefix("\n").removesuffix("\n"), schemas, name, key)
-        for key, value in _PARAMETER.findall(function[2])
-    }
-    return [ToolCall(name, arguments)], skip(text, function.end(), "</tool_call>")
+    arguments, end = _TAGS.read(text, function.end(), schemas.get(name))
+    return [ToolCall(name, arguments)], end
 
 
-FORMAT = Format(("<tool_call>", "<function="), read)
+FORMAT = Format(("<tool_call>", "<function="), read, _HEAD, _MARKUP)

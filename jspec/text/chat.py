@@ -1,0 +1,179 @@
+"""Renders a conversation with a chat template, for every way in.
+
+Templates differ in the forms that they take, and most skip in silence what they do not expect. So
+each form is tried in turn, and accepted only if a copy with numbers for its parts shows them all.
+"""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jspec.loader.tokenizer import Tokenizer
+from jspec.utils.errors import RequestError
+
+Conversation = Sequence[Mapping[str, Any]]
+Message = dict[str, Any]
+
+MAX_PARTS = 8192
+"""Messages, calls and tools together. A template takes its time over each."""
+
+_INSTRUCTIONS = "system", "developer"
+_KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
+_MARK = re.compile(r"7391\d{7}")
+
+
+def is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, Sequence) and value else None
+    return isinstance(first, Mapping) and "role" in first
+
+
+def with_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Many templates know no `reasoning_effort`, but one of two switches."""
+    switches = "enable_thinking", "thinking"
+    if (effort := variables.get("reasoning_effort")) is None or variables.keys() & switches:
+        return dict(variables)
+    return dict.fromkeys(switches, effort != "none") | dict(variables)
+
+
+def render_chat(tokenizer: Tokenizer, messages: Conversation, options: Mapping[str, Any]) -> str:
+    """`options` are those of `apply_chat_template`. Raises `RequestError`."""
+    _check_shape(messages, options.get("tools"))
+    if not (options.get("chat_template") or tokenizer.chat_template):
+        raise RequestError("This model has no chat template. Use generate, or pass one.")
+    options = with_thinking(options) | {"tools": options.get("tools") or None}
+
+    def render(messages: list[Message], **changes: Any) -> str:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
+
+    plain, problems = list(map(_plain, messages)), []
+    for form in _forms(plain, str(options.get("chat_template") or tokenizer.chat_template)):
+        try:
+            text = render(form)
+        except Exception as error:  # A template can raise anything.
+            problems.append(f"The chat template refused these messages: {str(error)[:500]}")
+            continue
+        if options["tools"] and _ignores_tools(render, form, text):
+            raise RequestError(
+                "The chat template does not use tools, so the model would never see them. "
+                "Leave tools out, or use a chat template that lists them."
+            )
+        if not (lost := _lost(render, form)):
+            return text
+        problems.insert(0, f"The chat template {lost}. Reword that, or use another chat template.")
+    raise RequestError(problems[0])
+
+
+def _check_shape(messages: Any, tools: Any) -> None:
+    count = sum(len(each) for each in (messages, tools) if isinstance(each, list | tuple))
+    if count <= MAX_PARTS:
+        if not is_conversation(messages) or not all(is_conversation([m]) for m in messages):
+            raise RequestError(
+                'A conversation must be a list of {"role": ..., "content": ...} messages, '
+                f"not {messages!r:.80}."
+            )
+        count += sum(len(_calls(message)) for message in messages)
+    if count > MAX_PARTS:
+        raise RequestError(
+            f"There are {count:,} messages, calls and tools. Give at most {MAX_PARTS:,}."
+        )
+
+
+def _plain(given: Mapping[str, Any]) -> Message:
+    """Templates want text where OpenAI's API has null or parts, and have names for reasoning."""
+    message = {"content": ""} | {key: value for key, value in given.items() if value is not None}
+    if isinstance(parts := message["content"], list):
+        if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+            raise RequestError("Only text content is supported. Remove the message's other parts.")
+        message["content"] = "\n".join(part["text"] for part in parts)
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    if reasoning := message.get("reasoning_content", message.get("reasoning")):
+        message["reasoning_content"] = reasoning
+        # gpt-oss's template refuses both beside a call.
+        message.setdefault("thinking", "" if _calls(message) and message["content"] else reasoning)
+    return message
+
+
+def _forms(messages: list[Message], template: str) -> Iterator[list[Message]]:
+    """Calls' arguments as objects or else as JSON; opening instructions apart or else as one."""
+    if not _KNOWS_DEVELOPER.search(template):
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    opening = list(itertools.takewhile(lambda m: m["role"] in _INSTRUCTIONS, messages))
+    layouts = [messages]
+    if len(opening) > 1:
+        merged = opening[0] | {"content": "\n\n".join(str(m["content"]) for m in opening)}
+        layouts.append([merged, *messages[len(opening) :]])
+    for layout in layouts:
+        yield [_with_calls(message, _as_object) for message in layout]
+        if any(map(_calls, layout)):
+            yield [_with_calls(message, _as_json) for message in layout]
+
+
+def _calls(message: Mapping[str, Any]) -> Sequence[Any]:
+    return calls if isinstance(calls := message.get("tool_calls"), list | tuple) else ()
+
+
+def _with_calls(message: Message, change: Callable[[Message], Message]) -> Message:
+    """`change` takes and gives a call's name and arguments."""
+
+    def changed(call: Any) -> Any:
+        match call:
+            case {"function": {**function}}:
+                return {"type": "function", **call, "function": change(function)}
+            case {**function}:
+                return change(function)
+        return call
+
+    calls = list(map(changed, _calls(message)))
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _as_object(function: Message) -> Message:
+    if isinstance(text := function.get("arguments", ""), str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return function | {"arguments": json.loads(text or "{}")}
+    return function
+
+
+def _as_json(function: Message) -> Message:
+    if isinstance(given := function.get("arguments") or {}, str):
+        return function
+    return function | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
+
+
+def _ignores_tools(render: Callable[..., str], messages: list[Message], text: str) -> bool:
+    try:
+        return render(messages, tools=None) == text
+    except Exception:  # It needs them.
+        return False
+
+
+def _lost(render: Callable[..., str], messages: list[Message]) -> str:
+    """What the template leaves out or garbles, if anything."""
+    parts: dict[str, str] = {}
+
+    def mark(part: str) -> str:
+        parts[number := f"7391{len(parts):07}"] = part
+        return number
+
+    def marked(message: Message) -> Message:
+        def call(function: Message) -> Message:
+            number, is_json = mark("an earlier tool call"), isinstance(function["arguments"], str)
+            return {"name": number, "arguments": f'{{"{number}": 1}}' if is_json else {number: 1}}
+
+        # Text beside a call can count as reasoning, which templates drop by design.
+        if message["content"] and not _calls(message):
+            return message | {"content": mark(f"a message with the role {message['role']!r:.40}")}
+        return _with_calls(message, call)
+
+    try:
+        text = render(list(map(marked, messages)))
+    except Exception:  # It reads what they say.
+        return ""
+    if "{'7391" in text:
+        return "writes an earlier call's arguments as Python, and not as JSON"
+    shown = set(_MARK.findall(text))
+    return next((f"leaves out {part}" for number, part in parts.items() if number not in shown), "")
