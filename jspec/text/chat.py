@@ -120,12 +120,11 @@ def _with_calls(message: Message, change: Callable[[Message], Message]) -> Messa
     """`change` takes and gives a call's name and arguments."""
 
     def changed(call: Any) -> Any:
-        match call:
-            case {"function": {**function}}:
-                return {"type": "function", **call, "function": change(function)}
-            case {**function}:
-                return change(function)
-        return call
+        if not isinstance(call, Mapping):
+            return call
+        if isinstance(function := call.get("function"), Mapping):
+            return {"type": "function", **call, "function": change(dict(function))}
+        return change(dict(call))
 
     calls = list(map(changed, _calls(message)))
     return message | {"tool_calls": calls} if calls else message
