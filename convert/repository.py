@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,15 @@ class Repository:
     commit: str | None = None
     """The Hub commit or store listing that `folder` mirrors. None for a user's folder."""
     download_dir: str | None = None
+    absent: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """Files that it has on the Hub, if that is out of reach, and that the cache lacks."""
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The object in a small file, or None if there is no such file."""
         path = self.folder / file
         if not path.is_file():
+            if not file.endswith(".index.json"):  # The weights may be here in another format.
+                self.require(file)
             return None
         try:
             content = json.loads(path.read_bytes())
@@ -41,6 +45,14 @@ class Repository:
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object. Download it again.")
         return content
+
+    def require(self, file: str) -> None:
+        """Refuse to go on without a file that exists, and that cannot be downloaded."""
+        if file in self.absent:
+            raise CheckpointError(
+                f"Cannot reach the Hub for {self.name}, and its {file} is not in the cache. Check "
+                "the connection and HF_HUB_OFFLINE, or name a local folder."
+            )
 
     def has(self, file: str) -> bool:
         """Whether `file` is on this machine."""
@@ -74,16 +86,27 @@ def open_folder_or_hub(name: str, revision: str | None, download_dir: str | None
         return Repository(name, path)
     if path.is_file():
         raise CheckpointError(f"{name} is a file. Name the folder that holds config.json.")
+    where: dict[str, Any] = {"revision": revision, "cache_dir": download_dir}
+    files: list[str] = []
     with explain_hub_errors(name):
-        snapshot = hub.snapshot_download(
-            name,
-            revision=revision,
-            cache_dir=download_dir,
-            allow_patterns=SMALL_FILES,
-            ignore_patterns=["*/*"],
-            tqdm_class=_Silent,
-        )
-    return Repository(name, Path(snapshot), Path(snapshot).name, download_dir)
+        try:
+            snapshot = hub.snapshot_download(
+                name,
+                allow_patterns=SMALL_FILES,
+                ignore_patterns=["*/*"],
+                tqdm_class=_Silent,
+                **where,
+            )
+        except hub_errors.IncompleteSnapshotError as error:  # What it lacks may never be needed.
+            snapshot = error.snapshot_path
+            files = [file.path for file in hub.get_cached_repo_tree(name, **where)]
+    folder = Path(snapshot)
+    absent = frozenset(file for file in files if not (folder / file).is_file())
+    repository = Repository(name, folder, folder.name, download_dir, absent=absent)
+    if repository.has("tokenizer_config.json"):  # transformers would do without these in silence.
+        for file in "chat_template.jinja", "tokenizer.json":
+            repository.require(file)
+    return repository
 
 
 class _Silent(tqdm):  # type: ignore[type-arg]

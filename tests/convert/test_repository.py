@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
-from jspec import SetupError
+from jspec import SetupError, dry_run
+from jspec.convert import open_repository
 from tests import tiny
 
 COMMIT = "c0ffee" + "0" * 34
@@ -105,6 +106,22 @@ def test_a_mistake_costs_no_download_of_weights(hub, make_llm, tmp_path):
 def test_a_repository_that_cannot_be_had(hub, make_llm, tmp_path, name, message):
     with pytest.raises(SetupError, match=message):
         make_llm(model=name, download_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "file", ["trainer_state.json", "generation_config.json", "chat_template.jinja"]
+)
+def test_offline_only_the_files_that_are_read_must_be_cached(hub, tmp_path, monkeypatch, file):
+    hub.files["trainer_state.json"] = b"{}"
+    repository = open_repository("our/model", None, str(tmp_path))
+    repository.fetch(["model.safetensors"])
+    (repository.folder / file).unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if file == "trainer_state.json":
+        assert dry_run("our/model", download_dir=tmp_path).total > 0
+    else:
+        with pytest.raises(SetupError, match=f"its {file} is not in the cache"):
+            dry_run("our/model", download_dir=tmp_path)
 
 
 def test_an_unreachable_hub(hub, make_llm, tmp_path):
