@@ -30,9 +30,9 @@ class Llama(Model):
             self.make_layer(config, place, index) for index in range(config.num_hidden_layers)
         )
         self.norm = self.make_norm(config, place)
-        if (rope := config.rope_parameters).get("rope_type") == "yarn":
-            stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
-            self.max_positions = max(self.max_positions, stretched)
+        if (rope := config.rope_parameters).get("rope_type") in ("linear", "yarn"):
+            trained = rope.get("original_max_position_embeddings") or self.max_positions
+            self.max_positions = max(self.max_positions, int(trained * rope["factor"]))
 
     def make_layer(self, config: Config, place: Placement, index: int) -> TransformerLayer:
         mixer, mlp = self.make_mixer(config, place, index), self.make_mlp(config, place, index)
@@ -60,7 +60,8 @@ class Llama(Model):
     def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
         kinds, bias = getattr(config, "layer_types", None), getattr(config, "attention_bias", False)
         slides = kinds and kinds[index : index + 1] == ["sliding_attention"]
-        window = config.sliding_window if slides else None
+        # transformers gives Llama itself no window, whatever its config holds.
+        window = config.sliding_window if slides and type(self) is not Llama else None
         return {"qkv_bias": bias, "output_bias": bias, "window": window}
 
     def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:

@@ -1,5 +1,7 @@
 """Mixtral: Mistral with a mixture of experts in every layer."""
 
+from typing import Any
+
 from jspec.layers import Activation, Experts, FeedForward, MoE, Placement, Router
 from jspec.models._model import Config
 from jspec.models.mistral import Mistral
@@ -7,6 +9,10 @@ from jspec.models.mistral import Mistral
 
 class Mixtral(Mistral):
     renamed = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+        """Its window is in every layer or none, whatever `layer_types` says."""
+        return {"qkv_bias": False, "output_bias": False, "window": config.sliding_window}
 
     def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:
         embed, count = config.hidden_size, config.num_local_experts

@@ -18,8 +18,9 @@ from tests.models.paged import TOKENS, packed_logits, paged_logits
 
 _STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_SOME_SLIDE = {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
 CASES = {
-    "llama": ("llama", {}),
+    "llama": ("llama", _SOME_SLIDE),
     "llama3": ("llama", {"rope_parameters": _STRETCHED | _LLAMA3, "tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
@@ -45,7 +46,7 @@ CASES = {
             "layer_types": ["full_attention", "sliding_attention"],
         },
     ),
-    "mixtral": ("mixtral", {}),
+    "mixtral": ("mixtral", _SOME_SLIDE),
     "qwen3-moe": ("qwen3_moe", {}),
     "qwen3-next": ("qwen3_next", {}),
     "qwen3.5": ("qwen3_5_text", {}),
@@ -133,6 +134,14 @@ def test_sixteen_bit_error_is_within_twice_that_of_transformers(model_type, dtyp
     theirs = tiny.Oracle(tmp_path, getattr(torch, dtype)).logits(TOKENS) - exact
     ours = paged_logits(tmp_path, quick=False, skip_tokenizer_init=True) - exact
     assert 1e-4 < np.abs(ours).max() <= 2 * np.abs(theirs).max()
+
+
+def test_linear_rope_scaling_stretches_the_context(checkpoint, tmp_path):
+    scaling = {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}
+    folder = tiny.copy(checkpoint(), tmp_path, max_position_embeddings=32, rope_parameters=scaling)
+    assert len(TOKENS) > 32
+    assert make_plan(EngineConfig(model=str(folder))).memory.max_model_len == 128
+    np.testing.assert_allclose(paged_logits(folder), tiny.Oracle(folder).logits(TOKENS), atol=1e-4)
 
 
 def test_rope_reads_the_older_config_keys():
