@@ -35,12 +35,14 @@ def read_drafter(
     if load_format != "dummy":
         tensors = open_checkpoint(repository, load_format).tensors
         shapes = {name.removeprefix("model."): tensor.shape for name, tensor in tensors.items()}
-    if repository.has("mask_embedding.pt"):
+    if repository.has("mask_embedding.pt") or "mask_embedding.pt" in repository.absent:
         raise CheckpointError(
             f"{repository.name} has a mask_embedding.pt, which is not supported. Use another."
         )
+    settings = DrafterConfig(repository.name, config)
     if speculators.claims(config):
-        return speculators.describe(DrafterConfig(repository.name, config), shapes, target_layers)
+        return settings.finish(speculators.describe(settings, shapes, target_layers))
     if medusa.claims(config):
-        return medusa.describe(DrafterConfig(repository.name, config), shapes)
-    return flat.describe(DrafterConfig(repository.name, config), shapes, target_layers, method)
+        return settings.finish(medusa.describe(settings, shapes))
+    described = flat.describe(settings, shapes, target_layers, method)
+    return described and settings.finish(described)

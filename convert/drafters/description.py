@@ -1,7 +1,7 @@
 """What any drafter's checkpoint is brought to, and the checked reading of its config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from jspec.convert.errors import CheckpointError
@@ -11,12 +11,33 @@ Shapes = Mapping[str, tuple[int, ...]]
 """Of a checkpoint's tensors. Empty for random weights."""
 
 _SECTIONS = ("dflash_config", "spec_config", "eagle_config")
-_USUAL = {
-    "use_swa": False,
-    "attention_sink_bias": False,
+# Keys that change the arithmetic, each with the value at which it does not. Any other value is
+# refused, unless the layout has read the key.
+_NEUTRAL = {
+    **dict.fromkeys(
+        """use_swa attention_sink_bias attention_k_eq_v log_snr_conditioning
+        enable_qwen35_gated_q_proj use_mtp_layernorm parallel_drafting norm_before_residual
+        norm_before_fc fc_norm norm_output""".split(),
+        False,
+    ),
+    **dict.fromkeys(
+        """input_embedding_scale output_multiplier logit_scale attention_value_scale
+        parallel_draft_step""".split(),
+        1.0,
+    ),
+    "final_logit_softcapping": 0.0,
     "is_neox_style": True,
+    "rope_is_neox_style": True,
     "attention_mode": "gqa",
     "projector_type": "dspark",
+}
+_CAUSAL = "is_causal", "causal", "causal_head", "dflash_query_causal"
+_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
+_TAP_SHIFTS = {  # 1 where a key numbers layers by their outputs.
+    "aux_hidden_state_layer_ids": 0,
+    _EAGLE_TAPS: 0,
+    "target_layer_ids": 1,
+    "dspark_target_layer_ids": 1,
 }
 
 
@@ -34,10 +55,13 @@ class DrafterFormat:
     options: dict[str, Any]
     """Particular to the method, under the names of the `speculators` layout where it has them."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """Parts of tensor names that differ from that layout's."""
+    """Beginnings of tensor names that differ from that layout's."""
     num_drafts: int | None = None
     target_size: int
     target_layers: int | None = None
+    trained_tokens: int | None = None
+    unread: tuple[str, ...] = ()
+    """Keys of the drafter's own sections that nothing here knows."""
 
 
 class DrafterConfig:
@@ -47,9 +71,11 @@ class DrafterConfig:
         self.name, self.config = name, config
         sections = [config.get(section) for section in _SECTIONS]
         self._sections = [*(part for part in sections if isinstance(part, dict)), config]
+        self._read: set[str] = set()
 
     def get(self, key: str, kind: type, default: Any = ...) -> Any:
         """Without a `default`, the key is required. Numbers must not be negative."""
+        self._read.add(key)
         value = next((part[key] for part in self._sections if part.get(key) is not None), None)
         if value is None:
             if default is ...:
@@ -65,25 +91,44 @@ class DrafterConfig:
             self.refuse(f"has {key}=0", "Make it positive")
         return value
 
-    def taps(self, key: str, shift: int = 0) -> tuple[int, ...]:
-        """`shift` is 1 where the file numbers layers by their output."""
-        ids = self.get(key, list, [])
-        if not all(type(i) is int for i in ids):
-            self.refuse(f"has {key}={ids!r:.40}, which is no list of layers", "Correct it")
-        return tuple(i + shift for i in ids)
+    def agreed(self, flags: Mapping[str, bool | None], default: bool | None) -> bool | None:
+        """What these keys say, where each is another name for one setting."""
+        given = {key: flag for key, flag in flags.items() if flag is not None}
+        if len({*given.values()}) > 1:
+            self.refuse(f"has {' and '.join(given)}, which contradict each other", "Correct one")
+        return next(iter(given.values()), default)
+
+    def taps(self, first: str, target_layers: int) -> tuple[int, ...]:
+        """As layers' inputs, from the key `first` or else from any other that names them."""
+        for key in first, *_TAP_SHIFTS:
+            if ids := self.get(key, list, []):
+                if not all(type(i) is int for i in ids):
+                    self.refuse(f"has {key}={ids!r:.40}, which is no list of layers", "Correct it")
+                shift = _TAP_SHIFTS[key]
+                if key == _EAGLE_TAPS and self.get("eagle_config", dict, {}).get(key):
+                    # There they count outputs, unless they can only be inputs or are the usual.
+                    shift = max(ids) != target_layers and tuple(ids) != eagle3_taps(target_layers)
+                return tuple(i + shift for i in ids)
+        return ()
 
     def refuse(self, cause: str, remedy: str) -> NoReturn:
         raise CheckpointError(f"{self.name} {cause}. {remedy}.")
 
-    def refuse_rare(self) -> None:
-        for key, usual in _USUAL.items():
-            if (value := self.get(key, type(usual), usual)) != usual:
+    def finish(self, described: DrafterFormat) -> DrafterFormat:
+        """Refuse what would change the arithmetic, and has not been read."""
+        for key in sorted(_NEUTRAL.keys() - (self._read - {"projector_type"})):
+            if (value := self.get(key, type(_NEUTRAL[key]), _NEUTRAL[key])) != _NEUTRAL[key]:
                 self.refuse(f"sets {key}={value!r}, which is not supported", "Use another drafter")
+        own = {key for part in self._sections[:-1] for key in part if part[key] is not None}
+        return replace(described, unread=tuple(sorted(own - self._read - _TAP_SHIFTS.keys())))
 
 
-def common(settings: DrafterConfig, layers: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+def common(
+    settings: DrafterConfig, method: str, layers: Mapping[str, Any], shapes: Shapes
+) -> dict[str, Any]:
     """The fields that every layout with layers gives in the same way."""
-    settings.refuse_rare()
+    if not method.startswith("eagle"):
+        layers = _whole_rotation(layers)
     sizes, head = DrafterConfig(settings.name, layers), shapes.get("lm_head.weight")
     vocab = sizes.size("vocab_size")
     draft_vocab = settings.size("draft_vocab_size", head[0] if head else vocab)
@@ -93,7 +138,18 @@ def common(settings: DrafterConfig, layers: Mapping[str, Any], shapes: Shapes) -
         "own_embedding": "embed_tokens.weight" in shapes,
         "own_head": head is not None or draft_vocab != vocab,
         "target_size": settings.size("target_hidden_size", sizes.size("hidden_size")),
-        "target_layers": settings.get("num_target_layers", int, None),
+        # Where both keys are given, as by TorchSpec, the second counts taps.
+        "target_layers": settings.get("target_num_hidden_layers", int, None)
+        or settings.get("num_target_layers", int, None),
+    }
+
+
+def _whole_rotation(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Trainers of blocks rotate the whole head, even if they copy a share from the target."""
+    return {
+        key: _whole_rotation(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "partial_rotary_factor"
     }
 
 
@@ -103,7 +159,8 @@ def _as_qwen3(sizes: DrafterConfig) -> dict[str, Any]:
     kinds = sizes.get("layer_types", list, [])[: sizes.size("num_hidden_layers")]
     if layers.get("model_type") != "qwen3":
         layers["head_dim"] = sizes.size("head_dim", sizes.size("hidden_size") // heads)
-        layers["use_sliding_window"] = "sliding_attention" in kinds
+        asked = sizes.get("use_sliding_window", bool, False)
+        layers["use_sliding_window"] = asked or "sliding_attention" in kinds
     rope = layers.get("rope_parameters")
     if isinstance(rope, dict) and "sliding_attention" in rope:  # As `speculators` chooses.
         layers["rope_parameters"] = rope["sliding_attention"]
@@ -138,6 +195,32 @@ def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
     if count == 1:
         return (target_layers // 2 + 1,)
     return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
+
+
+def block_options(
+    settings: DrafterConfig, *, from_anchor: bool, causal_sliding: bool
+) -> dict[str, Any]:
+    """What DFlash and its successors share. The arguments are the layout's defaults."""
+    causal = settings.agreed({key: settings.get(key, bool, None) for key in _CAUSAL}, None)
+    skips, sees_all = (
+        settings.get(key, bool, None)
+        for key in ("dspark_bonus_anchor", "sliding_window_non_causal")
+    )
+    anchors = {
+        "sample_from_anchor": settings.get("sample_from_anchor", bool, None),
+        "dspark_bonus_anchor": None if skips is None else not skips,
+    }
+    if sees_all is not None:
+        causal_sliding = not sees_all
+    return {
+        "mask_token_id": settings.get("mask_token_id", int),
+        "sample_from_anchor": settings.agreed(anchors, from_anchor),
+        "causal_full": bool(causal),
+        "causal_sliding": causal_sliding if causal is None else causal,
+        "input_embedding_scale": settings.get("input_embedding_scale", float, 1.0),
+        "output_multiplier": settings.get("output_multiplier", float, 1.0),
+        "final_logit_softcapping": settings.get("final_logit_softcapping", float, 0.0),
+    }
 
 
 def dflash2_options(settings: DrafterConfig) -> dict[str, int]:

@@ -8,6 +8,16 @@ from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Met
 
 _KEYS = {"draft_vocab_size", "dflash_config", "eagle_config", "target_layer_ids"}
 _NAMED: tuple[Method, ...] = ("eagle3", "dflash2", "dspark", "dflash")
+_SPELLINGS = {
+    "layers.0.": "midlayer.",
+    # TorchSpec's.
+    "fc.": "context_proj.",
+    "hidden_norm.": "context_norm.",
+    "norm.": "final_norm.",
+    # Older SpecForge's.
+    "markov_head.": "logit_head.markov_head.",
+    "confidence_head.": "logit_head.confidence_head.",
+}
 
 
 def claims(config: Mapping[str, Any]) -> bool:
@@ -26,7 +36,9 @@ def describe(
         settings.refuse(f"is a drafter of type {kind}, which is not supported", "Use another")
     if (method := _method(settings, shapes, asked)) is None:
         return None
-    fields = description.common(settings, config, shapes)
+    if _begins(shapes, "midlayer.") and not _begins(shapes, "layers."):
+        config = {**config, "num_hidden_layers": 1}  # Some give their target's number.
+    fields = description.common(settings, method, config, shapes)
     if method == "eagle":
         bias = "fc.bias" in shapes if shapes else settings.get("bias", bool, True)
         options = {"fc_bias": bias, **description.attention_options(config, shapes)}
@@ -36,12 +48,21 @@ def describe(
     return _block(settings, shapes, method, target_layers, fields)
 
 
+def _begins(shapes: Shapes, prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in shapes)
+
+
+def _renamed(shapes: Shapes) -> dict[str, str]:
+    return {ours: theirs for ours, theirs in _SPELLINGS.items() if _begins(shapes, theirs)}
+
+
 def _architecture(config: Mapping[str, Any]) -> str:
     return str(config.get("architectures")).lower()
 
 
 def _named(config: Mapping[str, Any]) -> Method | None:
-    return next((method for method in _NAMED if method in _architecture(config)), None)
+    names = f"{_architecture(config)} {config.get('model_type')}"
+    return next((method for method in _NAMED if method in names), None)
 
 
 def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> Method | None:
@@ -63,19 +84,15 @@ def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> Metho
 def _eagle3(
     settings: DrafterConfig, shapes: Shapes, target_layers: int, fields: dict[str, Any]
 ) -> DrafterFormat:
-    # The key counts inputs at the top level, and outputs in SpecForge's section.
-    key = "eagle_aux_hidden_state_layer_ids"
-    in_section = bool(settings.get("eagle_config", dict, {}).get(key))
-    taps = settings.taps(key, in_section) or settings.taps("target_layer_ids", 1)
+    taps = settings.taps("eagle_aux_hidden_state_layer_ids", target_layers)
     tapped = settings.get("use_aux_hidden_state", bool, True)
-    midlayer = any(name.startswith("midlayer.") for name in shapes)
     return DrafterFormat(
         method="eagle3",
         layout="DeepSpec's" if "target_layer_ids" in settings.config else "its authors'",
         taps=(taps or description.eagle3_taps(target_layers)) if tapped else (),
         options=description.eagle3_options(settings)
         | description.attention_options(settings.config, shapes),
-        renamed={"layers.0.": "midlayer."} if midlayer else {},
+        renamed=_renamed(shapes),
         num_drafts=settings.size("ttt_length", None),
         **fields,
     )
@@ -88,32 +105,26 @@ def _block(
     target_layers: int,
     fields: dict[str, Any],
 ) -> DrafterFormat:
-    causal = settings.get("is_causal", bool, settings.get("causal", bool, None))
     size = settings.size("block_size", 16)
-    from_anchor = settings.get("sample_from_anchor", bool, method == "dspark")
-    options = {
-        "block_size": size,
-        "mask_token_id": settings.get("mask_token_id", int),
-        "sample_from_anchor": from_anchor,
-        "causal_full": bool(causal),
-        "causal_sliding": causal is not False,
-        "input_embedding_scale": settings.get("input_embedding_scale", float, 1.0),
-        "output_multiplier": settings.get("output_multiplier", float, 1.0),
-        "final_logit_softcapping": settings.get("final_logit_softcapping", float, 0.0),
-    }
+    options = {"block_size": size} | description.block_options(
+        settings, from_anchor=method == "dspark", causal_sliding=True
+    )
     if method == "dflash2":
         options |= description.dflash2_options(settings)
     elif method == "dspark":
         options |= description.dspark_options(settings)
-    nested = any(name.startswith("logit_head.") for name in shapes)  # In older SpecForge.
-    layout = "SpecForge's" if "dflash_config" in settings.config else "DeepSpec's"
+    layout, taps = "z-lab's", settings.size("num_hidden_layers")
+    if "target_num_hidden_layers" in settings.config:
+        layout, taps = "TorchSpec's", settings.size("num_target_layers", 5)
+    elif method == "dspark":
+        layout = "SpecForge's" if "dflash_config" in settings.config else "DeepSpec's"
     return DrafterFormat(
         method=method,
-        layout=layout if method == "dspark" else "z-lab's",
-        renamed={n: f"logit_head.{n}" for n in ("markov_head.", "confidence_head.") if nested},
-        taps=settings.taps("target_layer_ids", 1)
-        or description.spread_taps(settings.size("num_hidden_layers"), target_layers),
+        layout=layout,
+        renamed=_renamed(shapes),
+        taps=settings.taps("target_layer_ids", target_layers)
+        or description.spread_taps(taps, target_layers),
         options=options,
-        num_drafts=size - (not from_anchor),
+        num_drafts=size - (not options["sample_from_anchor"]),
         **fields,
     )

@@ -7,6 +7,7 @@ from jspec.convert.drafters import description
 from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 FORMAT_VERSION = 1  # Of the drafters that jspec trains.
+TRAINED_TOKENS = "jspec_trained_tokens"
 _VERSION = "jspec_format_version"
 _TYPE = "speculators_model_type"
 _METHODS = ("eagle3", "dflash", "dflash2", "dspark")
@@ -37,15 +38,13 @@ def describe(settings: DrafterConfig, shapes: Shapes, target_layers: int) -> Dra
         case {"speculators_config": {"proposal_methods": [dict(proposal), *_]}}:
             drafts = DrafterConfig(settings.name, proposal).size("speculative_tokens", None)
 
-    taps = settings.taps("aux_hidden_state_layer_ids") or settings.taps(
-        "eagle_aux_hidden_state_layer_ids"
-    )
+    taps = settings.taps("aux_hidden_state_layer_ids", target_layers)
     if method == "eagle3":
         options = description.eagle3_options(settings)
         options |= description.attention_options(layers, shapes)
     else:
         options = _block_options(settings, method, drafts)
-    fields = description.common(settings, {"model_type": "qwen3", **layers}, shapes)
+    fields = description.common(settings, method, {"model_type": "qwen3", **layers}, shapes)
     if version:  # What jspec stores of these are the target's own, for other readers.
         reduced = fields["draft_vocab_size"] != layers["vocab_size"]
         fields |= {"own_embedding": False, "own_head": reduced}
@@ -55,6 +54,7 @@ def describe(settings: DrafterConfig, shapes: Shapes, target_layers: int) -> Dra
         taps=taps or description.eagle3_taps(target_layers),
         options=options,
         num_drafts=drafts,
+        trained_tokens=settings.get(TRAINED_TOKENS, int, None),
         **fields,
     )
 
@@ -64,13 +64,9 @@ def _block_options(settings: DrafterConfig, method: str, drafts: int | None) -> 
     size = settings.size("block_size", 8)
     # DSpark's older checkpoints lack the key, and show by their drafts that they skip the anchor.
     from_anchor = method == "dspark" and drafts != size - 1
-    options = {
-        "block_size": size,
-        "mask_token_id": settings.get("mask_token_id", int),
-        "sample_from_anchor": settings.get("sample_from_anchor", bool, from_anchor),
-        "causal_sliding": not settings.get("sliding_window_non_causal", bool, method == "dflash2"),
-        "anchored_window": True,
-    }
+    options = {"block_size": size, "anchored_window": True} | description.block_options(
+        settings, from_anchor=from_anchor, causal_sliding=method != "dflash2"
+    )
     if method == "dflash2":
         return options | description.dflash2_options(settings)
     return options | description.dspark_options(settings) if method == "dspark" else options

@@ -113,7 +113,8 @@ class LearnedDrafter(Drafter, StoredModule):
 
     def tensor_name(self, parameter: str) -> str:
         for ours, theirs in self.spellings:
-            parameter = parameter.replace(ours, theirs)
+            if parameter.startswith(ours):
+                return super().tensor_name(theirs + parameter.removeprefix(ours))
         return super().tensor_name(parameter)
 
     def owns(self, tensor: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
 from jspec.api.config.speculative import LOOKUPS, MAX_DRAFTS
@@ -35,6 +36,7 @@ _DRAFTERS: dict[str, type[LearnedDrafter]] = {
     "dspark": DSpark,
     "medusa": Medusa,
 }
+ENOUGH_TOKENS = 100_000  # The least data on which training has given a useful drafter.
 _CHAINED_DRAFTS = 3  # For EAGLE's checkpoints that name no number.
 _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of a token.
 
@@ -84,16 +86,32 @@ def plan_learned(
     weights = plan_weights(drafter, repository, config.load_format, speculative.quantization, place)
     made_for = named_target(repository.read_json("config.json") or {})
     states = f"the inputs of layers {list(stored.taps)}" if stored.taps else "the last hidden state"
-    suspects = (
-        f"it was trained for {made_for or 'a model'} and {config.model} has other weights; it "
-        f"should read other states than {states}; or the prompts lack the chat template that it "
-        "was trained with"
-    )
+    suspects = "; ".join(_suspects(stored, made_for, config.model, states))
     description = f"{name}, {type(drafter).__name__} in {stored.layout} layout, on {states}"
     num_drafts = min(
         stored.num_drafts or _CHAINED_DRAFTS, drafter.most_drafts or MAX_DRAFTS, MAX_DRAFTS
     )
     return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects)
+
+
+def _suspects(
+    stored: DrafterFormat, made_for: str | None, model: str, states: str
+) -> Iterator[str]:
+    """Why few of its drafts might be accepted, the likeliest first."""
+    tokens = stored.trained_tokens
+    if is_scant := tokens is not None and tokens < ENOUGH_TOKENS:
+        yield f"it was trained on too little data, {tokens:,} tokens"
+    if made_for is None:
+        yield f"it was trained for another model than {model}"
+    elif Path(made_for).expanduser().resolve() != Path(model).expanduser().resolve():
+        yield f"it was trained for {made_for}, and {model} may have other weights"
+    if stored.unread:
+        yield f"it needs config keys that jspec does not know: {', '.join(stored.unread)}"
+    if not is_scant:
+        yield "it was trained on too little text, or on text of another kind"
+    if tokens is None:
+        yield f"it should read other states than {states}"
+    yield "or the prompts lack the chat template that it was trained with"
 
 
 def build_learned(

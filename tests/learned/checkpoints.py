@@ -12,6 +12,11 @@ from tests.learned.configs import MLP, make_config
 from tests.learned.layouts import LAYOUTS, Layout
 
 _RECORD = "layout.txt"  # What was asked for, so that `Restated` need not interpret the config.
+_TORCHSPEC = {
+    "fc.weight": "context_proj.weight",
+    "hidden_norm.weight": "context_norm.weight",
+    "norm.weight": "final_norm.weight",
+}
 
 
 def save(folder, name, target_folder, **changes):
@@ -22,6 +27,8 @@ def save(folder, name, target_folder, **changes):
     (path / _RECORD).write_text(json.dumps(asdict(layout)))
     (path / "config.json").write_text(json.dumps(make_config(layout, target), indent=2))
     tensors = dict(_Tensors(layout, target))
+    if layout.format == "torchspec":
+        tensors = {_TORCHSPEC.get(name, name): tensor for name, tensor in tensors.items()}
     if layout.format == "authors":
         file = "medusa_lm_head.pt" if layout.method == "medusa" else "pytorch_model.bin"
         torch.save(tensors, path / file)
@@ -43,7 +50,8 @@ def read_tensors(folder):
             tensors |= load_file(path)
         elif path.suffix in (".bin", ".pt"):
             tensors |= torch.load(path, weights_only=True)
-    return tensors
+    usual = {theirs: ours for ours, theirs in _TORCHSPEC.items()}
+    return {usual.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def layer_prefix(layout, index):

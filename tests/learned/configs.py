@@ -13,7 +13,7 @@ def make_config(layout, target):
     if layout.method == "medusa":
         config = _medusa(layout, target)
     else:
-        formats = {"speculators": _speculators, "deepspec": _deepspec}
+        formats = {"speculators": _speculators, "deepspec": _deepspec, "torchspec": _torchspec}
         flat = _flat_block if layout.block_size else _flat_eagle
         config = formats.get(layout.format, flat)(layout, target)
     return {key: value for key, value in config.items() if key not in layout.absent}
@@ -114,6 +114,19 @@ def _flat_block(layout, target):
         own |= _dspark_heads(layout) | {"projector_type": "dspark", "confidence_head_alpha": 1.0}
         own["attention_mode"] = "mha" if layout.heads == layout.kv_heads else "gqa"
     return config | {"dflash_config": own}
+
+
+def _torchspec(layout, target):
+    """It names no taps if they are spread evenly, as these are over seven layers."""
+    return _layers(layout, target) | {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "dflash",
+        "num_target_layers": len(layout.tapped),
+        "target_num_hidden_layers": target.num_hidden_layers,
+        "target_layer_ids": None if layout.tapped == (2, 3, 5) else _outputs(layout),
+        "block_size": layout.block_size,
+        "mask_token_id": mask_token(target),
+    }
 
 
 def _deepspec(layout, target):

@@ -9,7 +9,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @dataclass(frozen=True)
 class Layout:
     method: str
-    format: str  # authors, specforge, speculators, deepspec, zlab or vllm
+    format: str  # authors, specforge, speculators, deepspec, zlab, torchspec or vllm
 
     layers: int = 1  # For Medusa, the blocks in each head.
     hidden_size: int | None = None  # None: the target's.
@@ -74,7 +74,7 @@ class Layout:
 
     def taps(self, depth):
         """Indices into hs for a target of this depth, clamped to what the format can name."""
-        counts_outputs = self.format in ("specforge", "zlab", "deepspec")
+        counts_outputs = self.format in ("specforge", "zlab", "deepspec", "torchspec")
         lowest = int(counts_outputs and (self.format, self.method) != ("deepspec", "dspark"))
         wanted = self.default_taps(depth) if self.tapped is None else self.tapped
         clamped = tuple(min(max(tap, lowest), depth) for tap in wanted)
@@ -162,6 +162,7 @@ LAYOUTS = {
     "dflash-speculators": _block(
         "dflash", "speculators", tapped=(1, 3, 5), reduced=True, sliding=(1,)
     ),
+    "dflash-torchspec": _block("dflash", "torchspec", tapped=(2, 3, 5), own_embedding=True),
     "dflash2": _block(
         "dflash", "zlab", tapped=(1, 4), conv_kernel_size=2, sliding=(0,), is_causal=False
     ),

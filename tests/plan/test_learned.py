@@ -1,6 +1,7 @@
 """What is inferred from a learned drafter's checkpoint, and what is refused before loading."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -8,9 +9,13 @@ from safetensors.torch import load_file, save_file
 from jspec import SetupError
 from jspec.api.config import EngineConfig
 from jspec.cli.flags import engine_keywords
+from jspec.convert import open_repository, read_drafter
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from tests import learned, tiny
+
+_ROPE = {"rope_type": "default", "rope_theta": 100.0}
+_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +125,11 @@ def test_a_drafter_for_another_target(checkpoint, deep, tmp_path, name, sizes, m
         ("dspark-rank0", {}, {"enable_adaptive_verification": True}, "needs a confidence head"),
         ("dflash", {"use_swa": True}, {}, "sets use_swa=True, which is not supported"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, {}, "projector_type='domino'"),
+        ("dflash", {"rope_is_neox_style": False}, {}, "sets rope_is_neox_style=False"),
+        ("dflash", {"norm_output": True}, {}, "sets norm_output=True"),
+        ("eagle3", {"logit_scale": 2}, {}, "sets logit_scale=2"),
+        ("eagle3-speculators", {"output_multiplier": 2}, {}, "sets output_multiplier=2"),
+        ("dspark-glm", {"dspark_bonus_anchor": True}, {}, "which contradict each other"),
         ("dflash", {"block_size": "4"}, {}, "block_size='4', which is no valid int"),
         ("dflash", {"mask_token_id": None}, {}, "has no mask_token_id"),
         ("dflash", {"mask_token_id": 300}, {}, "masks with token 300, past the last, 299"),
@@ -133,6 +143,66 @@ def test_refusals(deep, tmp_path, name, config, keys, message):
     folder = tiny.copy(learned.save(tmp_path / "a", name, deep), tmp_path / "b", **config)
     with pytest.raises(SetupError, match=message):
         plan(deep, model=folder, **keys)
+
+
+def described(folder):
+    """All that the drafter's arithmetic is built from."""
+    read = read_drafter(open_repository(str(folder), None, None), "auto", 7)
+    return replace(read, layout="", renamed={})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "dropped", "added"),
+    [
+        ("dflash", {}, "", {"partial_rotary_factor": 0.25}),
+        ("dspark-deepspec", {}, "", {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.25}}),
+        ("dflash", {"is_causal": True}, "is_causal", {"dflash_config": {"causal_head": True}}),
+        ("dflash", {"is_causal": True}, "is_causal", {"dflash_query_causal": True}),
+        ("dspark-gated", {}, "", {"dspark_bonus_anchor": True}),
+        (
+            "dspark-rank0",
+            {},
+            "target_layer_ids",
+            {"dspark_target_layer_ids": [1, 3]},
+        ),
+        ("eagle3", {}, "", {"num_hidden_layers": 40}),
+        ("eagle3-specforge", {"taps": (4, 5, 7)}, "", {"eagle_config": {_IDS: [4, 5, 7]}}),
+        ("eagle3-specforge", {"taps": (2, 3, 4)}, "", {"eagle_config": {_IDS: [2, 3, 4]}}),
+    ],
+)
+def test_other_ways_to_say_the_same(deep, tmp_path, name, changes, dropped, added):
+    """As a layout whose draft logits are tested."""
+    usual = learned.save(tmp_path / "a", name, deep, **changes)
+    folder = tiny.copy(usual, tmp_path / "b", **dict.fromkeys(dropped.split()), **added)
+    ours, expected = described(folder), described(usual)
+    assert replace(ours, layers={}) == replace(expected, layers={})
+    built, expected = (plan(deep, model=f).drafting.drafter for f in (folder, usual))
+    ropes = [[layer.self_attn.rope for layer in each.layers] for each in (built, expected)]
+    assert ropes[0] == ropes[1]
+
+
+def test_a_bonus_anchor_takes_a_slot_of_the_block(deep, tmp_path):
+    usual = learned.save(tmp_path / "a", "dspark-deepspec", deep)
+    folder = tiny.copy(usual, tmp_path / "b", dspark_bonus_anchor=True)
+    assert [plan(deep, model=f).drafting.drafter.most_drafts for f in (usual, folder)] == [4, 3]
+
+
+def test_eagle3_keeps_its_partial_rotation(deep, tmp_path):
+    usual = learned.save(tmp_path / "a", "eagle3-specforge", deep)
+    folder = tiny.copy(usual, tmp_path / "b", partial_rotary_factor=0.25)
+    attention = plan(deep, model=folder).drafting.drafter.layers[0].self_attn
+    assert 2 * len(attention.rope.frequencies) == attention.head_dim // 4 == 4
+
+
+def test_the_causes_of_poor_drafts_are_those_that_can_be_true(deep, tmp_path):
+    def suspects(target, **config):
+        return plan(target, model=tiny.copy(made, tmp_path / "b", **config)).drafting.suspects
+
+    made = learned.save(tmp_path / "a", "dspark-glm", deep)
+    own = suspects(f"{deep}/", jspec_trained_tokens=900)
+    assert own.startswith("it was trained on too little data, 900") and "other weights" not in own
+    assert "may have other weights" in suspects(tiny.copy(deep, tmp_path / "tuned"))
+    assert "does not know: new_trick;" in suspects(deep, dflash_config={"new_trick": 1})
 
 
 def test_heads_need_not_divide_the_hidden_size(deep, tmp_path):
