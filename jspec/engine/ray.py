@@ -15,6 +15,7 @@ import jax
 from jspec.api.config import EngineConfig
 from jspec.engine.start import start_engine
 from jspec.executor.cluster import check_jax_has_not_started
+from jspec.plan.hardware import count_accelerators
 from jspec.utils.errors import SetupError
 from jspec.utils.extras import require
 
@@ -36,15 +37,23 @@ class _Worker:
 def spread_on_ray(config: EngineConfig) -> EngineConfig:
     """Start the other hosts if Ray is wanted or needed. Returns the config for this one."""
     asked = config.distributed_executor_backend == "ray"
-    if config.num_devices == 1 or config.nnodes > 1 or jax.distributed.is_initialized():
+    if config.nnodes > 1 or jax.distributed.is_initialized():
+        return config
+    if config.distributed_executor_backend and not asked:
         return config
     simulated = jax.config.values["jax_num_cpu_devices"]
-    if not asked and (config.distributed_executor_backend or not _needs_ray(config, simulated)):
+    local = sum(count_accelerators().values()) or max(simulated, 0)
+    if config.num_devices == 1:
+        needed = asked and not local and _has_cluster()
+    else:
+        needed = asked or (local < config.num_devices and _has_cluster())
+    if not needed:
         return config
     ray = _connect()
     here = ray.get_runtime_context().get_node_id()
     [own] = [node for node in ray.nodes() if node["NodeID"] == here]
-    kind = next((kind for kind in ("GPU", "TPU") if own["Resources"].get(kind)), None)
+    if (kind := _kind(own)) is None and simulated <= 0:
+        _refuse_to_simulate([node for node in ray.nodes() if node["Alive"]], asked=asked)
     each = (
         int(own["Resources"][kind]) if kind else simulated if simulated > 0 else config.num_devices
     )
@@ -88,11 +97,22 @@ def spread_on_ray(config: EngineConfig) -> EngineConfig:
     return config
 
 
-def _needs_ray(config: EngineConfig, simulated: int) -> bool:
-    """Whether this host is too small, and a cluster is configured. JAX must not be started."""
-    local = len([*Path("/dev").glob("nvidia[0-9]*"), *Path("/dev").glob("accel[0-9]*")])
-    if not 0 < (local or simulated) < config.num_devices:
-        return False
+def _kind(node: dict[str, Any]) -> str | None:
+    return next((kind for kind in ("GPU", "TPU") if node["Resources"].get(kind)), None)
+
+
+def _refuse_to_simulate(nodes: list[dict[str, Any]], *, asked: bool) -> None:
+    """This node has no devices, and host 0 has to hold a part of the mesh."""
+    able = [node["NodeManagerAddress"] for node in nodes if _kind(node)]
+    if able or asked:
+        raise SetupError(
+            "This Ray node has no GPU or TPU, and the script's own node holds a part of the model. "
+            f"Run it on one that has{f', such as {able[0]}' if able else ''}. To use this node's "
+            'CPU, set distributed_executor_backend="mp".'
+        )
+
+
+def _has_cluster() -> bool:
     if "JAX_NUM_PROCESSES" in os.environ or importlib.util.find_spec("ray") is None:
         return False
     started = Path(

@@ -3,6 +3,7 @@
 import gc
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -21,7 +22,16 @@ from jspec.utils.extras import advice
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
-_DEVICE_FILES = {"cuda": "/dev/nvidia0", "tpu": "/dev/accel0"}  # By the extra that drives them.
+_GOOGLE = "0x1ae0"  # As a vendor of PCI devices.
+
+
+def count_accelerators(root: Path = Path("/")) -> dict[str, int]:
+    """This host's, by the extra that drives them. JAX is not started."""
+    gpus, tpus = (len([*root.glob(f"dev/{name}[0-9]*")]) for name in ("nvidia", "accel"))
+    for group in root.glob("dev/vfio/[0-9]*"):  # Later TPUs are here, and other devices may be.
+        vendors = root.glob(f"sys/kernel/iommu_groups/{group.name}/devices/*/vendor")
+        tpus += any(vendor.read_text().strip() == _GOOGLE for vendor in vendors)
+    return {extra: count for extra, count in (("cuda", gpus), ("tpu", tpus)) if count}
 
 
 def claim_memory(utilization: float, cpu_devices: int) -> float | None:
@@ -62,7 +72,7 @@ class Hardware:
         """JAX's default devices: this host's, or those of `everywhere` that it has joined."""
         share, local = claim_memory(utilization, wanted), jax.local_devices()
         if local[0].platform == "cpu" and not jax.config.values["jax_platforms"]:
-            for extra in (name for name, file in _DEVICE_FILES.items() if os.path.exists(file)):
+            for extra in count_accelerators():
                 notice(f"JAX cannot use this machine's accelerator, only its CPU. {advice(extra)}")
         devices = tuple(jax.devices() if everywhere else local)
         if everywhere and wanted != len(devices):

@@ -57,8 +57,28 @@ def test_each_device_gets_its_own_kernels():
         choose("B200", "mosaic_gpu")
 
 
-def test_an_accelerator_that_jax_cannot_drive_gets_the_command(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(hardware, "_DEVICE_FILES", {"cuda": tmp_path, "tpu": tmp_path / "absent"})
+@pytest.mark.parametrize(
+    ("files", "counts"),
+    [
+        ("nvidia2 nvidia3 nvidiactl vfio/96 vfio/vfio accel/accel0", {"cuda": 2}),
+        ("accel0 accel1", {"tpu": 2}),
+        ("vfio/0 vfio/1 vfio/96 vfio/vfio", {"tpu": 2}),
+        ("null", {}),
+    ],
+)
+def test_accelerators_are_found_by_their_files(tmp_path, files, counts):
+    """Groups 0 and 1 are the chips of a v6e, and 96 is a network card."""
+    made = {f"dev/{name}": "" for name in files.split()}
+    for group, vendor in (0, "0x1ae0"), (1, "0x1ae0"), (96, "0x15b3"):
+        made[f"sys/kernel/iommu_groups/{group}/devices/0000:00:04.0/vendor"] = f"{vendor}\n"
+    for name, content in made.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert hardware.count_accelerators(tmp_path) == counts
+
+
+def test_an_accelerator_that_jax_cannot_drive_gets_the_command(monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "count_accelerators", lambda: {"cuda": 1})
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
     monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": None})
     hardware.Hardware.find(0.9)
