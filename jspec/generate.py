@@ -9,7 +9,7 @@ from jspec.api.config.options import field_names
 from jspec.api.outputs import RequestOutput
 from jspec.api.sampling_params import SamplingParams
 from jspec.cli.batch import BATCH_FLAGS, add_batch_flags, run_batch
-from jspec.cli.flags import Parser, engine_keywords, run_command
+from jspec.cli.flags import Parser, engine_keywords, fresh_seed, run_command
 from jspec.llm import LLM
 from jspec.loader.hf import keep_torch_out
 from jspec.plan.dry_run import dry_run
@@ -69,6 +69,7 @@ def _generate(flags: dict[str, Any]) -> int:
     texts = flags["prompts"] or [_read_stdin()]
     if not any(texts):
         raise RequestError('There is no prompt. Try: jspec generate "Why is the sky blue?"')
+    keywords.setdefault("seed", fresh_seed())
     with LLM(**keywords) as llm:
         defaults = llm.get_default_sampling_params()
         params = dataclasses.replace(defaults, **sampling)

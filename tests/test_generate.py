@@ -54,6 +54,20 @@ def test_raw_prompts_from_arguments_or_stdin(flags, plain, capsys, monkeypatch):
     assert capsys.readouterr().out == f"{first}\n"
 
 
+@pytest.mark.parametrize("command", ["generate a", "serve --port 0"])
+def test_a_command_draws_a_seed_unless_it_is_given_one(command, monkeypatch):
+    def start(**keywords):
+        seeds.append(keywords["seed"])
+        raise KeyboardInterrupt
+
+    seeds = []
+    for module in "jspec.generate", "jspec.cli.serve":
+        monkeypatch.setattr(f"{module}.LLM", start)
+    for extra in "", "", "--seed 0":
+        main(f"{command} --model m {extra}".split())
+    assert len(set(seeds)) == 3 and seeds[2] == 0
+
+
 def test_dry_run_prints_the_plan_and_loads_nothing(flags, capsys, monkeypatch):
     monkeypatch.setattr("jspec.convert.safetensors._map", lambda *_: pytest.fail("Read a weight."))
     assert main(["generate", "--dry-run", "-tp", "1", "--enforce-eager", *flags]) == 0

@@ -4,14 +4,16 @@ import argparse
 import dataclasses
 import json
 import os
+import secrets
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from jspec.api.config import EngineConfig
 from jspec.api.config.engine import ENGINE_KEYS
 from jspec.api.config.options import alternatives, suggest
 from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, DefaultDrafts, gather_keys
+from jspec.cli.dotted import set_key
 from jspec.convert import is_drafter, open_repository
 from jspec.utils.errors import JspecError, SetupError
 from jspec.utils.problems import as_setup_error
@@ -22,10 +24,12 @@ DEFAULT_DRAFTS = 4
 
 _SHORT = {
     "speculative_config": "-sc",
+    "compilation_config": "-cc",
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
 }
+_SWITCHES = "async_", "disable_", "enable_", "enforce_", "language_model_only", "skip_", "use_"
 _SPECULATIVE_HELP = {
     "spec_model": "a drafter's name or folder",
     "spec_method": "ngram, suffix, mtp or custom_class; others are inferred from --spec-model",
@@ -43,17 +47,40 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
         words = list(sys.argv[1:] if argv is None else argv)
-        for index, word in enumerate(words[: words.index("--") if "--" in words else None]):
+        end = words.index("--") if "--" in words else len(words)
+        plain, dotted, flags = [], [], iter(words[:end])
+        for word in flags:
             flag, equals, value = word.partition("=")
-            if not flag.startswith("--") or " " in flag:
-                continue
-            flag = flag.replace("_", "-")
-            if flag not in self._option_string_actions:
-                self.error(f"There is no flag {flag}. {suggest(flag, self._option_string_actions)}")
-            words[index] = flag + equals + value
-        return vars(self.parse_args(words) if "--" in words else self.parse_intermixed_args(words))
+            flag, _, path = flag.partition(".")
+            if " " in flag + path or not (flag.startswith("--") or flag in _SHORT.values()):
+                plain.append(word)
+            elif not path:
+                plain.append(self._known(flag) + equals + value)
+            else:
+                dotted.append((self._known(flag), path, value if equals else next(flags, None)))
+        parse = self.parse_args if words[end:] else self.parse_intermixed_args
+        given = vars(parse([*plain, *words[end:]]))
+        for setting in dotted:
+            self._set_key(given, *setting)
+        return given
 
-    def error(self, message: str) -> Any:
+    def _known(self, flag: str) -> str:
+        if (flag := flag.replace("_", "-")) not in self._option_string_actions:
+            self.error(f"There is no flag {flag}. {suggest(flag, self._option_string_actions)}")
+        return flag
+
+    def _set_key(self, given: dict[str, Any], flag: str, path: str, word: str | None) -> None:
+        action = self._option_string_actions[flag]
+        if action.metavar != "JSON" and not (action.help == argparse.SUPPRESS and action.type):
+            self.error(f"{flag} takes no JSON, and so has no key {path}.")
+        if word is None or word.startswith("--"):
+            self.error(f"{flag}.{path} needs a value.")
+        try:
+            given[action.dest] = set_key(given.get(action.dest, {}), path.split("."), word)
+        except ValueError as error:
+            self.error(f"Cannot set {flag}.{path}: {error}.")
+
+    def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message} See {self.prog} --help.")
 
     def add_fields(self, title: str, cls: type, skip: Collection[str] = ()) -> Any:
@@ -72,7 +99,7 @@ class Parser(argparse.ArgumentParser):
         )
         # vLLM's other flags are understood, so that each gets its own notice or refusal.
         for name in (*ENGINE_KEYS.meaningless, *ENGINE_KEYS.unsupported):
-            if name.startswith(("enable_", "disable_", "enforce_", "use_")) or "_disable_" in name:
+            if name.startswith(_SWITCHES) or "_disable_" in name:
                 self.add_hidden_switch(name)
             else:
                 _add(group, name, type=_number_or_text)
@@ -102,6 +129,8 @@ def _parsing(annotation: Any) -> dict[str, Any]:
         return {"action": "extend", "nargs": "+", "type": int, "metavar": "ID"}
     if Mapping in kinds:
         return {"type": json.loads, "metavar": "JSON"}
+    if any(map(dataclasses.is_dataclass, kinds)):  # Its own check reads the text.
+        return {"metavar": "JSON"}
     if int in kinds or float in kinds:
         return {"type": _number_or_text, "metavar": "N"}
     if all(isinstance(kind, str) for kind in kinds):
@@ -115,6 +144,11 @@ def _number_or_text(word: str) -> int | float | str:
         return int(word) if word.lstrip("-").isdecimal() else float(word)
     except ValueError:
         return word
+
+
+def fresh_seed() -> int:
+    """For a command without `--seed`. It is small enough for any reader of JSON."""
+    return secrets.randbits(53)
 
 
 def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:

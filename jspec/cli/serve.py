@@ -12,7 +12,7 @@ from typing import Any
 
 from jspec.api.config import EngineConfig
 from jspec.cli.dialect import add_dialect_flags
-from jspec.cli.flags import Parser, engine_keywords, run_command
+from jspec.cli.flags import Parser, engine_keywords, fresh_seed, run_command
 from jspec.llm import LLM, engine_of
 from jspec.protocol.dialect import Dialect
 from jspec.utils.console import notice
@@ -68,6 +68,7 @@ def _serve(flags: dict[str, Any]) -> int:
     if config.node_rank == 0 and config.distributed_executor_backend != "external_launcher":
         _listen(*address).close()  # Fail before loading. It opens for good once it can answer.
 
+    keywords.setdefault("seed", fresh_seed())
     with LLM(**keywords) as llm:
         if flags.get("warm_up"):
             llm.warm_up()

@@ -1,7 +1,9 @@
 """The arguments of `LLM`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -20,6 +22,7 @@ from jspec.sampling.logprobs import MAX_LOGPROBS
 from jspec.utils.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype")  # By how their names end.
 
 
@@ -43,7 +46,9 @@ class EngineConfig:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
         "auto", "precision of the paged caches (auto: dtype)"
     )
-    seed: int | None = option(0, "seeds the requests that have no seed of their own")
+    seed: int | None = option(
+        0, "seeds requests that have none (default: a new one for generate and serve, else 0)"
+    )
     max_model_len: int | Literal["auto"] | None = option(
         None, "most tokens in a sequence (default: the model's limit, or what fits)", at_least(2)
     )
@@ -118,6 +123,8 @@ class EngineConfig:
         if "dtype" in keys:  # A name, or a dtype of JAX, NumPy or torch.
             name = str(getattr(keys["dtype"], "__name__", keys["dtype"])).removeprefix("torch.")
             keys["dtype"] = _DTYPE_ALIASES.get(name, name)
+        for key in keys.keys() & {"max_model_len", "max_num_batched_tokens"}:
+            keys[key] = _count(keys[key])
         if keys.get("max_model_len") == -1:
             keys["max_model_len"] = "auto"
         config = cls(
@@ -149,14 +156,25 @@ class EngineConfig:
         ]
 
 
+def _count(value: Any) -> Any:
+    """As in vLLM, "2k" is 2,000 and "2K" is 2,048."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return value
+
+
 ENGINE_KEYS = Keys(
     "LLM",
     honoured=field_names(EngineConfig) | set(SPECULATIVE_KEYWORDS),
     meaningless=frozenset(
-        """compilation_config disable_custom_all_reduce disable_logprobs_during_spec_decoding
-        enable_chunked_prefill enforce_eager max_seq_len_to_capture num_lookahead_slots
-        safetensors_load_strategy speculative_disable_mqa_scorer swap_space
-        use_v2_block_manager""".split()
+        """allowed_local_media_path async_scheduling attention_backend attention_config
+        compilation_config disable_chunked_mm_input disable_custom_all_reduce
+        disable_hybrid_kv_cache_manager disable_logprobs_during_spec_decoding
+        enable_chunked_prefill enable_flashinfer_autotune enforce_eager kernel_config
+        language_model_only limit_mm_per_prompt linear_backend max_cudagraph_capture_size
+        max_seq_len_to_capture mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type
+        mm_processor_kwargs moe_backend num_lookahead_slots safetensors_load_strategy
+        skip_mm_profiling speculative_disable_mqa_scorer swap_space use_v2_block_manager""".split()
     ),
     unsupported={
         "tokenizer_mode": ("auto",),
