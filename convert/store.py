@@ -34,7 +34,7 @@ class StoredRepository(Repository):
         return {file: size for file, size in self.listing.items() if "/" not in file}
 
     def read_range(self, file: str, start: int, end: int) -> bytes:
-        with store_errors(self.name):
+        with store_errors(f"Cannot read {self.name}"):
             system, root = fsspec.url_to_fs(self.name)
             return bytes(system.cat_file(f"{root}/{file}", start=start, end=end))
 
@@ -42,7 +42,7 @@ class StoredRepository(Repository):
         missing = [file for file in files if not self.has(file)]
         if absent := [file for file in missing if file not in self.listing]:
             raise CheckpointError(f"{self.name} lacks {absent[0]}. Upload the folder again.")
-        with store_errors(self.name), ThreadPoolExecutor(_TRANSFERS) as pool:
+        with store_errors(f"Cannot read {self.name}"), ThreadPoolExecutor(_TRANSFERS) as pool:
             done = pool.map(self._download, missing)
             list(tqdm(done, "Downloading", len(missing), leave=False, delay=1))
 
@@ -77,7 +77,7 @@ def open_stored(url: str, download_dir: str | None) -> StoredRepository:
 
 def list_folder(url: str) -> dict[str, dict[str, Any]]:
     """Each file by its path within the folder. An object's name could lead out of a mirror."""
-    with store_errors(url):
+    with store_errors(f"Cannot use {url}"):
         system, root = fsspec.url_to_fs(url.rstrip("/"), use_listings_cache=False)
         found = system.find(root, detail=True)
     files = {path.removeprefix(f"{root}/"): info for path, info in found.items()}
@@ -89,12 +89,15 @@ def list_folder(url: str) -> dict[str, dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def store_errors(url: str) -> Iterator[None]:
+def store_errors(
+    failure: str,
+    remedy: str = "Check the name, your access to it, and the room on this machine.",
+    kind: type[Exception] = CheckpointError,
+) -> Iterator[None]:
     """Each store's library has exceptions of its own. A missing one says what to install."""
     try:
         yield
+    except (kind, BrokenPipeError):
+        raise
     except Exception as error:
-        raise CheckpointError(
-            f"Cannot use {url} ({type(error).__name__}: {error}). Check the name, your access to "
-            "it, and the room on this machine."
-        ) from error
+        raise kind(f"{failure} ({type(error).__name__}: {error}). {remedy}") from error

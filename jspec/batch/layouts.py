@@ -8,7 +8,7 @@ from typing import Any
 
 from jspec.api.outputs import CompletionOutput, RequestOutput, Speculation
 from jspec.api.sampling_params import SAMPLING_KEYS, SamplingParams
-from jspec.batch.rows import PROMPT_KEYS, Row
+from jspec.data.rows import PROMPT_KEYS, Row, read_prompt
 from jspec.engine.request import Request, make_requests
 from jspec.plan import Plan
 from jspec.protocol.dialect import Dialect
@@ -34,7 +34,7 @@ def read_outcome(result: Json) -> tuple[int, bool]:
 
 
 class Layout(abc.ABC):
-    """`flags` are the command's: sampling options, `raw`, `system` and the dialect's."""
+    """`flags` are the command's: sampling options, `raw`, `system` and the job's `seed`."""
 
     def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect, has_ids: bool) -> None:
         self._has_ids = has_ids
@@ -57,8 +57,9 @@ class Layout(abc.ABC):
 
     def _requests(self, row: Row, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
         """A row's text must not depend on the rows before it, which a resumed job skips."""
-        if params.seed is None and (seed := self._plan.config.seed) is not None:
-            digest = hashlib.sha256(f"{seed}:{row.id}".encode(errors="replace")).digest()
+        if params.seed is None:
+            name = f"{self._flags['seed']}:{row.id}"
+            digest = hashlib.sha256(name.encode(errors="replace")).digest()
             params = replace(params, seed=int.from_bytes(digest[:8], "little"))
         return make_requests(prompts, params, self._plan, self._entropy)
 
@@ -77,29 +78,23 @@ class Plain(Layout):
         return {"id": self._id(row), "row": row.number, "line": row.line, "error": message}
 
     def _prompt(self, content: dict[str, Any]) -> Prompt:
-        if len(keys := [key for key in PROMPT_KEYS if key in content]) != 1:
+        if len(content.keys() & PROMPT_KEYS) != 1:
             raise RequestError(f"It must have exactly one of {', '.join(PROMPT_KEYS)}.")
-        given, template = content[keys[0]], self._dialect.chat_template
+        asked, template = read_prompt(content), self._dialect.chat_template
         system = [
             {"role": "system", "content": self._flags[key]}
             for key in self._flags.keys() & {"system"}
         ]
         chats = template or system or getattr(self._plan.text.tokenizer, "chat_template", None)
-        if (
-            keys == ["prompt"]
-            and isinstance(given, str)
-            and given
-            and chats
-            and not self._flags.get("raw")
-        ):
-            given = [{"role": "user", "content": given}]
-        elif keys != ["messages"]:
-            return self._reader.completion(given if keys == ["prompt"] else content)
-        match given:
-            case [{"role": role}, *_] if role != "system":
-                given = [*system, *given]
+        if asked.get("prompt") and chats and not self._flags.get("raw"):
+            asked = {"messages": [{"role": "user", "content": asked["prompt"]}]}
+        if (messages := asked.get("messages")) is None:
+            return self._reader.completion(asked)
+        if messages and messages[0]["role"] != "system":
+            messages = [*system, *messages]
         options = {"add_generation_prompt": True, **self._dialect.default_chat_template_kwargs}
-        return self._reader.chat(given, **{"chat_template": template} | options)
+        options = {"chat_template": template, "tools": asked.get("tools")} | options
+        return self._reader.chat(messages, **options)
 
     def _answer(self, row: Row, result: RequestOutput) -> Json:
         samples = list(map(_sample, result.outputs))

@@ -11,16 +11,20 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import IO, Any
 
+import fsspec
+
 from jspec.batch.layouts import read_outcome
-from jspec.batch.source import STREAM, locate, storage_errors
-from jspec.utils.errors import SetupError
+from jspec.batch.record import AFRESH, Record
+from jspec.convert.store import store_errors
+from jspec.data.source import STREAM, locate
+from jspec.utils.errors import JspecError, SetupError
 from jspec.utils.locks import lock
 
-FORMAT_VERSION = 1
 SAVE_SECONDS = 5.0
-_AFRESH = "Name another --output, or add --overwrite to discard it."
+_OTHER_FORMATS = ".csv .tsv .parquet .pq .arrow .feather .xlsx .xls .ods".split()
 
 
 class Output:
@@ -30,14 +34,18 @@ class Output:
         self.name = name
         self._file: IO[bytes] | None = None
 
-    def resume(self, job: dict[str, Any], *, overwrite: bool) -> Iterator[tuple[int, bool]]:
-        """Make it ready for this job, and give each finished row's number and whether it failed."""
+    def open(self, *, overwrite: bool) -> Record | None:
+        """The record of the rows that are there and are to be kept, if there are any."""
         with self._errors():
             self._file = sys.stdout.buffer if self.name == STREAM else open(self.name, "ab")  # noqa: SIM115
+        return None
+
+    def outcomes(self) -> Iterator[tuple[int, bool]]:
+        """Each finished row's number, and whether it failed."""
         yield from ()
 
-    def confirm_context(self, length: int) -> None:
-        """It cuts texts short. It can depend on the machine, so only the plan knows it."""
+    def begin(self, record: Record) -> None:
+        """Call it once the job can run. Until then, nothing is discarded."""
 
     def write(self, results: list[dict[str, Any]]) -> None:
         """Call it after every step, with or without results."""
@@ -57,7 +65,7 @@ class Output:
 
     def _errors(self) -> contextlib.AbstractContextManager[None]:
         remedy = "Make room or check your access, then run the same command to go on."
-        return storage_errors(f"Cannot write {self.name}", remedy)
+        return store_errors(f"Cannot write {self.name}", remedy, JspecError)
 
 
 class _Kept(Output):
@@ -66,18 +74,21 @@ class _Kept(Output):
         with self._errors():
             self._system, self._path = locate(name)
         self._saved = time.monotonic()
-        self._job: dict[str, Any] = {}
+        self._job: Record | None = None
+        self._overwrite = False
 
-    def resume(self, job: dict[str, Any], *, overwrite: bool) -> Iterator[tuple[int, bool]]:
-        self._job = json.loads(json.dumps(job))
+    def open(self, *, overwrite: bool) -> Record | None:
+        self._overwrite = overwrite
         with self._errors():
+            if overwrite or not self._system.exists(f"{self._path}.job.json"):
+                _check_name(self.name)
             self._open()
-            if overwrite:
-                self._discard()
-            if next(self._lines(), None) is None:
-                self._record(self._describe())
-            else:
-                self._check()
+            if not overwrite and next(self._lines(), None) is not None:
+                self._job = self._stored_record()
+        return self._job
+
+    def outcomes(self) -> Iterator[tuple[int, bool]]:
+        with self._errors():
             for number, line in enumerate(self._whole_lines(), 1):
                 try:
                     yield read_outcome(json.loads(line))
@@ -86,45 +97,27 @@ class _Kept(Output):
                         f"Line {number} of {self.name} is no result. Delete that line."
                     ) from error
 
+    def begin(self, record: Record) -> None:
+        with self._errors():
+            if self._overwrite:
+                self._discard()
+            if record != self._job:
+                self._record((json.dumps(record, indent=2) + "\n").encode())
+        self._job = record
+
     def write(self, results: list[dict[str, Any]]) -> None:
         super().write(results)
         if time.monotonic() - self._saved > SAVE_SECONDS:
             self.save(complete=False)
             self._saved = time.monotonic()
 
-    def confirm_context(self, length: int) -> None:
-        with self._errors():
-            if (before := self._check()) is None:
-                self._record(self._describe(context=length))
-            elif before != length:
-                raise SetupError(
-                    f"{self.name} was made with a context of {before:,} tokens, not {length:,}. "
-                    f"Set --max-model-len {before}. Or else: {_AFRESH}"
-                )
-
-    def _describe(self, **planned: int) -> bytes:
-        record = {"format_version": FORMAT_VERSION, **self._job, **planned}
-        return (json.dumps(record, indent=2) + "\n").encode()
-
-    def _check(self) -> int | None:
-        """That the record is this job's. Gives its context, if it has got as far as that."""
+    def _stored_record(self) -> Record:
         try:
-            record = dict(json.loads(self._system.cat_file(f"{self._path}.job.json")))
+            return dict(json.loads(self._system.cat_file(f"{self._path}.job.json")))
         except (FileNotFoundError, TypeError, ValueError) as error:
             raise SetupError(
-                f"{self.name} exists, and no {self.name}.job.json says what made it. {_AFRESH}"
+                f"{self.name} exists, and no {self.name}.job.json says what made it. {AFRESH}"
             ) from error
-        if record.pop("format_version", None) != FORMAT_VERSION:
-            raise SetupError(f"{self.name} is in a format of a later jspec. Upgrade to resume it.")
-        if record.get("input_sha256") != self._job["input_sha256"]:
-            raise SetupError(f"{self.name} answers another input. {_AFRESH}")
-        context, now = record.pop("context", None), self._job
-        if differing := [key for key in sorted({*record, *now}) if record.get(key) != now.get(key)]:
-            changes = (
-                f"{k} was {record.get(k)!r:.80}, and is {now.get(k)!r:.80}" for k in differing
-            )
-            raise SetupError(f"{self.name} has other settings: {'; '.join(changes)}. {_AFRESH}")
-        return context
 
     def _record(self, content: bytes) -> None:
         self._system.pipe_file(f"{self._path}.job.json", content)
@@ -154,10 +147,11 @@ class _Local(_Kept):
         lock(self._file.fileno(), f"Another job is writing {self.name}. Name another --output.")
 
     def _record(self, content: bytes) -> None:
-        with open(f"{self._path}.job.json", "wb") as file:
+        with open(f"{self._path}.job.partial", "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file)
+        os.replace(file.name, f"{self._path}.job.json")
 
     def _lines(self) -> Iterator[bytes]:
         with open(self._path, "rb") as file:
@@ -196,7 +190,8 @@ class _Stored(_Kept):
         assert self._file is not None
         self._file.flush()
         if self._file.tell() or even_if_empty:
-            self._check()  # There is no lock, and another job may have taken the name.
+            if self._stored_record() != self._job:  # A store has no locks.
+                raise SetupError(f"Another job has taken {self.name}. Name another --output.")
             self._system.put_file(self._file.name, path)
             self._file.seek(0)
             self._file.truncate()
@@ -228,6 +223,12 @@ class _Stored(_Kept):
     def _remove(self, paths: list[str]) -> None:
         for path in paths:  # One by one, since `rm` would take brackets for a pattern.
             self._system.rm_file(path)
+
+
+def _check_name(name: str) -> None:
+    suffix = PurePosixPath(name).suffix.lower()
+    if suffix in _OTHER_FORMATS or fsspec.utils.infer_compression(name):
+        raise SetupError(f"--output is plain JSON Lines, not {suffix}. End its name in .jsonl.")
 
 
 def open_output(name: str) -> Output:

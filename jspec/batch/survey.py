@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jspec.api.config.options import suggest
-from jspec.batch.rows import FIELDS, PROMPT_KEYS, Row
-from jspec.batch.source import Source
-from jspec.utils.console import notice, progress
+from jspec.data.rows import FIELDS, MOST_NOTICES, PROMPT_KEYS, Row, name_unread
+from jspec.data.source import Source
+from jspec.utils.console import progress
 from jspec.utils.errors import RequestError, SetupError
 
-_MOST_NOTICES = 8
+# Of OpenAI's requests. An answer that left one out would not be the one asked for.
+_REQUEST_FIELDS = frozenset(
+    """chat_template_kwargs max_completion_tokens reasoning_effort response_format tool_choice
+    top_logprobs""".split()
+)
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,13 @@ class Survey:
     has_ids: bool
     repeats: np.ndarray
     """For each row, whether an earlier one has its id."""
+    misplaced: frozenset[str]
+    """Fields that belong in the body of a row of an OpenAI batch file."""
 
 
 def survey(source: Source) -> Survey:
     ids, unknown, is_openai, first = bytearray(), set[str](), None, None
-    has_ids = False
+    has_ids, misplaced = False, frozenset[str]()
     for row in progress("Reading", iterable=source.rows(), unit=" rows"):
         first = first or row
         if isinstance(row.content, RequestError):  # Its id is unknown, and so repeats no other.
@@ -33,9 +38,10 @@ def survey(source: Source) -> Survey:
             continue
         ids += hashlib.blake2b(ascii(str(row.id)).encode(), digest_size=16).digest()
         has_ids |= bool(row.content.keys() & {"id", "custom_id"})
+        misplaced |= row.content.keys() & _REQUEST_FIELDS
         if is_openai is None and row.content.keys() & {"body", *PROMPT_KEYS}:
             is_openai = not row.content.keys() & set(PROMPT_KEYS) and "custom_id" in row.content
-        if len(unknown) < _MOST_NOTICES:
+        if len(unknown) < MOST_NOTICES:
             unknown |= row.content.keys() - FIELDS
     if first is None:
         raise SetupError(f"{source.name} has no rows. Check what wrote it.")
@@ -44,12 +50,10 @@ def survey(source: Source) -> Survey:
             f"No row of {source.name} has a prompt, read as {source.format} (see --input-format). "
             f"Line {first.line}: {_problem(first)}"
         )
-    for key in sorted(unknown)[:_MOST_NOTICES]:
-        hint = suggest(key[:80], FIELDS)
-        notice(f"The field {key!r:.80} is ignored. {hint if hint.endswith('?') else ''}".strip())
+    name_unread(unknown - misplaced, FIELDS)
     repeats = np.ones(len(ids) // 16, bool)
     repeats[np.unique(np.frombuffer(ids, "S16"), return_index=True)[1]] = False
-    return Survey(len(repeats), is_openai, has_ids, repeats)
+    return Survey(len(repeats), is_openai, has_ids, repeats, misplaced)
 
 
 def _problem(row: Row) -> str:

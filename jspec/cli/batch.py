@@ -14,23 +14,24 @@ from jspec.api.sampling_params import SAMPLING_KEYS
 from jspec.batch.job import BatchJob, Ledger
 from jspec.batch.layouts import OpenAI, Plain
 from jspec.batch.output import open_output
-from jspec.batch.rows import READERS
-from jspec.batch.source import STREAM, locate, open_source, storage_errors
+from jspec.batch.record import NAMES, Record, carry_on, new_record, with_context
 from jspec.batch.survey import survey
 from jspec.cli.dialect import add_dialect_flags
-from jspec.cli.flags import Parser
+from jspec.cli.flags import Parser, fresh_seed
+from jspec.convert.store import store_errors
+from jspec.data.formats import READERS
+from jspec.data.source import STREAM, Source, locate, open_source
 from jspec.executor.cluster import may_span_hosts
 from jspec.llm import LLM, engine_of
+from jspec.plan.identity import identify
 from jspec.protocol.dialect import Dialect
-from jspec.utils.errors import SetupError
+from jspec.utils.errors import JspecError, SetupError
 
 WITH_ERRORS = 3
 BATCH_FLAGS = {"output", "input_format", "shard", "overwrite", *Dialect.__dataclass_fields__}
 _PARSER_FLAGS = "reasoning_parser", "tool_call_parser"
 # What can change a row's text. The drafter and the mesh cannot, so another machine can resume.
-_DECISIVE = (
-    "model tokenizer skip_tokenizer_init revision dtype quantization kv_cache_dtype seed".split()
-)
+_DECISIVE = *NAMES, "skip_tokenizer_init", "dtype", "quantization", "kv_cache_dtype"
 
 
 def add_batch_flags(parser: Parser) -> None:
@@ -55,35 +56,47 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
         source = stack.enter_context(open_source(flags["input"], flags.get("input_format")))
         found = survey(source)
         _check_flags(flags, is_openai=found.is_openai)
-        job = {"input_sha256": source.digest(), "input_format": source.format, "shard": shard}
-        job |= _settings(flags, config, dialect)
+        job = _describe(source, shard, flags, config, dialect)
         ledger, output = Ledger(found.rows, *shard), open_output(target)
         stack.callback(output.close)
-        for outcome in output.resume(job, overwrite="overwrite" in flags):
-            ledger.enter(*outcome)
+        if (before := output.open(overwrite="overwrite" in flags)) is not None:
+            job = carry_on(target, before, job)
+            for outcome in output.outcomes():
+                ledger.enter(*outcome)
+        elif found.misplaced:
+            raise SetupError(
+                f"{source.name} has {', '.join(sorted(found.misplaced))}, which only the body of a "
+                "row in OpenAI's batch format can have. Use that format, or remove the field."
+            )
+        job.setdefault("seed", fresh_seed())
 
         stopped, speed = None, ""
         if ledger.left:
             engine = engine_of(start())
-            output.confirm_context(engine.plan.memory.max_model_len)
+            job = with_context(target, job, engine.plan.memory.max_model_len)
             layout = (OpenAI if found.is_openai else Plain)(
-                engine.plan, flags, dialect, found.has_ids
+                engine.plan, flags | {"seed": job["seed"]}, dialect, found.has_ids
             )
-            batch, began = BatchJob(engine, layout, ledger, output, found.repeats), time.monotonic()
+            batch = BatchJob(engine, layout, ledger, output, found.repeats)
+            if "overwrite" in flags:
+                with contextlib.closing(source.rows()) as rows:
+                    batch.rehearse(rows)
+            output.begin(job)
+            began = time.monotonic()
             stopped = batch.run(stack.enter_context(contextlib.closing(source.rows())))
             speed = f" {batch.generated:,} tokens in {time.monotonic() - began:.1f} s."
+        elif before is None:
+            output.begin(job)
         output.save(complete=not ledger.left)
 
     done = f"{ledger.total - ledger.left:,} of {ledger.total:,} rows are done"
     advice = " Run the same command to go on." * bool(ledger.left)
     print(f"jspec: {done}, {ledger.failed:,} with an error.{speed}{advice}", file=sys.stderr)
-    if ledger.left and not stopped:
-        raise SetupError(f"{source.name} changed while it was read. Put it back as it was.")
     return 128 + stopped if stopped else WITH_ERRORS * bool(ledger.failed)
 
 
 def _check_distinct(source: str, target: str) -> None:
-    with storage_errors(f"Cannot use {source} and {target}", "Check their names."):
+    with store_errors(f"Cannot use {source} and {target}", "Check their names.", JspecError):
         (system, path), (other_system, other) = locate(source), locate(target)
     on_disk = os.path.isfile(path) and os.path.isfile(other) and os.path.samefile(path, other)
     if source != STREAM and system.protocol == other_system.protocol and (path == other or on_disk):
@@ -103,13 +116,18 @@ def _check_flags(flags: dict[str, Any], *, is_openai: bool) -> None:
             raise SetupError(f"--{name.replace('_', '-')} {only} to OpenAI batch files. Drop it.")
 
 
-def _settings(flags: dict[str, Any], config: EngineConfig, dialect: Dialect) -> dict[str, Any]:
-    """Those left at their defaults are not recorded, so a later release can add options."""
-    usual, names = (
-        EngineConfig(),
-        (SAMPLING_KEYS | {"raw", "system"}) - {"seed", "prediction", "speculate"},
-    )
+def _describe(
+    source: Source,
+    shard: tuple[int, int],
+    flags: dict[str, Any],
+    config: EngineConfig,
+    dialect: Dialect,
+) -> Record:
+    """Settings left at their defaults are not recorded, so a later release can add options."""
+    usual, names = EngineConfig(), (SAMPLING_KEYS | {"raw", "system"}) - {"prediction", "speculate"}
     settings = {key: flags[key] for key in names & flags.keys()}
     settings |= {k: v for k in _DECISIVE if (v := getattr(config, k)) != getattr(usual, k)}
     settings |= {key: value for key, value in asdict(dialect).items() if value}
-    return settings | ({"load_format": "dummy"} if config.load_format == "dummy" else {})
+    settings |= {"load_format": "dummy"} if config.load_format == "dummy" else {}
+    given = {"input_sha256": source.digest(), "input_format": source.format, "shard": shard}
+    return new_record(**given, **identify(config), **settings)

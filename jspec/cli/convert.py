@@ -82,7 +82,7 @@ def _write(flags: dict[str, Any], output: Path) -> str:
 def _check_store(url: str) -> None:
     """It must be empty, or hold an upload that was cut off."""
     if files := list_folder(url):
-        with store_errors(url):
+        with store_errors(f"Cannot use {url}"):
             system, root = fsspec.url_to_fs(url.rstrip("/"))
             ours = MANIFEST in files and system.cat_file(f"{root}/{MANIFEST}") == UNFINISHED
         if not ours:
@@ -92,7 +92,7 @@ def _check_store(url: str) -> None:
 def _upload(folder: Path, url: str) -> None:
     """As on a disk, the manifest says "unfinished" until everything else is there."""
     files = [path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST]
-    with store_errors(url):
+    with store_errors(f"Cannot use {url}"):
         system, root = fsspec.url_to_fs(url.rstrip("/"))
         system.pipe_file(f"{root}/{MANIFEST}", UNFINISHED)
         for path in progress("Uploading", iterable=[*files, folder / MANIFEST]):

@@ -14,8 +14,10 @@ import jax
 from jspec.api.config import EngineConfig
 from jspec.api.config.options import check_fields, field_names
 from jspec.cli.flags import Parser, engine_keywords, run_command
+from jspec.data.formats import READERS
 from jspec.llm import LLM, engine_of
 from jspec.plan import Plan, make_plan
+from jspec.plan.identity import identify
 from jspec.train.conversations import Entry, read_entries
 from jspec.train.folder import Folder, RunRecord
 from jspec.train.options import TrainConfig
@@ -35,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser("jspec train", __doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, metavar="FILE", help="prompts: .jsonl, .json or .txt"
-    )
+    parser.add_argument("--data", required=True, metavar="FILE", help="prompts, as for a batch job")
+    parser.add_argument("--input-format", choices=READERS, help="default: by the name of --data")
     parser.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new one")
     parser.add_fields("training", TrainConfig)
     parser.add_engine_flags()
@@ -48,10 +49,8 @@ def _train(flags: dict[str, Any]) -> int:
     options = TrainConfig(**{name: flags[name] for name in field_names(TrainConfig) & flags.keys()})
     if problems := list(check_fields(options)):
         raise SetupError(*problems)
-    entries, output = (
-        read_entries(flags["data"].expanduser()),
-        flags["output"].expanduser().resolve(),
-    )
+    entries = read_entries(flags["data"], flags.get("input_format"))
+    output = flags["output"].expanduser().resolve()
     keywords, plan = _plan_target(flags)
     student = Student.design(plan, options)
     _check_size(plan, student, options)
@@ -69,6 +68,7 @@ def _train(flags: dict[str, Any]) -> int:
             count = sum(map(math.prod, student.shapes.values()))
             print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
             course.run(folder)
+            course.judge_data()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -128,6 +128,7 @@ def _settings(
     answers = {
         "model": student.config["speculators_config"]["verifier"]["name_or_path"],
         "revision": checkpoint.repository.commit if checkpoint else "of dummy weights",
+        **identify(config),
         "dtype": plan.place.dtype.name,
         "max_model_len": plan.memory.max_model_len,
         "data": digest.hexdigest()[:16],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import safetensors.numpy
 
+from jspec.plan.identity import CHANGES
 from jspec.utils.errors import SetupError
 from jspec.utils.locks import lock
 
@@ -73,12 +74,12 @@ class Folder:
             step.name.isdecimal() for step in self.checkpoints.glob("*")
         )
         if changed := [
-            f"{key} {old.get(key)}"
+            CHANGES.get(key, f"{key} {old.get(key)}")
             for binds, old, new in zip(
                 (answered or trained, trained), before, settings, strict=True
             )
             for key in new
-            if binds and old.get(key) != new[key]
+            if binds and old.get(key, new[key]) != new[key]  # Earlier runs recorded fewer.
         ]:
             raise SetupError(
                 f"{self._path} holds a run with other settings: {', '.join(changed)}. Give the "

@@ -74,6 +74,7 @@ class Talk:
         self.turns = [turn for turn in entry.get("turns", ()) if self._fits([*turn[0], *turn[1]])]
         self._said: list[dict[str, Any]] = []
         self._unsaid: list[dict[str, Any]] = list(entry.get("messages", ()))
+        self._tools = entry.get("tools")
         self.prompt: list[int] = []
         self.problem: str | None = None
         if "prompt" in entry and getattr(plan.text.tokenizer, "chat_template", None):
@@ -91,7 +92,8 @@ class Talk:
             if self._unsaid:
                 end = [message["role"] for message in self._unsaid].index("user") + 1
                 self._said, self._unsaid = self._said + self._unsaid[:end], self._unsaid[end:]
-                tokens = self._reader.chat(self._said, add_generation_prompt=True).tokens
+                options = {"add_generation_prompt": True, "tools": self._tools}
+                tokens = self._reader.chat(self._said, **options).tokens
             elif "prompt" in entry or "prompt_token_ids" in entry:
                 tokens = self._reader.completion(entry).tokens
             else:

@@ -9,6 +9,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jspec.api.outputs import Speculation, count_rounds
+from jspec.convert.drafters.speculators import TRAINED_TOKENS
+from jspec.methods.learned import ENOUGH_TOKENS
 from jspec.plan import Plan
 from jspec.train.folder import Folder
 from jspec.train.options import TrainConfig
@@ -17,10 +19,12 @@ from jspec.train.rows import PIECE, Row, pack
 from jspec.train.student import Student
 from jspec.train.teacher import Teacher
 from jspec.train.train_step import Learner, Progress
+from jspec.utils.console import logger
 from jspec.utils.console import progress as progress_bar
 from jspec.utils.errors import JspecError
 
 MAX_ANCHORS = 512  # In a row, for each step.
+_ENOUGH_HELD_OUT = 32
 _SPLIT, _VALUES, _ORDER, _ANCHORS = range(4)  # Streams of randomness.
 
 
@@ -35,6 +39,7 @@ class Course:
         order = self._random(_SPLIT).permutation(len(talks))
         parts = np.split(order, [min(options.held_out, max(len(talks) // 10, 1))])
         held, used = ([turn for number in part for turn in talks[number]] for part in parts)
+        self._held_out = len(parts[0])
 
         longest = max(len(prompt) + len(response) for prompt, response in held + used)
         length = math.ceil(min(plan.memory.max_model_len, 8 * longest) / PIECE) * PIECE
@@ -77,9 +82,24 @@ class Course:
                         due = time.monotonic() + self._options.save_seconds
                     if step == self.steps or step % self._measured_every == 0:
                         bar.write(self._report(state, step), sys.stderr)
-            folder.publish(self._student.config, self._student.tensors(state.values, self._frozen))
+            config = self._student.config | {TRAINED_TOKENS: self.tokens}
+            folder.publish(config, self._student.tensors(state.values, self._frozen))
             if done < self.steps:
                 _save(saved, self.steps, state)
+
+    def judge_data(self) -> None:
+        if self.tokens < ENOUGH_TOKENS:
+            logger.warning(
+                f"{self.tokens:,} tokens of answers are too little data: on other prompts, this "
+                "drafter will do far worse than the figures above. Train on at least "
+                f"{ENOUGH_TOKENS:,}, from prompts as varied as those that you will serve."
+            )
+        if self._held_out < _ENOUGH_HELD_OUT:
+            logger.warning(
+                f"The figures above are rough, since only {self._held_out} of the prompts were "
+                f"held out. It takes about {_ENOUGH_HELD_OUT}: give more prompts, or raise "
+                "--held-out."
+            )
 
     @property
     def _measured_every(self) -> int:
@@ -118,7 +138,7 @@ class Course:
         shares = " ".join(f"{share:.0%}" for share in total.acceptance_by_position)
         return (
             f"Step {step} of {self.steps}: {total.tokens_per_round:.2f} tokens per round on "
-            f"held-out prompts (by position: {shares})"
+            f"{self._held_out:,} held-out prompts ({total.rounds:,} rounds; by position: {shares})"
         )
 
     def _padded(self, anchors: list[np.ndarray]) -> np.ndarray:

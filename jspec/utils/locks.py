@@ -11,5 +11,8 @@ def lock(descriptor: int, refusal: str) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise SetupError(refusal) from None
-    except OSError:
-        pass  # Some network file systems cannot lock.
+    except OSError as error:
+        raise SetupError(
+            f"The output cannot be locked ({error.strerror}), so a second command could spoil it. "
+            "Write to another file system, or mount this one with locks."
+        ) from error

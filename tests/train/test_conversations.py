@@ -16,39 +16,49 @@ CLEAN = [{"prompt": "é one"}, {"prompt": "two"}]
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.txt", "\ufeffé one\r\n\r\ntwo \r\né one"),
+        ("a.txt", "\ufeffé one\r\n\r\ntwo\r\né one"),
+        ("a.csv", "ID;Prompt\n1;é one\n2;two"),
         ("a.JSONL", '\ufeff{"Prompt": "é one", "id": 1}\r\n\r\n"two"'),
         ("a.json", '[\n"é one",\n{"prompt": "two"}]\n'),
     ],
 )
 def test_every_form_gives_the_same(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    assert read_entries(tmp_path / name) == CLEAN
+    assert read_entries(str(tmp_path / name)) == CLEAN
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'"one"\n{"prompt": ', "line 2, is not valid JSON"),
-        ("a.jsonl", b'"one"\n\n{"text": "two"}', "line 3: .* is no prompt"),
-        ("a.jsonl", b'{"messages": [{"content": "x"}]}', "is no prompt"),
-        ("a.json", b'"one"\n"two"', "name JSON Lines .jsonl"),
+        ("a.jsonl", b'"one"\n{"prompt": ', "line 2: It is not valid JSON"),
+        ("a.jsonl", b'"one"\n\n{"text": "two"}', "line 3: .* Give it a prompt"),
+        ("a.jsonl", b'{"messages": [{"content": "x"}]}', "is no message"),
         ("a.txt", "one\ntwo".encode("utf-16"), "not UTF-8"),
         ("a.txt", b"one\none\n", "1 distinct prompts"),
-        ("a.csv", b"prompt\none\ntwo", "Use .jsonl, .json or .txt"),
+        ("a.doc", b"one\ntwo", "End its name in .jsonl"),
     ],
 )
 def test_refusals(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SetupError, match=message):
-        read_entries(tmp_path / name)
+        read_entries(str(tmp_path / name))
 
 
 def test_conversations_that_differ_only_in_their_replies_count_once(tmp_path):
     asked = {"role": "user", "content": "a"}
     talks = [[asked, {"role": "assistant", "content": reply}] for reply in "xy"]
     (tmp_path / "a.json").write_text(json.dumps([*talks, {"conversations": []}]))
-    assert read_entries(tmp_path / "a.json") == [{"messages": [asked]}, {"messages": []}]
+    assert read_entries(str(tmp_path / "a.json")) == [{"messages": [asked]}, {"messages": []}]
+
+
+def test_rows_that_differ_in_any_part_of_the_prompt_are_asked_so(plain, tmp_path):
+    rows = [{}, {"system": "s"}, {"input": "b"}, {"tools": [{"name": "t"}]}]
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "a"} | row for row in rows]))
+    entries, path = read_entries(str(tmp_path / "a.json")), tmp_path / "responses.jsonl"
+    talks = regenerate(plain, plain._plan, entries, TrainConfig(max_tokens=2), path)
+    asked = [plain.get_tokenizer().decode(prompt) for [(prompt, _)] in talks]
+    assert asked == ["user:a;bot:", "system:s;user:a;bot:", "user:a\n\nb;bot:", "user:a;t;bot:"]
+    assert read_entries(str(path))[0] == {"turns": [[part.tolist() for part in talks[0][0]]]}
 
 
 def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, caplog, monkeypatch):
@@ -59,7 +69,7 @@ def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, c
         "c",
     ]
     (tmp_path / "a.json").write_text(json.dumps(lines))
-    entries, path = read_entries(tmp_path / "a.json"), tmp_path / "responses.jsonl"
+    entries, path = read_entries(str(tmp_path / "a.json")), tmp_path / "responses.jsonl"
     talks = regenerate(plain, plain._plan, entries, TrainConfig(max_tokens=4), path)
 
     decode = plain.get_tokenizer().decode

@@ -51,7 +51,7 @@ def tokens_per_round(model, **options):
 
 
 def reported(text):
-    return [float(figure) for figure in re.findall(r"([\d.]+) tokens per round on held-out", text)]
+    return [float(figure) for figure in re.findall(r"([\d.]+) tokens per round on \d+ held", text)]
 
 
 @pytest.mark.as_shipped
@@ -147,6 +147,19 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(teacher, tmp_path, cap
 
     assert main([*broken, "--epochs", "31"]) == 2
     assert "holds a run with other settings: epochs 30" in capsys.readouterr().err
+
+
+def test_a_run_is_not_finished_with_other_weights(target, sibling, tmp_path, capsys, monkeypatch):
+    def stop(**_):
+        (tmp_path / "drafter" / "training" / "responses.jsonl").write_text('{"turns": []}\n')
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jspec.cli.train.LLM", stop)
+    words = command(tiny.copy(target, tmp_path / "model"), tmp_path, prompts=4)
+    assert main(words) == main(words) == 130
+    tiny.copy(sibling, tmp_path / "model")
+    assert main(words) == 2
+    assert "other weights" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

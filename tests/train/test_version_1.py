@@ -41,13 +41,17 @@ def test_a_converted_target_loads_and_its_drafter_drafts(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_half_done_run_ends_as_it_would_have(hub, tmp_path, capsys):
+def test_a_half_done_run_ends_as_it_would_have(hub, tmp_path, capsys, caplog):
     hub("tiny/teacher", STORED / "target")
     run, data = shutil.copytree(STORED / "half_done", tmp_path / "run"), tmp_path / "data.json"
     data.write_text(json.dumps([{"prompt_token_ids": prompt} for prompt in PROMPTS[:100]]))
     assert main([*FLAGS, "--data", str(data), "--output", str(run)]) == 0
     said = capsys.readouterr().err
     assert "Step 280 of 300" in said and "Step 0 " not in said
+    assert (
+        "on 10 held-out prompts" in said and "1,860 tokens of answers are too little" in caplog.text
+    )
+    assert json.loads((run / "config.json").read_text())["jspec_trained_tokens"] == 1860
     resumed, expected = (load_file(f / "model.safetensors") for f in (run, STORED / "finished"))
     assert resumed.keys() == expected.keys()
     for name, values in expected.items():  # The last steps move values by up to 4e-4.

@@ -10,9 +10,10 @@ import pyarrow.parquet
 import pytest
 
 from jspec import RequestError, SetupError
-from jspec.batch import rows
-from jspec.batch.source import open_source
 from jspec.batch.survey import survey
+from jspec.data import formats
+from jspec.data.rows import read_prompt
+from jspec.data.source import open_source
 
 CLEAN = [
     {"id": "007", "prompt": 'a, "b";\nç', "temperature": 0.5, "max_tokens": 3},
@@ -73,19 +74,55 @@ def test_other_delimiters_and_containers(read, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "  a\t \n\ufeff\tb", [{"prompt": "  a\t "}, {"prompt": "\tb"}]),
+        ("a.csv", 'prompt,stop\n a ,"\n"', [{"prompt": " a ", "stop": "\n"}]),
+        ("a.csv", 'prompt,stop\na," "\nb, ', [{"prompt": "a", "stop": " "}, {"prompt": "b"}]),
+        ("a.csv", "prompt,stop\nnull,[1]", [{"prompt": "null", "stop": "[1]"}]),
+        ("a.csv", 'prompt,stop\na,"[""\\n""]"', [{"prompt": "a", "stop": ["\n"]}]),
+        ("a.csv", "prompt,system,input\na,1,[2]", [{"prompt": "a", "system": "1", "input": "[2]"}]),
+    ],
+)
+def test_text_stays_as_written(read, name, text, expected):
+    assert read(name, text) == expected
+
+
+def test_files_that_were_joined_or_that_pandas_wrote(read):
+    assert read("a.jsonl", f"\ufeff{JSONL}" * 2) == CLEAN * 2
+    assert read("a.json", json.dumps(CLEAN, indent=1)) == CLEAN
+    for name, text in (
+        ("a.jsonl", '{"prompt": "a", "max_tokens": 30.0, "seed": null}'),
+        ("a.csv", "prompt;max_tokens;seed\na;30,0;"),
+    ):
+        assert repr(read(name, text)) == repr([{"prompt": "a", "max_tokens": 30}])
+
+
+def test_a_rows_fields_make_one_prompt():
+    system, user = {"role": "system", "content": "s"}, {"role": "user", "content": "a\n\nb"}
+    assert read_prompt({"prompt": "a", "input": "", "system": ""}) == {"prompt": "a"}
+    assert read_prompt({"prompt": "a", "input": "b", "system": "s"}) == {"messages": [system, user]}
+    assert read_prompt({"messages": [system, user], "system": "s"}) == {"messages": [system, user]}
+    shared = {"conversations": [{"from": "human", "value": "a\n\nb"}], "tools": '[{"name": "t"}]'}
+    assert read_prompt(shared) == {"messages": [user], "tools": [{"name": "t"}]}
+    for row in {"messages": [user], "input": "b"}, {"prompt_token_ids": [1], "system": "s"}:
+        with pytest.raises(RequestError, match="Rename that field"):
+            read_prompt(row)
+
+
+@pytest.mark.parametrize(
     ("name", "bad", "message"),
     [
         ("a.jsonl", b"{", "not valid JSON"),
         ("a.jsonl", b"3", "not an object"),
-        ("a.jsonl", b'{"prompt": "\xe7"}', "not UTF-8"),
         ("a.jsonl", b"x" * 250, "over 100 characters"),
         ("a.csv", b"1,a,b", "more cells"),
         ("a.csv", b'1,"a"b', "not valid CSV"),
-        ("a.csv", b"1,\xe7", "not UTF-8"),
+        ("a.csv", "\ufeffID,prompt".encode(), "repeats the header"),
     ],
 )
 def test_a_bad_row_is_named_and_the_next_is_read(read, monkeypatch, name, bad, message):
-    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 100)
     around = (b"id,prompt\n", b"\n,z") if name == "a.csv" else (b"\n", b'\n{"prompt": "z"}')
     (line, error), good = read(name, bad.join(around))
     assert (line, good) == (2, {"prompt": "z"}) and message in error
@@ -98,7 +135,9 @@ def test_a_bad_row_is_named_and_the_next_is_read(read, monkeypatch, name, bad, m
         ("a.csv", "id,question\n1,a", "names no prompt"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
         ("a.csv", 'id,prompt\n1,"a\n2,b\n3,c', "quote opens on line 2"),
-        ("a.json", json.dumps(CLEAN, indent=1), "one JSON list"),
+        ("a.json", json.dumps(CLEAN, indent=1)[:-1], "its list is not valid JSON"),
+        ("a.txt", b"a\ngar\xe7on", r"not UTF-8 text, at b'a\\ngar\\xe7on'"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2", "line 3 is a header with other columns"),
         ("a.jsonl", '{"text": "a"}', r"Line 1: It has \['text'\]"),
         ("a.tsv", 'id\tprompt\n1\t"a\n2\tb 5"', "takes in the rows"),
         ("a.parquet", "prompt", "not whole Parquet"),

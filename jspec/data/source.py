@@ -1,4 +1,4 @@
-"""A job's input, as a local file that can be read more than once."""
+"""A file of prompts, as a copy that can be read more than once and that nothing else writes."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,9 @@ from typing import IO, Any
 
 import fsspec
 
-from jspec.batch.rows import READERS, Row
+from jspec.convert.store import store_errors
+from jspec.data.formats import READERS
+from jspec.data.rows import Row
 from jspec.utils.errors import JspecError, SetupError
 
 STREAM = "-"
@@ -43,6 +45,11 @@ class Source:
                     yield Row(number, line, content)
             except SetupError as error:
                 raise SetupError(f"Cannot read {self.name}: {error}") from None
+            except UnicodeDecodeError as error:
+                near = error.object[max(error.start - 30, 0) : error.end + 10]
+                raise SetupError(
+                    f"{self.name} is not UTF-8 text, at {near!r}. Save it as that."
+                ) from None
 
     def _rewound(self) -> io.BufferedReader:
         os.lseek(self.descriptor, 0, os.SEEK_SET)
@@ -50,26 +57,23 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(name: str, format: str | None) -> Iterator[Source]:
-    """Anything but a plain local file is first copied to a temporary one."""
+def open_source(name: str, format: str | None = None) -> Iterator[Source]:
     compression = fsspec.utils.infer_compression(name)
     path = PurePosixPath(PurePosixPath(name).stem if compression else name)
     format = format or ("jsonl" if name == STREAM else _SUFFIXES.get(path.suffix.lower()))
     if format is None:
         raise SetupError(
-            f"Cannot tell the format of {name}. Add --input-format {'|'.join(READERS)}."
+            f"Cannot tell the format of {name}. End its name in .jsonl, .csv, .parquet or .txt, or "
+            f"add --input-format {'|'.join(READERS)}."
         )
+    remedy = "Check its name, your access to it, and the room in TMPDIR."
     with contextlib.ExitStack() as stack:
-        with storage_errors(f"Cannot read {name}", "Check its name, and your access to it."):
-            file: Any
-            if os.path.isfile(name) and not compression:
-                file = stack.enter_context(open(name, "rb"))
-            else:
-                file = stack.enter_context(tempfile.TemporaryFile())
-                with _opened(name, compression) as given:
-                    shutil.copyfileobj(given, file)
-                file.flush()
-        yield Source("standard input" if name == STREAM else name, format, file.fileno())
+        with store_errors(f"Cannot read {name}", remedy, JspecError):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            with _opened(name, compression) as given:
+                shutil.copyfileobj(given, copy)
+            copy.flush()
+        yield Source("standard input" if name == STREAM else name, format, copy.fileno())
 
 
 def locate(name: str) -> tuple[Any, str]:
@@ -77,17 +81,6 @@ def locate(name: str) -> tuple[Any, str]:
     if "://" not in name:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(name))
     return fsspec.url_to_fs(name, use_listings_cache=False)
-
-
-@contextlib.contextmanager
-def storage_errors(failure: str, remedy: str) -> Iterator[None]:
-    """Each store's library has exceptions of its own. A missing one says what to install."""
-    try:
-        yield
-    except (JspecError, BrokenPipeError):
-        raise
-    except Exception as error:
-        raise JspecError(f"{failure} ({type(error).__name__}: {error}). {remedy}") from error
 
 
 def _opened(name: str, compression: str | None) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -6,46 +6,27 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from jspec.api.config.options import alternatives
-from jspec.api.sampling_params import SAMPLING_KEYS, SamplingParams
+from jspec.api.sampling_params import SamplingParams
+from jspec.data.rows import FIELDS, PROMPT_KEYS, Content
 from jspec.utils.errors import RequestError, SetupError
 from jspec.utils.extras import require
 
 MAX_ROW_CHARACTERS = 2**24
-PROMPT_KEYS = "prompt", "messages", "prompt_token_ids"
-FIELDS = {"id", *PROMPT_KEYS, *SAMPLING_KEYS, "custom_id", "method", "url", "body"}
-Content = dict[str, Any] | RequestError
 Entries = Iterator[tuple[int, Content]]
 
 _KINDS = {field.name: list(alternatives(field.type)) for field in fields(SamplingParams)}
 _NO_DELIMITER = "\x1f"
-
-
-class Row(NamedTuple):
-    number: int
-    """From 1. A header and blank lines are not rows."""
-    line: int
-    content: Content
-
-    @property
-    def id(self) -> str | int:
-        given = {} if isinstance(self.content, RequestError) else self.content
-        name = given.get("custom_id", given.get("id"))
-        return name if isinstance(name, str | int) else self.number
+_MARK = "\ufeff"  # Of byte order. Any line can begin with one, once files have been joined.
 
 
 def _text_file(file: IO[bytes]) -> IO[str]:
-    """A byte that is not UTF-8 spoils only its own row."""
-    if b"\0" in file.read(1024):
-        raise SetupError("it is not UTF-8 text. Save it as that, not as UTF-16 or a workbook.")
-    file.seek(0)
-    return io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
+    return io.TextIOWrapper(file, "utf-8-sig")
 
 
-def _lines(file: IO[bytes], read: Callable[[str], Content]) -> Entries:
-    text = _text_file(file)
+def _lines(text: IO[str], read: Callable[[str], Content]) -> Entries:
     for number in itertools.count(1):
         if not (line := text.readline(MAX_ROW_CHARACTERS + 1)):
             return
@@ -53,16 +34,8 @@ def _lines(file: IO[bytes], read: Callable[[str], Content]) -> Entries:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_CHARACTERS)
             yield number, RequestError(f"It is over {MAX_ROW_CHARACTERS:,} characters. Shorten it.")
-        elif line := line.strip():
-            yield number, _undecodable(line) or read(line)
-
-
-def _undecodable(text: str) -> RequestError | None:
-    try:
-        text.encode()
-    except UnicodeError:
-        return RequestError("It is not UTF-8. Save the file as that.")
-    return None
+        elif (line := line.removesuffix("\n").lstrip(_MARK)).strip():
+            yield number, read(line)
 
 
 def _key(name: str) -> str:
@@ -71,48 +44,74 @@ def _key(name: str) -> str:
 
 
 def _named(given: Mapping[str, Any]) -> Content:
-    named = {_key(key): value for key, value in given.items() if value is not None}
+    named = {_key(key): _whole(value) for key, value in given.items() if value is not None}
     if len(named) < sum(value is not None for value in given.values()):
         return RequestError("Two of its keys differ only in case. Keep one.")
     return named
 
 
+def _whole(value: Any) -> Any:
+    """pandas turns a column of integers with gaps into floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _json(file: IO[bytes]) -> Entries:
+    """A value on each line, or else one list, whose items count as its lines."""
+    text = _text_file(file)
+    start = text.read(1024).lstrip()
+    text.seek(0)
+    if start.startswith("["):
+        try:
+            yield from enumerate(map(_json_row, json.load(text)), 1)
+            return
+        except (ValueError, RecursionError) as error:
+            if start.partition("\n")[0].strip() == "[":
+                raise SetupError(f"its list is not valid JSON ({error}). Correct it.") from error
+            text.seek(0)
+    yield from _lines(text, _json_line)
+
+
 def _json_line(line: str) -> Content:
-    if line == "[":
-        raise SetupError(
-            "it is one JSON list. Write an object on each line, as `jq -c '.[]'` does."
-        )
     try:
-        value = json.loads(line)
+        return _json_row(json.loads(line.strip()))
     except (ValueError, RecursionError) as error:
         return RequestError(f"It is not valid JSON ({error}). Write one object on each line.")
-    if not isinstance(value, dict):
-        return RequestError('It is not an object. Write one like {"prompt": "Hello"} on each line.')
-    return _named(value)
+
+
+def _json_row(value: Any) -> Content:
+    match value:
+        case dict():
+            return _named(value)
+        case str():
+            return {"prompt": value}
+        case list():
+            return {"messages": value}
+    return RequestError('It is not an object. Write one like {"prompt": "Hello"} on each line.')
 
 
 def _csv(file: IO[bytes]) -> Entries:
-    text = _text_file(file)
+    lines = (line.lstrip(_MARK) for line in _text_file(file))
     before, header = next(
         (
             (n, line)
-            for n, line in enumerate(text, 1)
+            for n, line in enumerate(lines, 1)
             if line.strip(",; \t\n") and line[:4] != "sep="
         ),
         (0, "prompt"),
     )
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     delimiter, names = _columns(header)
-    spaced = f"{delimiter} " in header
-    reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    spaced, (body, copies) = f"{delimiter} " in header, itertools.tee(lines)
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
-        line = before + reader.line_num + 1
+        done = reader.line_num
+        line, cells = before + done + 1, []
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if before + reader.line_num > line:  # Nobody can tell where the next row begins.
+            if reader.line_num > done + 1:  # Nobody can tell where the next row begins.
                 raise SetupError(
                     f"a quote opens on line {line}, and is not closed. Close it."
                 ) from error
@@ -120,19 +119,29 @@ def _csv(file: IO[bytes]) -> Entries:
                 line,
                 RequestError(f'It is not valid CSV ({error}). Write a quote in a cell as "".'),
             )
-            continue
-        if delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
-            raise SetupError(f"a quote on line {line} takes in the rows after it. Use JSON Lines.")
-        if any(map(str.strip, cells[len(names) :])):
-            yield line, RequestError(f"It has more cells than the header. Quote any {delimiter!r}.")
-        elif any(map(str.strip, cells)):
-            given = {
-                name: cell
-                for name, cell in zip(names, cells, strict=False)
-                if name and cell.strip()
-            }
-            typed = {name: _cell(name, cell, delimiter) for name, cell in given.items()}
-            yield line, _undecodable("".join(cells)) or typed
+        written = "".join(itertools.islice(copies, reader.line_num - done))
+        if any(map(str.strip, cells)):
+            yield line, _csv_row(line, written, cells, names, delimiter)
+
+
+def _csv_row(
+    line: int, written: str, cells: list[str], names: list[str], delimiter: str
+) -> Content:
+    if delimiter == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+        raise SetupError(f"a quote on line {line} takes in the rows after it. Use JSON Lines.")
+    keys = [_key(cell[:80]) for cell in cells]
+    if [*filter(None, keys)] == [*filter(None, names)]:
+        return RequestError("It repeats the header. Delete it.")
+    if len({*keys} & FIELDS) > 1 and {*keys} & {*PROMPT_KEYS} and {*keys} <= {*FIELDS, *names, ""}:
+        raise SetupError(f"line {line} is a header with other columns. Split the file there.")
+    if any(map(str.strip, cells[len(names) :])):
+        return RequestError(f"It has more cells than the header. Quote any {delimiter!r}.")
+    return {
+        name: _cell(name, cell, delimiter)
+        for name, cell in zip(names, cells, strict=False)
+        # Blanks are padding, unless they are quoted.
+        if name and (cell.strip() or (cell and _is_text(name) and f'"{cell}"' in written))
+    }
 
 
 def _holds_rows(cell: str, columns: int) -> bool:
@@ -153,14 +162,18 @@ def _columns(header: str) -> tuple[str, list[str]]:
     raise SetupError(f"its header, {header.strip()!r:.80}, names no prompt or messages. Add that.")
 
 
+def _is_text(name: str) -> bool:
+    return name in ("prompt", "system", "input", "stop", "prediction")
+
+
 def _cell(name: str, text: str, delimiter: str) -> Any:
     """A cell that is not what its column needs stays text, for the option's own check to refuse."""
     kinds, word = _KINDS.get(name, []), text.strip()
     if name == "id":
         return word
-    if not (kinds or name in PROMPT_KEYS[1:]) or name == "prediction":
+    if name != "stop" and (_is_text(name) or not (kinds or name in PROMPT_KEYS)):
         return text
-    if float in kinds and delimiter != ",":
+    if delimiter != "," and (float in kinds or (int in kinds and word.endswith(",0"))):
         word = word.replace(",", ".")
     try:
         value = (
@@ -168,9 +181,10 @@ def _cell(name: str, text: str, delimiter: str) -> Any:
         )
     except (ValueError, RecursionError):
         return text
-    if str in kinds and not isinstance(value, list):
-        return text
-    return int(value) if int in kinds and word.endswith(".0") else value  # As pandas writes them.
+    if name == "stop":
+        is_list = isinstance(value, list) and all(isinstance(stop, str) for stop in value)
+        return value if is_list else text
+    return _whole(value) if word.endswith(".0") else value  # "1.000" may mean a thousand.
 
 
 def _parquet(file: IO[bytes]) -> Entries:
@@ -190,18 +204,16 @@ def _parquet(file: IO[bytes]) -> Entries:
 
 
 def _parquet_row(record: Any, unread: dict[str, str]) -> Content:
-    """pandas turns a column of integers with gaps into floats."""
     try:
         [values] = record.to_pylist()
     except (ValueError, OverflowError) as error:
         return RequestError(f"A value cannot be read ({error}). Use numbers, and text in UTF-8.")
-    whole = {k: int(v) for k, v in values.items() if isinstance(v, float) and v.is_integer()}
-    return _named(unread | values | whole)
+    return _named(unread | values)
 
 
 READERS: dict[str, Callable[[IO[bytes]], Entries]] = {
-    "jsonl": lambda file: _lines(file, _json_line),
+    "jsonl": _json,
     "csv": _csv,
     "parquet": _parquet,
-    "text": lambda file: _lines(file, lambda line: {"prompt": line}),
+    "text": lambda file: _lines(_text_file(file), lambda line: {"prompt": line}),
 }

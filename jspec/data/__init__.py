@@ -1,0 +1,1 @@
+"""Users' files of prompts, read in one way for batch jobs and for training."""
