@@ -10,12 +10,15 @@ A recurrent state cannot be cut back as a paged cache can. So it trails the newe
 That takes one state per sequence, read and written once per block.
 """
 
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_triton
-from jspec.pallas_kernels.delta_rule import gpu, reference
+from jspec.pallas_kernels.backend import Kernels, uses_triton
+from jspec.pallas_kernels.delta_rule import reference
 from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans
+from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.tuning import size_class
 
 __all__ = ["DeltaWeights", "Recurrence", "Spans", "gated_delta_rule"]
 
@@ -39,7 +42,10 @@ def gated_delta_rule(
     and its output is `rms_norm(q S / sqrt(key_dim)) silu(z)`, or zero for padding. A token with an
     input that is not finite has NaN for its output. To the others, its inputs are zero.
     """
-    if uses_triton(kernels):
-        return gpu.run(qkvz, ba, weights, cache, spans, dtype, is_interpreted(kernels))
-    outputs, cache = reference.run(qkvz, ba, weights, cache, spans)
-    return outputs.astype(dtype), cache
+    if not uses_triton(kernels):
+        return reference.run(qkvz, ba, weights, cache, spans, dtype=dtype)
+    (rows, width), (heads, key_dim, value_dim) = qkvz.shape[:2], cache.state.shape[1:]
+    sizes = cache.recent.shape[2], heads, key_dim, value_dim
+    batch = size_class(rows, most=16), size_class(weights.rewind(cache) + width, 16, 64)
+    problem = DeltaRule(kernels, np.dtype(dtype).name, *sizes, *batch)
+    return problem.run(problem.choose(), qkvz, ba, weights, cache, spans)

@@ -8,7 +8,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,24 @@ from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import from_storage, to_storage
 
 _CHUNK = 16  # The shortest side of a product. In a longer chunk, each token costs more arithmetic.
-_BAND = 32
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "interpret"))
+class Tiles(NamedTuple):
+    band: int
+    """Of a head's values."""
+    warps: int
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "tiles", "interpret"))
 def run(
     qkvz: Float[Array, "rows width channels+heads*value_dim"],
     ba: Float[Array, "rows width 2*heads"],
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
+    *,
     dtype: DTypeLike,
+    tiles: Tiles,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
     (rows, width), (state, settled, recent) = qkvz.shape[:2], cache
@@ -66,10 +73,10 @@ def run(
     together = (spans.slots[:, None] == spans.slots[None]) & (spans.counts > 0)[None]
     runs = jnp.where(together.argmax(1) == jnp.arange(rows), together.sum(1), 0)
     outputs, state = launch(
-        functools.partial(_recur, rewind=rewind),
+        functools.partial(_recur, rewind=rewind, band_size=tiles.band),
         "delta_rule",
-        warps=4,
-        grid=(rows, heads, pl.cdiv(value_dim, _BAND)),
+        warps=tiles.warps,
+        grid=(rows, heads, pl.cdiv(value_dim, tiles.band)),
         out_shape=[ShapeDtypeStruct((rows, tokens, heads, value_dim), jnp.float32), like(state)],
         input_output_aliases={0: 1},
     )(state, settled, windows, weights, spans, runs)
@@ -138,13 +145,14 @@ def _recur(
     new_states_ref: Ref,
     *,
     rewind: int,
+    band_size: int,
 ) -> None:
     first, head = pl.program_id(0), pl.program_id(1)
     (heads, key_dim, value_dim), (key_heads, inputs) = states_ref.shape[1:], windows_ref.shape[2:]
     group, taps = heads // key_heads, weights.convolution.shape[1]
     key_head, member, channels = lax.div(head, group), lax.rem(head, group), inputs - 2 * group
     lines = lanes(key_dim, _CHUNK)
-    band = pl.program_id(2) * _BAND + lanes(min(value_dim, _BAND), _CHUNK)
+    band = pl.program_id(2) * band_size + lanes(min(value_dim, band_size), _CHUNK)
     slot, continued = spans.slots[first], spans.starts[first] > 0
 
     def prepare(row: Array, tokens: Array, settled: Array) -> DeltaInputs:
@@ -190,7 +198,7 @@ def _recur(
 
     @pl.when(runs_ref[first] > 0)
     def _() -> None:
-        step = functools.partial(run_row, settled=jnp.where(continued, settled_ref[slot], 0))
+        step = functools.partial(run_row, settled=settled_ref[slot] * continued)
         state = load(states_ref, slot, head, lines[:, None], band[None], where=continued)
         state = lax.fori_loop(first, first + runs_ref[first], step, state)
         store(new_states_ref, slot, head, lines[:, None], band[None], values=state)
@@ -232,7 +240,7 @@ def _finish(
 
     @pl.when(real & (position == end - 1))
     def _settle() -> None:
-        settled = jnp.where(spans.firsts[row] > 0, settled_ref[slot], 0)
+        settled = settled_ref[slot] * (spans.firsts[row] > 0)
         new_settled_ref[slot] = jnp.maximum(settled, end - rewind)
 
 

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
@@ -18,6 +19,8 @@ def run(
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
+    *,
+    dtype: DTypeLike,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
     (rows, width), (ring, key_heads) = qkvz.shape[:2], cache.recent.shape[1:3]
     rewind, real = weights.rewind(cache), jnp.arange(width)[None] < spans.counts[:, None]
@@ -47,7 +50,7 @@ def run(
     outputs *= lax.rsqrt(jnp.mean(outputs * outputs, -1, keepdims=True) + weights.eps)
     gated = (outputs * weights.gains[None, None, None]).reshape(z.shape) * jax.nn.silu(z)
     gated = jnp.where(real[..., None], jnp.where(sound[..., None], gated, jnp.nan), 0)
-    return gated, Recurrence(state, settled, recent)
+    return gated.astype(dtype), Recurrence(state, settled, recent)
 
 
 def _earlier(

@@ -8,15 +8,8 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from jspec.pallas_kernels import (
-    Ballot,
-    DeltaWeights,
-    Recurrence,
-    RoutingRule,
-    Spans,
-    gated_delta_rule,
-    route,
-)
+from jspec.pallas_kernels import Ballot, RoutingRule, route
+from jspec.pallas_kernels.delta_rule.problem import DeltaRule
 from tests.compiled.gpus import absent_gpu
 
 pytestmark = pytest.mark.slow
@@ -52,21 +45,10 @@ def test_routing(tokens, experts, rule, expected):
 
 
 @pytest.mark.extended
-def test_the_delta_rule_on_long_rows():
+def test_every_candidate_of_the_delta_rule():
     """Qwen3.5-27B has three heads to a key head, and 48 in all."""
-    rows, width, rewind, channels = 8, 256, 32, (2 * 16 + 48) * 128
-    weights = DeltaWeights(
-        convolution=array(channels, 4, dtype=jnp.bfloat16),
-        log_rates=array(48),
-        rate_biases=array(48),
-        gains=array(128, dtype=jnp.bfloat16),
-        eps=1e-6,
-        activation=jax.nn.silu,
-    )
-    recent = array(rows, rewind + 3, 16, 5 * 128 + 6, dtype=jnp.bfloat16)
-    integers = array(rows, dtype=jnp.int32)
-    cache = Recurrence(array(rows, 48, 128, 128), integers, recent)
-    inputs = array(rows, width, channels + 48 * 128), array(rows, width, 96)
-    run = functools.partial(gated_delta_rule, dtype=jnp.bfloat16, kernels="pallas")
-    names = kernels_of(run, *inputs, weights, cache, Spans(*[integers] * 5))
-    assert names == ["delta_inputs", "delta_rule", "delta_outputs"]
+    problem = DeltaRule("pallas", "bfloat16", 16, 48, 128, 128, rows=8, tokens=256)
+    inputs = jax.eval_shape(problem.example, jax.random.key(0))
+    for candidate in problem.candidates():
+        names = kernels_of(functools.partial(problem.run, candidate), *inputs)
+        assert names == ["delta_inputs", "delta_rule", "delta_outputs"]

@@ -8,6 +8,8 @@ from scipy.special import expit
 
 from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule
 from jspec.pallas_kernels.delta_rule import reference
+from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.tuning import XLA
 
 KEY_HEADS, HEADS, TAPS, ROWS, SLOTS = 3, 6, 4, 5, 3
 
@@ -106,3 +108,22 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
     assert faults == 2
     for after, before in zip(cache, unused, strict=True):
         assert np.asarray(after[-1]).tobytes() == before[-1].tobytes()
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param("interpret", marks=pytest.mark.slow),
+        pytest.param("pallas", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_other_candidates_match_the_reference(quick_jit, kernels):
+    problem = DeltaRule(kernels, "float32", 1, 2, 16, 80, rows=2, tokens=16)
+    inputs, (_, *others) = quick_jit(problem.example)(jax.random.key(0)), problem.candidates()
+    expected, *results = (
+        jax.tree.leaves(quick_jit(functools.partial(problem.run, candidate))(*inputs))
+        for candidate in (XLA, *others)
+    )
+    for result in results:
+        for actual, wanted in zip(result, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=2e-5, equal_nan=False)
