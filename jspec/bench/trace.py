@@ -1,8 +1,11 @@
-"""A profiler trace, and the device's idle share read back from it."""
+"""A profiler trace, and what is read back from it: the device's idle share, and its kernels."""
 
 import contextlib
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -22,6 +25,21 @@ def mark_decoding() -> None:
 
 def idle_share(folder: Path) -> float | None:
     """In the newest trace, from the mark to the last operation. None if none came after it."""
+    operations, began = _read(folder)
+    return uncovered_share(((event.start_ns, event.end_ns) for event in operations), began)
+
+
+def kernel_times(folder: Path) -> list[dict[str, Any]]:
+    """Longest first. Kernels whose names differ only in the compiler's numbering count as one."""
+    spans = defaultdict(list)
+    for event in _read(folder)[0]:
+        spans[re.sub(r"([._]+\d+)+$", "", event.name)].append(event.duration_ns)
+    ordered = sorted(spans.items(), key=lambda item: -sum(item[1]))
+    return [{"name": name, "count": len(ns), "seconds": sum(ns) / 1e9} for name, ns in ordered]
+
+
+def _read(folder: Path) -> tuple[list[Any], float]:
+    """The newest trace's operations, and the time of its mark."""
     file = max(folder.glob("plugins/profile/*/*.xplane.pb"))
     planes = list(jax.profiler.ProfileData.from_file(str(file)).planes)
     on_host = [e for p in planes if p.name.startswith("/host") for n in p.lines for e in n.events]
@@ -31,8 +49,7 @@ def idle_share(folder: Path) -> float | None:
     else:  # Its other lines hold spans around whole programs.
         lines = [line for line in device.lines if line.name.startswith(("Stream", "XLA Ops"))]
         operations = [event for line in lines for event in line.events]
-    began = next(event.start_ns for event in on_host if event.name == _DECODING)
-    return uncovered_share(((event.start_ns, event.end_ns) for event in operations), began)
+    return operations, next(event.start_ns for event in on_host if event.name == _DECODING)
 
 
 def uncovered_share(spans: Iterable[tuple[float, float]], began: float) -> float | None:

@@ -1,10 +1,14 @@
 """An object in a process of its own, so that its peak memory is its own too."""
 
+import contextlib
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self
+
+import psutil
 
 from jspec.utils.errors import JspecError
 
@@ -14,12 +18,21 @@ _held: Any = None  # In a worker's process, its object.
 class Worker:
     def __init__(self) -> None:
         self._pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        self._pid = self._pool.submit(os.getpid)  # This also starts it.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown()
+
+    def kill(self) -> None:
+        """Whatever it is doing, and any process that it has started."""
+        with contextlib.suppress(BrokenProcessPool, psutil.NoSuchProcess):
+            process = psutil.Process(self._pid.result())
+            if process.ppid() == os.getpid():
+                for each in [process, *process.children(recursive=True)]:
+                    each.kill()
 
     def create(self, make: Callable[[], Any]) -> None:
         self.evaluate(_create, make)

@@ -1,4 +1,4 @@
-"""Whole programs, at full size, compiled for GPUs that need not be present."""
+"""Whole programs, at full width, compiled for GPUs that need not be present."""
 
 import functools
 import re
@@ -33,8 +33,13 @@ def launches(dump):
         ("NVIDIA H100", catch_up, 256, {}),
     ],
 )
-def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features):
-    plan = plan_for(gpu, "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B")
+@pytest.mark.parametrize("shallow", [True, tiny.extended(False)], ids=["two layers", "whole"])
+def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features, shallow):
+    models, attentions = ["Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B"], ATTENTIONS[function]
+    if shallow:
+        models = [first_layers(model, tmp_path / model, 2) for model in models]
+        attentions = 2 if function is burst else 1
+    plan = plan_for(gpu, *models)
     compiled = compile_program(plan, function, rows, tmp_path, **features)
     if function is burst:
         assert launches(tmp_path) == ["kCommandBuffer"]
@@ -43,7 +48,7 @@ def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features
         for line in compiled.as_text().splitlines()
         if "custom-call(" in line and "triton" in line
     ]
-    assert sum("paged_attention" in call for call in calls) >= ATTENTIONS[function]
+    assert sum("paged_attention" in call for call in calls) >= attentions
     assert any("acceptance" in call for call in calls) == (function is burst)
     if rows == 1:
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
@@ -104,8 +109,10 @@ def test_a_drafter_that_gives_way_to_a_prediction_keeps_its_cache_in_place(tmp_p
     compile_program(plan_for("NVIDIA H100", *short), burst, 2, prediction_width=64)
 
 
-def test_a_t4_compiles_the_reference_in_float16():
-    plan = plan_for("Tesla T4", "meta-llama--Llama-3.2-1B-Instruct", "ngram", max_num_seqs=16)
+@pytest.mark.parametrize("layers", [2, tiny.extended(16)])
+def test_a_t4_compiles_the_reference_in_float16(tmp_path, layers):
+    model = first_layers("meta-llama--Llama-3.2-1B-Instruct", tmp_path, layers)
+    plan = plan_for("Tesla T4", model, "ngram", max_num_seqs=16)
     assert (plan.place.dtype, plan.settings.kernels) == ("float16", "reference")
     text = compile_program(plan, burst, 2, sampled=True).as_text()
     assert "pallas_call" not in text

@@ -9,7 +9,7 @@ from jspec.plan import make_plan
 from jspec.plan.memory import size_of
 from tests import mtp, tiny
 from tests.compiled.gpus import assert_as_planned
-from tests.compiled.programs import INT4
+from tests.compiled.programs import INT4, first_layers
 from tests.deployments import harness
 from tests.deployments.harness import PROMPTS, full_size, keywords
 from tests.quantizers import quantize_checkpoint
@@ -93,7 +93,11 @@ def test_a_lost_head_is_refused_with_where_to_find_it(headless, refusal):
 
 @pytest.mark.slow
 @pytest.mark.as_shipped
-def test_full_size(hub, real_configs):
+@pytest.mark.parametrize("layers", [5, tiny.extended(48)])  # One to a stage, or all.
+def test_full_size(hub, real_configs, tmp_path, layers):
+    for name in AWQ, ORIGINAL:
+        source = real_configs.get(name, name.replace("/", "--"))
+        real_configs[name] = first_layers(source, tmp_path / name, layers)
     assert_as_planned(full_size(keywords(BOTH), "NVIDIA L4", hub, real_configs))
 
 

@@ -39,8 +39,13 @@ MEETINGS = {
 # and any target that no other drafter meets.
 _UNMET = [t for t in tiny.DEFAULTS if t not in set(QUICK).union(*MEETINGS.values())]
 MEETINGS["scripted"] = ["deepseek_v3", "gemma3_text", *_UNMET]
-CASES = [(target, "scripted") for target in QUICK]
-CASES += [tiny.slow(target, kind) for kind, targets in MEETINGS.items() for target in targets]
+_MET = [(target, kind) for kind, targets in MEETINGS.items() for target in targets]
+_ON_GPU = dict.fromkeys([*((target, "scripted") for target in tiny.DEFAULTS), *_MET])
+CASES = [(target, "scripted", "auto") for target in QUICK]
+CASES += [tiny.slow(*case, "auto") for case in _MET]
+CASES += [
+    pytest.param(*case, "pallas", marks=[pytest.mark.slow, pytest.mark.gpu]) for case in _ON_GPU
+]
 
 
 @functools.cache
@@ -50,8 +55,10 @@ def expected(folder):
     return texts, [log_softmax(oracle.logits(text[:-1])[-24:], -1).max(-1) for text in texts]
 
 
-@pytest.mark.parametrize(("model_type", "kind"), CASES)
-def test_output_is_the_targets_own(make_llm, checkpoint, with_head, tmp_path, model_type, kind):
+@pytest.mark.parametrize(("model_type", "kind", "kernels"), CASES)
+def test_output_is_the_targets_own(
+    make_llm, checkpoint, with_head, tmp_path, model_type, kind, kernels
+):
     folder = (with_head if model_type in mtp.TYPES else checkpoint)(
         model_type, **EXTRA.get(model_type, {})
     )
@@ -73,6 +80,7 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, tmp_path, mo
         3 if kind in LEARNED else 4,
         model=folder,
         speculative=keys.get(kind, {}),
+        kernels=kernels,
         **OPTIONS,
     )
     outputs = tiny.run(llm, PROMPTS, tiny.params(24, logprobs=0))
