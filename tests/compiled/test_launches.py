@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from jspec.decode.burst import burst
+from tests import tiny
 from tests.compiled.gpus import absent_gpu
 from tests.compiled.programs import INT4, compile_program, first_layers, plan_on
 
@@ -42,3 +43,20 @@ def test_a_dense_layer(tmp_path, quantization, positions):
     assert count <= 11, names
     assert (names.count("add_and_norm"), names.count("cache_heads")) == (4, 2)
     assert any("matmul" in name for name in names) == bool(quantization)
+
+
+@pytest.mark.parametrize("positions", [1, tiny.extended(8)])
+def test_a_layer_of_experts(tmp_path, positions):
+    count, names = launches_a_layer(tmp_path, "Qwen--Qwen3-30B-A3B-FP8", positions, (1, 2))
+    assert count <= 16, names
+    assert names.count("routing") == 2
+
+
+@pytest.mark.parametrize("positions", [tiny.extended(1), 8])
+def test_a_hybrids_mean_layer(tmp_path, positions):
+    """The difference is one period: three layers of the delta rule, and one of attention."""
+    count, names = launches_a_layer(
+        tmp_path, "Qwen--Qwen3-Next-80B-A3B-Instruct", positions, (1, 5), quantization_config=INT4
+    )
+    assert count <= 22, names
+    assert [names.count(name) for name in ("routing", "delta_rule", "cache_heads")] == [5, 4, 1]
