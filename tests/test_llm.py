@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jspec import LLM, RequestError, SamplingParams, SetupError
+from jspec import LLM, RequestError, SamplingParams
 from tests import tiny
 
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -99,8 +99,3 @@ def test_a_notebooks_64_bit_mode_and_numpy_arguments(make_llm, sibling, oracle):
     with jax.enable_x64(True):
         llm = make_llm(sibling, max_model_len=np.int64(11), seed=np.int64(1))
         assert tiny.run_one(llm, [5], tiny.params()).token_ids == oracle.greedy([5], 10)
-
-
-def test_a_stored_head_that_contradicts_the_tie_is_refused(make_llm, target, tmp_path):
-    with pytest.raises(SetupError, match="Set tie_word_embeddings to false"):
-        make_llm(model=tiny.copy(target, tmp_path, tie_word_embeddings=True))

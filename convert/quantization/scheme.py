@@ -8,7 +8,8 @@ from jspec.convert.quantization.layout import Layout, Module, Shape
 from jspec.convert.quantization.settings import USE_ANOTHER
 from jspec.convert.tensor import Quantized, Tensor
 
-# These serve quantised activations and caches. Only weights are quantised here.
+_KEPT = ("bias", "k_scale", "v_scale", "kv_scale")  # The scales are for an fp8 cache.
+# The rest of these serve quantised activations, which jspec does not have.
 _DROPPED = frozenset(
     f"{subject}_{parameter}"
     for subject in "input output activation q k v kv prob".split()
@@ -41,7 +42,7 @@ class Scheme:
             # Stacked experts are parameters, not modules, so their parts follow an underscore.
             stacked = name.endswith(("_proj_blocks", "_proj_scales"))
             start = name.rfind("_" if stacked else ".") + 1
-            if name[start:] == "bias":
+            if name[start:] in _KEPT:
                 gathered[name] = tensor
             elif name[start:] not in _DROPPED:
                 modules.setdefault(name[:start], {})[name[start:]] = tensor

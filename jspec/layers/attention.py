@@ -15,7 +15,7 @@ from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm, for_kernels
 from jspec.layers.rope import Rope
-from jspec.layers.weight import Placement
+from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import Heads, KVPages, block_attention, cache_heads, paged_attention
 from jspec.utils.errors import SetupError
 
@@ -72,6 +72,8 @@ class Attention(nnx.Module):
         self.o_proj = Linear((embed, queries), ("embed", "heads"), place, bias=output_bias)
         self.q_norm, self.k_norm = (qk_norm(head_dim) if qk_norm else None for _ in "qk")
         self.sinks = place.exact.weight((heads,), ("heads",)) if sinks else None
+        self.key_scale: Weight | None = None  # For each head of an fp8 cache, if they are stored.
+        self.value_scale: Weight | None = None
         self.rope, self.window, self.gated = rope, window, gated
         self.scale = head_dim**-0.5 if scale is None else scale
         self.kv_heads, self.head_dim = kv_heads, head_dim
@@ -88,6 +90,9 @@ class Attention(nnx.Module):
     ) -> LayerOutput:
         projected = self._project(x)
         mixed, cache = block.mix(self._mix, cache, projected)
+        if self.value_scale is not None:
+            scales = self.value_scale.get_value()
+            mixed *= scales.repeat(mixed.shape[2] // len(scales))[None, None, :, None]
         if self.gated:
             mixed *= jax.nn.sigmoid(self._heads.gates(projected).astype(jnp.float32))
         return LayerOutput(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
@@ -126,6 +131,8 @@ class Attention(nnx.Module):
             rope=self.rope,
             query_norm=self.q_norm and for_kernels(self.q_norm),
             key_norm=self.k_norm and for_kernels(self.k_norm),
+            key_scale=None if self.key_scale is None else self.key_scale.get_value(),
+            value_scale=None if self.value_scale is None else self.value_scale.get_value(),
         )
 
     def _where(self, block: Block) -> tuple[Array, Array, Array]:

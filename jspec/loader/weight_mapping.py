@@ -14,7 +14,9 @@ from jspec.utils.errors import SetupError
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
-_BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_SPARE = re.compile(  # Buffers that are computed here, and scales that only an fp8 cache reads.
+    r"\.(rotary_emb\.(\w*inv_freq|_?(cos|sin)_cached)|attn\.(masked_)?bias|(k|v|kv)_scale)$"
+)
 
 ParameterTensors = tuple[Stored, ...]
 """A parameter's values: one tensor, or one for each expert."""
@@ -74,7 +76,7 @@ def match_tensors(
     unused = [
         name
         for name in checkpoint.tensors
-        if name not in used and module.needs(name) and not _BUFFERS.search(name)
+        if name not in used and module.needs(name) and not _SPARE.search(name)
     ]
     # AutoGPTQ used to give every linear a bias, of zeros if the model has none.
     spare = [name for name in unused if _is_packed_bias(name, checkpoint)]

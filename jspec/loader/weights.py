@@ -1,6 +1,7 @@
 """A module's weights in the plan: where each comes from, and the form in which it will be held."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,8 +22,9 @@ from jspec.convert import (
 )
 from jspec.layers import Indivisible, Placement, Weight
 from jspec.layers.fusion import fuse, output_axis
+from jspec.loader.cache_scales import add_cache_scales
+from jspec.loader.tied_head import stores_another_head
 from jspec.loader.weight_mapping import (
-    EMBEDDING,
     HEAD,
     ParameterTensors,
     list_examples,
@@ -30,7 +32,7 @@ from jspec.loader.weight_mapping import (
     parameters,
     without_wrappers,
 )
-from jspec.models import EXPERT, StoredModule
+from jspec.models import EXPERT, Model, StoredModule
 from jspec.pallas_kernels import Packed, storage_dtype
 from jspec.utils.errors import SetupError
 
@@ -46,12 +48,14 @@ _SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
 class Weights:
     checkpoint: Checkpoint | None
     """None stands for random weights."""
-    by_parameter: dict[str, tuple[ParameterTensors, ...]]
+    by_parameter: Mapping[str, tuple[ParameterTensors, ...]]
     """By declared name: one entry, or one for each pipeline stage, empty where that is idle."""
     count: int
     """Of the module's parameters, padding aside."""
     spare_biases: list[str]
     quantization: str | None
+    assumed_tied: Model | None = None
+    """A model whose tied head could not be checked against files that were not downloaded yet."""
 
     def fetch(self) -> None:
         """Download them, and make the checks that headers cannot."""
@@ -71,13 +75,10 @@ class Weights:
                 f"{name} has biases that its config has no place for: {list_examples(used)}. Use "
                 "the config.json that it was saved with."
             )
-        head, [[table]] = plain.get(HEAD), self.by_parameter.get(EMBEDDING, [[None]])
-        if HEAD in self.by_parameter or head is None or not isinstance(table, Tensor):
-            return
-        if not np.array_equal(head.view()[::16], table.view()[::16]):
+        if self.assumed_tied and stores_another_head(self.assumed_tied, self.checkpoint):
             raise SetupError(
-                f"{name} ties its head to its embedding, yet stores a different {HEAD}. Set "
-                "tie_word_embeddings to false in its config.json."
+                f"{name} ties its head to its embedding, yet turns out to store a different "
+                f"{HEAD}. Start again: now that it is downloaded, that head will be used."
             )
 
 
@@ -89,13 +90,21 @@ def plan_weights(
     place: Placement,
 ) -> Weights:
     """Match `module` to a checkpoint, give quantised weights their shapes, and fuse weights."""
-    scheme, weights = read_scheme(repository), parameters(module)
+    scheme, assumed_tied = read_scheme(repository), None
     if load_format == "dummy":
         checkpoint, spare = None, list[str]()
-        found = {name: _imagine(module, name, w, scheme) for name, w in weights.items()}
+        found = {name: _imagine(module, name, w, scheme) for name, w in parameters(module).items()}
     else:
         checkpoint = open_checkpoint(repository, load_format, module.owns)
+        if isinstance(module, Model) and module.lm_head is None:
+            if not all(map(repository.has, checkpoint.files)):
+                assumed_tied = module
+            elif stores_another_head(module, checkpoint):
+                module.untie()
         found, spare = match_tensors(module, checkpoint)
+    weights = parameters(module)
+    if checkpoint is not None and place.cache_dtype is not None:
+        found |= add_cache_scales(module, checkpoint)
 
     quantization = quantization and quantization.lower()
     packable = [name for name, weight in weights.items() if weight.packable]
@@ -117,7 +126,8 @@ def plan_weights(
             found[name] = _hold_packed(weights[name], packed_pieces, place)
     count = sum(math.prod(weight.stored_shape) for weight in weights.values())
     fuse(module)
-    return Weights(checkpoint, {n: (p,) for n, p in found.items()}, count, spare, description)
+    by_parameter = {name: (pieces,) for name, pieces in found.items()}
+    return Weights(checkpoint, by_parameter, count, spare, description, assumed_tied)
 
 
 def _names(scheme: Scheme | None) -> tuple[str, ...]:

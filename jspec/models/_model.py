@@ -45,6 +45,11 @@ class Model(StoredModule):
         self.split = place.split
         self.pipeline: Pipeline | None = None  # With one, `layers` are its slots.
 
+    def untie(self) -> None:
+        """Give it a head of its own, before its weights are matched to a checkpoint."""
+        table = self.embed_tokens.weight
+        self.lm_head = nnx.data(Linear(table.stored_shape, table.axes, self.embed_tokens.place))
+
     def make_mtp_head(self, config: Config, place: Placement) -> MTPHead | None:
         """The head that checkpoints of this architecture come with, if they do."""
         return None

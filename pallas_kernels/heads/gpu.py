@@ -119,7 +119,7 @@ def _kernel(
         members = jnp.arange(pl.next_power_of_2(group))[:, None]
         index, real = head * group + members, (members < group) & inside
         queries = placed(index * (1 + heads.gated), real, heads.query_norm)
-        queries = queries if heads.key_scale is None else queries * heads.key_scale[0]
+        queries = queries if heads.key_scale is None else queries * heads.key_scale[head]
         view = queries_ref.at[row, column, index, dims]
         triton.store(view, queries.astype(heads.dtype), mask=real)
 
@@ -131,7 +131,7 @@ def _kernel(
         key = placed(vectors - 2 * kv_heads + head, inside, heads.key_norm)
         value = read(vectors - kv_heads + head, dims, inside)
         key, value = (
-            rounded(x if scale is None else x / scale[0])
+            rounded(x if scale is None else x / scale[head])
             for x, scale in ((key, heads.key_scale), (value, heads.value_scale))
         )
         finite = jnp.abs(value) < jnp.inf  # One that overflowed poisons its key, as `KVPages` asks.

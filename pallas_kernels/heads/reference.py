@@ -47,9 +47,9 @@ class Heads:
     rope: Callable[[Array, Array], Array] | None = field(default=None, metadata=_STATIC)
     query_norm: Callable[[Array], Array] | None = None
     key_norm: Callable[[Array], Array] | None = None
-    key_scale: Float[Array, " 1"] | None = None
+    key_scale: Float[Array, " kv_heads"] | None = None
     """Keys are divided by it, and queries multiplied, which leaves the scores as they were."""
-    value_scale: Float[Array, " 1"] | None = None
+    value_scale: Float[Array, " kv_heads"] | None = None
     """Values are divided by it."""
 
     def count_queries(self, outputs: int) -> int:
@@ -63,9 +63,11 @@ class Heads:
         queries = self._placed(queries[:, :, :: 1 + self.gated], self.query_norm, positions)
         keys = self._placed(keys, self.key_norm, positions)
         if self.key_scale is not None:
-            queries, keys = queries * self.key_scale[0], keys / self.key_scale[0]
+            scales = self.key_scale[None, None, :, None]
+            queries *= scales.repeat(queries.shape[2] // self.kv_heads, 2)
+            keys /= scales
         if self.value_scale is not None:
-            values /= self.value_scale[0]
+            values /= self.value_scale[None, None, :, None]
         return queries.astype(self.dtype), keys.astype(self.dtype), values.astype(self.dtype)
 
     def gates(

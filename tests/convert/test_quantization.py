@@ -223,7 +223,7 @@ def test_fp8_blocks_with_ragged_edges(load, shape, leaf):
 def test_fp8_with_one_scale_and_scales_for_activations(load, dtype):
     stored, expected = compress(random(24, 32), "float-quantized", FP8_TENSOR)
     stored["weight_scale"] = stored["weight_scale"][0].to(dtype)
-    stored |= {leaf: torch.tensor(2.0) for leaf in ("input_scale", "k_scale", "kv_scale")}
+    stored |= {leaf: torch.tensor(2.0) for leaf in ("input_scale", "output_scale", "q_scale")}
     weight = load({"quant_method": "fp8", "activation_scheme": "static"}, stored)
     assert (weight.group_size, weight.parts["scales"].dtype) == (32, np.float32)
     assert_stands_for(weight, expected)
@@ -494,7 +494,7 @@ def test_other_places_and_spellings(tmp_path, file, content, words):
 )
 def test_a_quantised_cache_leaves_the_weights_alone(scheme, files, config):
     tensors = files({"weight": random(8, 16), "k_scale": torch.tensor(1.0)})
-    assert scheme(config).gather(tensors) == {f"{NAME}.weight": tensors[f"{NAME}.weight"]}
+    assert scheme(config).gather(tensors) == tensors
     assert scheme(config).describe(f"{NAME}.weight", (8, 16)) is None
 
 

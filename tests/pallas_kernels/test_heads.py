@@ -23,7 +23,7 @@ CASES = {  # Query heads, their size, the dtype, the cache's, and what else is d
     "partial": (6, 12, "float32", "float32", {"norm": "layer", "pairs": 3, "gated": True}),
     "interleaved": (4, 10, "float32", "float32", {"pairs": 4, "interleaved": True, "norm": "rms"}),
     "bfloat16": (8, 16, "bfloat16", "bfloat16", {"norm": "rms", "pairs": 8}),
-    "fp8": (2, 16, "float32", E4M3, {"pairs": 8, "scales": (0.03, 4.0)}),
+    "fp8": (4, 16, "float32", E4M3, {"pairs": 8, "scales": ((0.03, 0.5), (4.0, 0.1))}),
     "no queries": (0, 8, "float16", "float16", {"norm": "rms", "pairs": 4}),
 }
 
@@ -33,7 +33,7 @@ def make_heads(dim, dtype, norm=None, pairs=0, interleaved=False, gated=False, s
     norms = [
         norm and Norm(weight=w, bias=b if norm == "layer" else None, eps=0.1) for w, b in weights
     ]
-    key_scale, value_scale = np.float32(scales)[:, None] if scales else (None, None)
+    key_scale, value_scale = np.float32(scales) if scales else (None, None)
     return Heads(
         kv_heads=KV_HEADS,
         dim=dim,
@@ -87,14 +87,13 @@ def kernels(request):
 @pytest.mark.parametrize("case", CASES)
 def test_queries_come_back_and_only_real_tokens_are_stored(kernels, case):
     count, dim, dtype, cache_dtype, options = CASES[case]
-    heads, (key_scale, value_scale) = (
-        make_heads(dim, dtype, **options),
-        options.get("scales", (1, 1)),
-    )
+    heads = make_heads(dim, dtype, **options)
+    key_scale, value_scale = np.array(options.get("scales", np.ones((2, KV_HEADS))))[..., None]
     first = count * (1 + heads.gated)
     x = np.random.default_rng(0).normal(size=(3, WIDTH, first + 2 * KV_HEADS, dim))
     x = x.astype(heads.dtype).astype(np.float64)
-    queries = placed(x[:, :, : first : 1 + heads.gated], heads.query_norm, heads.rope) * key_scale
+    queries = placed(x[:, :, : first : 1 + heads.gated], heads.query_norm, heads.rope)
+    queries = queries * key_scale.repeat(count // KV_HEADS, 0)
     keys = paged(placed(x[:, :, first:-KV_HEADS], heads.key_norm, heads.rope) / key_scale)
     values = paged(x[:, :, -KV_HEADS:] / value_scale)
     if cache_dtype == E4M3:
