@@ -7,7 +7,7 @@ A single block takes one launch: each tile's program makes all the choices for i
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,12 @@ _BLOCK = 16
 _GROUPED_TOKENS = 512  # Every tile's program reads all choices, so XLA sorts any more than this.
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "held", "interpret"))
-def route(ballot: Ballot, rule: RoutingRule, held: int, interpret: bool) -> Routes:
+class Launch(NamedTuple):
+    warps: int
+
+
+@functools.partial(jax.jit, static_argnames=("rule", "held", "sizes", "interpret"))
+def route(ballot: Ballot, rule: RoutingRule, held: int, sizes: Launch, interpret: bool) -> Routes:
     tokens, experts = ballot.logits.shape
     ballot = ballot._replace(real=ballot.real.astype(jnp.int32), first=ballot.first[None])
     blocks, (tiles, tile) = pl.cdiv(tokens, _BLOCK), tiling((tokens, rule.choices), held, experts)
@@ -37,7 +41,7 @@ def route(ballot: Ballot, rule: RoutingRule, held: int, interpret: bool) -> Rout
             functools.partial(kernel, rule=rule, held=held),
             results,
             grid=(programs,),
-            compiler_params=triton.CompilerParams(num_warps=8 if tokens > 4 else 4, num_stages=1),
+            compiler_params=triton.CompilerParams(num_warps=sizes.warps, num_stages=1),
             interpret=interpret,
             name=name,
         )

@@ -37,7 +37,6 @@ class Trial:
         self._sharding = NamedSharding(self._mesh, PartitionSpec())
         inputs = jax.eval_shape(self._example)
         results = jax.eval_shape(self._reference, inputs)
-        self._tolerance = _tolerance((inputs, results))
         wanted = math.ceil(_CACHE_BYTES / _size(inputs)) if self._platform == "gpu" else 1
         copies = min(wanted, _MOST_COPIES, max(memory // (2 * _size((inputs, results))), 1))
         self._shapes = [inputs] * copies, results
@@ -67,8 +66,8 @@ class Trial:
         def run(turns: int) -> float:
             began = clock()
             error, _ = jax.device_get(program(*self._arrays, np.int32(turns)))
-            if not error <= self._tolerance:
-                raise Unfit(f"its results are off by {error:.1e} of the largest")
+            if not error <= 1:
+                raise Unfit(f"Its error is {error:.3g} times what rounding would explain.")
             return max(clock() - began, 1e-9)
 
         run(1)  # This one loads the program.
@@ -97,14 +96,14 @@ class Trial:
         used: Any = compiled.memory_analysis()
         needed = _size((held, arguments)) + used.output_size_in_bytes + used.temp_size_in_bytes
         if needed > self._room:
-            raise Unfit(f"it needs {needed / 2**20:,.0f} MiB, of {self._room / 2**20:,.0f}")
+            raise Unfit(f"It needs {needed / 2**20:,.0f} MiB, of {self._room / 2**20:,.0f}.")
         return compiled
 
 
 def _repeat(
     run: Callable[..., PyTree], copies: list[PyTree], expected: PyTree, turns: Int[Array, ""]
 ) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    """The largest error, after running on each copy so many times within one program."""
+    """Their `error_of`, after running on each copy so many times within one program."""
 
     def turn(_: Array, carried: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         # Tied to a count that is returned, the calls can be neither hoisted nor dropped.
@@ -113,24 +112,31 @@ def _repeat(
 
     blank = [jax.tree.map(jnp.zeros_like, expected)] * len(copies)
     results, count = lax.fori_loop(0, turns, turn, (blank, jnp.int32(0)))
-    errors = jax.tree.map(_error, results, [expected] * len(copies))
-    return jnp.stack(jax.tree.leaves(errors)).max(), count
+    return error_of(results, [expected] * len(copies), copies), count
 
 
-def _error(result: Array, expected: Array) -> Float[Array, ""]:
-    """As a share of the largest expected value. Integers have to be equal."""
-    if not jnp.issubdtype(expected.dtype, jnp.floating):
-        return (result != expected).any().astype(jnp.float32)
-    result, expected = result.astype(jnp.float32), expected.astype(jnp.float32)
-    gaps = jnp.where(result == expected, 0, jnp.abs(result - expected))
-    largest = jnp.abs(expected).max(where=jnp.isfinite(expected), initial=1e-30)
-    return jnp.where(jnp.isnan(gaps), jnp.inf, gaps).max() / largest
+def error_of(results: PyTree, expected: PyTree, inputs: PyTree) -> Float[Array, ""]:
+    """The largest difference, where 1 is the most that rounding would explain.
+
+    That is two units in the last place of an array's largest value, in the narrowest float among
+    it and the inputs. Integers have to be equal.
+    """
+
+    def of_array(result: Array, wanted: Array) -> Array:
+        if not _is_float(wanted):
+            return jnp.where((result == wanted).all(), 0, jnp.inf)
+        floats = filter(_is_float, jax.tree.leaves((inputs, wanted)))
+        share = max(_FLOAT32_TOLERANCE, *(2 * float(jnp.finfo(x.dtype).eps) for x in floats))
+        result, wanted = result.astype(jnp.float32), wanted.astype(jnp.float32)
+        gaps = jnp.where(result == wanted, 0, jnp.abs(result - wanted))
+        largest = jnp.abs(wanted).max(where=jnp.isfinite(wanted), initial=1e-30)
+        return jnp.where(jnp.isnan(gaps), jnp.inf, gaps).max() / (share * largest)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(of_array, results, expected))).max()
 
 
-def _tolerance(arrays: PyTree) -> float:
-    """Two units in the last place of the narrowest float."""
-    floats = (x.dtype for x in jax.tree.leaves(arrays) if jnp.issubdtype(x.dtype, jnp.floating))
-    return max([_FLOAT32_TOLERANCE, *(2 * float(jnp.finfo(dtype).eps) for dtype in floats)])
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def _size(arrays: PyTree) -> int:

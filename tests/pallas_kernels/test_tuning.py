@@ -81,8 +81,8 @@ def test_candidates_that_are_wrong_or_fail_are_dropped():
     result = search("wrong", "nan", "raises", 1)
     assert (result.winner, result.kinds) == ("1", ["triton"])
     assert result.dropped == {
-        "'wrong'": "its results are off by 5.0e-03 of the largest",
-        "'nan'": "its results are off by inf of the largest",
+        "'wrong'": "Its error is 50 times what rounding would explain.",
+        "'nan'": "Its error is inf times what rounding would explain.",
         "'raises'": "It will not lower.",
     }
 
