@@ -22,7 +22,11 @@ from hypothesis import settings
 
 from jspec import LLM
 from jspec.api.config import SpeculativeConfig
-from jspec.engine import buckets
+from jspec.decode.burst import burst
+from jspec.engine.buckets import Buckets
+from jspec.engine.dispatch import Dispatcher
+from jspec.engine.draft_lengths import DraftLengths
+from jspec.executor.compiler import ProgramKey
 from jspec.utils.console import notice
 from tests import mtp, tiny
 
@@ -36,6 +40,13 @@ gc.set_threshold(50_000)  # Tracing makes millions of objects, and few of them a
 _patches = pytest.MonkeyPatch()
 
 
+def _universal(buckets, flags):
+    rows, memory = buckets.rows(1), buckets._memory
+    widest = max(flags.num_drafts, buckets._plan.settings.num_drafts) + 1
+    tokens = rows * widest + min(memory.max_prefill_tokens, max(44, rows))
+    return ProgramKey(burst, buckets._capacity(rows, flags.num_drafts, tokens), flags)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """This comes before any fixture, since an engine starts compiling as soon as it is made."""
@@ -45,12 +56,16 @@ def pytest_runtest_setup(item):
     _patches.undo()
     if not item.get_closest_marker("adaptive"):  # Or counts of rounds would depend on timing.
         _patches.setattr(SpeculativeConfig, "adapts", False)
-        _patches.setattr(buckets.Buckets, "_is_pinned", lambda *_: True)
+        _patches.setattr(DraftLengths, "is_pinned", lambda *_: True)
+    if not item.get_closest_marker("background"):  # Or which program runs would.
+        _patches.setattr(Dispatcher, "waits", True)
     if item.get_closest_marker("as_shipped"):
         return
-    # Compiling is most of a test's time. So pad batches to their limit, and do not optimise.
-    _patches.setattr(buckets, "burst_rows", lambda sequences, most: most)
-    _patches.setattr(buckets, "pass_rows", lambda pieces, least, most: most)
+    # Compiling is most of a test's time. So one program does everything, and is not optimised.
+    _patches.setattr(Buckets, "rows", lambda self, _: self._memory.layout.num_slots)
+    _patches.setattr(Buckets, "_sizes", lambda self, _, largest: [min(largest, 64)])
+    _patches.setattr(Buckets, "packed", lambda self, _, flags: [_universal(self, flags)])
+    _patches.setattr(Buckets, "burst", lambda self, _, flags: _universal(self, flags))
     if jax.default_backend() == "cpu":
         _patches.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
         # For child processes. This one reads the variable once, when it first compiles.

@@ -108,7 +108,7 @@ def _read(plan: Plan, prompts: list[Any], params: Any) -> Requests:
 
 def _fastest(engine: Engine, requests: Requests, repeats: int) -> tuple[float, Results]:
     """In tokens/s. No run sees what another left in the caches, and the last leaves none."""
-    engine.shapes.stand_ins, runs = False, []
+    engine.dispatcher.waits, runs = True, []
     for _ in range(1 + repeats):  # The first compiles.
         engine.runner.allocate()
         engine.runner.wait()

@@ -1,5 +1,5 @@
-"""The programs that run on the device: prefill, and the burst of speculative rounds.
+"""The program that runs on the device: a burst of rounds, the first of which may also prefill.
 
-One rule holds between any two of them: the target has run on all of a sequence but its newest
-token, the anchor. Prefill establishes that and samples nothing. Every token comes from a round.
+One rule holds between any two rounds, once a sequence has its first token: the target has run on
+all of it but its newest token, the anchor.
 """

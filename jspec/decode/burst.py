@@ -2,59 +2,83 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jspec.decode.round import Carry, Round, draft_context, propose, run_round
-from jspec.decode.state import DecodeBatch, Drafts, State, StepFlags
+from jspec.decode.proposal import Drafts, draft_context, propose
+from jspec.decode.round import Carry, Round, run_round
+from jspec.decode.state import DecodeBatch, PrefillBatch, State, StepFlags
 from jspec.drafters import Drafter
+from jspec.drafters.combined import Bypass, Combined
+from jspec.drafters.prediction import PredictionLookup
 from jspec.models import Model
-from jspec.sampling.sampler import init_state
+from jspec.sampling.sampler import Sampler, init_state
 
 MAX_ROUNDS = 16
+
+
+class BurstOutput(NamedTuple):
+    rounds: Round
+    """Stacked, except for `prompt_logprobs`. Those that did not run are zeros."""
+    cursors: Int[Array, " rows"]
+    """How far into its prediction each row has come."""
 
 
 def burst(
     target: Model,
     drafter: Drafter,
     state: State,
-    rows: DecodeBatch,
+    batch: DecodeBatch,
+    chunks: PrefillBatch | None,
     rounds: Int[Array, ""],
     *,
     settings: StepFlags,
-) -> tuple[State, Round]:
-    """Run up to `rounds` rounds, or until all rows end. The outputs of the rest are zeros."""
-    rows = _resumed(rows, state.progress)
-    step = functools.partial(jax.jit(run_round, static_argnames="settings"), target, drafter)
-
-    (state, rows, _), outputs = _scan_while(
-        lambda index, carry: (index < rounds) & target.split.anywhere(carry.rows.active.any()),
-        functools.partial(step, settings=settings),
-        _begin(target, state, rows),
+) -> tuple[State, BurstOutput]:
+    """Run up to `rounds` rounds, or until all rows end. With anything in `chunks`, ask for one."""
+    drafter, prefills = _wrapped(drafter, settings), chunks is not None and chunks.counts.any()
+    step = functools.partial(jax.jit(run_round, static_argnames="flags"), target, drafter)
+    (state, batch, _), outputs = _scan_while(
+        lambda index, carry: (
+            (index < rounds) & target.split.anywhere(carry.batch.active.any() | prefills)
+        ),
+        functools.partial(step, chunks=chunks, flags=settings),
+        _begin(target, state, batch),
     )
-    cursors = rows.predictions.cursors if rows.predictions else jnp.full_like(rows.lengths, -1)
-    reached = jnp.stack([rows.lengths, rows.max_lengths, cursors], axis=1)
-    return state._replace(progress=state.progress.at[rows.slots].set(reached, mode="drop")), outputs
+    reached = jnp.stack([batch.lengths, batch.max_lengths], axis=1)
+    state = state._replace(progress=state.progress.at[batch.slots].set(reached, mode="drop"))
+    first = jax.tree.map(lambda rounds: rounds[0], outputs.prompt_logprobs)
+    cursors = state.drafter.lookup.cursors[batch.slots]
+    return state, BurstOutput(outputs._replace(prompt_logprobs=first), cursors)
 
 
 def draft(
-    target: Model, drafter: Drafter, state: State, rows: DecodeBatch, *, settings: StepFlags
+    target: Model, drafter: Drafter, state: State, batch: DecodeBatch, *, settings: StepFlags
 ) -> tuple[State, Drafts]:
     """The first step of a round alone. A burst of one round takes it from there."""
-    _, context = draft_context(target, _begin(target, state, rows), settings)
-    (tokens, lengths, _), drafter_state, replaced, _ = propose(
-        drafter, state.drafter, rows, context
+    _, batch, held = _begin(target, state, batch)
+    sampler = Sampler(batch.sampling, held, batch.lengths, settings.sampling, settings.kernels)
+    context = draft_context(target, state, batch, sampler, settings)
+    drafts, state = propose(_wrapped(drafter, settings), state, batch, context, settings)
+    return state, drafts._replace(probs=None)
+
+
+def _wrapped(drafter: Drafter, flags: StepFlags) -> Drafter:
+    return Combined(PredictionLookup(), drafter) if flags.predictions else Bypass(drafter)
+
+
+def _begin(target: Model, state: State, batch: DecodeBatch) -> Carry:
+    """The host launches a burst before it has read the last, so the device may know better."""
+    lengths, limits = state.progress.at[batch.slots].get(mode="fill", fill_value=0).T
+    batch = batch._replace(
+        lengths=jnp.where(lengths > 0, lengths, batch.lengths),
+        max_lengths=jnp.where(lengths > 0, limits, batch.max_lengths),
     )
-    assert lengths is not None
-    return state._replace(drafter=drafter_state), Drafts(tokens, lengths, replaced)
-
-
-def _begin(target: Model, state: State, rows: DecodeBatch) -> Carry:
-    where = state.history, rows.slots, rows.lengths
-    return Carry(state, rows, init_state(rows.sampling, *where, target.vocab_size))
+    where = state.history, batch.slots, batch.lengths
+    return Carry(state, batch, init_state(batch.sampling, *where, target.vocab_size))
 
 
 def _scan_while(
@@ -75,17 +99,3 @@ def _scan_while(
     _, output = jax.eval_shape(step, carry)
     outputs = jax.tree.map(lambda x: jnp.zeros((MAX_ROUNDS, *x.shape), x.dtype), output)
     return lax.while_loop(lambda loop: wanted(*loop[:2]), body, (jnp.int32(0), carry, outputs))[1:]
-
-
-def _resumed(rows: DecodeBatch, progress: Int[Array, "slots 3"]) -> DecodeBatch:
-    """The host launches a burst before it has read the last, so the device may know better."""
-    lengths, limits, cursors = progress.at[rows.slots].get(mode="fill", fill_value=0).T
-    known = lengths > 0
-    if predictions := rows.predictions:
-        cursors = jnp.where(known & (cursors >= 0), cursors, predictions.cursors)
-        predictions = predictions._replace(cursors=cursors)
-    return rows._replace(
-        lengths=jnp.where(known, lengths, rows.lengths),
-        max_lengths=jnp.where(known, limits, rows.max_lengths),
-        predictions=predictions,
-    )

@@ -1,78 +1,110 @@
-"""Prefill: run the target and the drafter over tokens that are already known.
+"""Prefill: the target and the drafter take in tokens that are already known.
 
-Prompts are cut into pieces of one fixed width, a piece to a row. Attention caches every row before
-it attends, and recurrent layers pass their state from row to row. Pieces of one prompt can
-therefore share a pass, and prompts of any lengths pack tightly.
+Prompts are cut into chunks of one width, a chunk to a row. Attention caches every row before it
+attends, and recurrent layers pass their state from row to row. Chunks of one prompt can therefore
+share a pass, and so can the rows that decode.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jspec.decode.state import State, StepFlags
+from jspec.decode.state import PrefillBatch, State, StepFlags
 from jspec.drafters import Drafter, Observation
 from jspec.drafters.base import read_history
-from jspec.layers import Block
-from jspec.models import Model
+from jspec.drafters.combined import Bypass
+from jspec.layers import Block, PackedBlock
+from jspec.models import Model, Output
+from jspec.pallas_kernels import Kernels
 from jspec.sampling.logprobs import Logprobs, logprobs_of
 
 
-class PrefillBatch(NamedTuple):
-    slots: Int[Array, " rows"]
-    starts: Int[Array, " rows"]
-    counts: Int[Array, " rows"]
-    page_table: Int[Array, "rows max_pages"]
-    window_table: Int[Array, "rows max_pages"] | None
+class Scores(NamedTuple):
+    """The target's pass over a round's block, and over the chunks beside it."""
+
+    block: Block
+    """Without the rows whose prompts ended among the chunks."""
+    output: Output
+    """For such a row, `hidden` is that of its prompt's last token."""
+    prefilled: Output | None = None
 
 
-def prefill(
+def score(
+    target: Model, taps: tuple[int, ...], state: State, block: Block, chunks: PrefillBatch | None
+) -> Scores:
+    if chunks is None:
+        return Scores(block, target(block, state.cache, taps))
+    assert block.slots is not None
+    ends: Bool[Array, "rows chunks"] = (block.slots[:, None] == chunks.slots[None]) & (
+        block.starts[:, None] == (chunks.starts + chunks.counts - 1)[None]
+    )
+    ended, last = ends.any(1), ends.argmax(1)
+    block = block.without(ended, len(state.history))
+    packed = PackedBlock.of((block, _block(state, chunks, block.kernels)), chunks.num_tokens)
+    hidden, tapped, cache = target(packed, state.cache, taps)
+    decoded, prefilled = (Output(x, seen, cache) for x, seen in packed.unpack((hidden, tapped)))
+    first = prefilled.hidden[last, chunks.counts[last] - 1]
+    hidden = jnp.where(ended[:, None, None], first[:, None], decoded.hidden)
+    return Scores(block, decoded._replace(hidden=hidden), prefilled)
+
+
+def commit_chunks(
     target: Model,
     drafter: Drafter,
     state: State,
-    pieces: PrefillBatch,
-    *,
-    width: int,
-    settings: StepFlags,
-) -> tuple[State, Logprobs | None]:
-    """Cache the pieces. The log-probabilities, if asked for, are of each position's next token."""
-    block, next_tokens = _read(state, pieces, width, settings)
-    output = target(block, state.cache, drafter.taps, overlap=True)
-    state = state._replace(cache=output.cache)
-    if not settings.deferred_prefill:
-        seen = Observation(
-            target, pieces.slots, block, next_tokens, output.hidden, output.taps, False
-        )
-        state = state._replace(drafter=drafter.observe(state.drafter, seen))
-    if not settings.sampling.logprobs:
-        return state, None
+    chunks: PrefillBatch,
+    output: Output,
+    flags: StepFlags,
+) -> tuple[State, Logprobs]:
+    """Once the history has the tokens that follow them. Also scores those, where that is wanted."""
+    next_tokens = _read(state, chunks, 1)
+    if not flags.deferred_prefill:
+        state = _show(target, drafter, state, chunks, output.hidden, output.taps, flags)
+
+    def of_row(row: Array | int) -> Logprobs:
+        return logprobs_of(next_tokens[row], target.logits(output.hidden[row]))
+
+    def fill(row: Array, held: Logprobs) -> Logprobs:
+        return jax.tree.map(lambda all, one: all.at[row].set(one), held, of_row(row))
+
     # Row by row, since logits for a whole pass could outgrow the weights.
-    return state, lax.map(
-        lambda row: logprobs_of(row[0], target.logits(row[1])), (next_tokens, output.hidden)
+    blank = jax.tree.map(
+        lambda one: jnp.zeros((len(next_tokens), *one.shape), one.dtype), jax.eval_shape(of_row, 0)
     )
+    return state, lax.fori_loop(0, chunks.num_scored, fill, blank)
 
 
 def catch_up(
+    target: Model, drafter: Drafter, state: State, chunks: PrefillBatch, *, settings: StepFlags
+) -> tuple[State, None]:
+    """Show the chunks to a drafter that reads none of the target's states."""
+    unread = jnp.zeros((len(chunks.slots), chunks.width, target.hidden_size))
+    return _show(target, Bypass(drafter), state, chunks, unread, (), settings), None
+
+
+def _show(
     target: Model,
     drafter: Drafter,
     state: State,
-    pieces: PrefillBatch,
-    *,
-    width: int,
-    settings: StepFlags,
-) -> tuple[State, None]:
-    """Show the pieces to a drafter that reads none of the target's states."""
-    block, next_tokens = _read(state, pieces, width, settings)
-    unread = jnp.zeros((*next_tokens.shape, target.hidden_size))
-    seen = Observation(target, pieces.slots, block, next_tokens, unread, (), False)
-    return state._replace(drafter=drafter.observe(state.drafter, seen)), None
+    chunks: PrefillBatch,
+    hidden: Float[Array, "chunks width embed"],
+    taps: tuple[Float[Array, "chunks width embed"], ...],
+    flags: StepFlags,
+) -> State:
+    block, next_tokens = _block(state, chunks, flags.kernels), _read(state, chunks, 1)
+    seen = Observation(target, chunks.slots, block, next_tokens, hidden, taps, False)
+    return state._replace(drafter=drafter.observe(state.drafter, seen))
 
 
-def _read(
-    state: State, pieces: PrefillBatch, width: int, settings: StepFlags
-) -> tuple[Block, Int[Array, "rows width"]]:
-    """The pieces' tokens, and the token after each."""
-    positions = pieces.starts[:, None] + jnp.arange(width + 1)[None]
-    known = read_history(state.history, pieces.slots, positions)
-    return Block(known[:, :-1], kernels=settings.kernels, **pieces._asdict()), known[:, 1:]
+def _block(state: State, chunks: PrefillBatch, kernels: Kernels) -> Block:
+    where = chunks.starts, chunks.counts, chunks.page_table
+    tokens = _read(state, chunks, 0)
+    return Block(tokens, *where, kernels, chunks.slots, chunks.window_table, is_prefill=True)
+
+
+def _read(state: State, chunks: PrefillBatch, ahead: int) -> Int[Array, "chunks width"]:
+    positions = chunks.starts[:, None] + jnp.arange(ahead, ahead + chunks.width)[None]
+    return read_history(state.history, chunks.slots, positions)

@@ -1,11 +1,14 @@
 """What the device programs take and give. Arrays are traced; `StepFlags` selects the program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jspec.drafters.prediction import Predictions
+from jspec.drafters import Proposal
+from jspec.drafters.combined import CombinedState
 from jspec.layers import Block
 from jspec.pallas_kernels import Kernels
 from jspec.sampling.state import SamplingFlags, SamplingInputs
@@ -13,13 +16,15 @@ from jspec.sampling.state import SamplingFlags, SamplingInputs
 
 @dataclass(frozen=True)
 class StepFlags:
-    """Everything static. Each distinct value, with each number of rows, is one compiled program."""
+    """What is compiled into a program, apart from its sizes."""
 
     kernels: Kernels
     num_drafts: int = 0
     sampling: SamplingFlags = SamplingFlags()
-    prediction_width: int = 0
-    """The length that predictions are padded to, if some row has one."""
+    predictions: bool = False
+    """Rows that have a prediction draft from it."""
+    given_drafts: bool = False
+    """The drafts were made by a program of their own, so that grammars could see them."""
     deferred_prefill: bool = False
     """The drafter needs only tokens, so it observes nothing at rest, and catches up later."""
     forced_length: float = 0
@@ -31,19 +36,28 @@ class State(NamedTuple):
 
     history: Int[Array, "slots max_len"]
     """Each running sequence's tokens: prompt, then output."""
-    progress: Int[Array, "slots 3"]
-    """Its length, limit and prediction's cursor after its last burst, or zeros before the first."""
+    progress: Int[Array, "slots 2"]
+    """Its length and its limit after its last burst, or zeros before the first."""
     cache: PyTree
-    drafter: PyTree
+    drafter: CombinedState
+    """The sequences' predictions, around the state of the drafter itself."""
 
 
-class Drafts(NamedTuple):
-    """A proposal, on its way through the host."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PrefillBatch:
+    """Runs of known tokens, one to a row. A prompt may fill several rows, in order."""
 
-    tokens: Int[Array, "rows drafts"]
-    lengths: Int[Array, " rows"]
-    replaced: Bool[Array, " rows"]
-    """They came from the row's prediction."""
+    slots: Int[Array, " chunks"]
+    starts: Int[Array, " chunks"]
+    counts: Int[Array, " chunks"]
+    page_table: Int[Array, "chunks max_pages"]
+    window_table: Int[Array, "chunks max_pages"] | None
+    num_scored: Int[Array, ""]
+    """How many of the first rows need their tokens' log-probabilities."""
+    width: int = field(metadata={"static": True})
+    num_tokens: int = field(metadata={"static": True})
+    """The size of the whole pass, which the rows that decode share."""
 
 
 class DecodeBatch(NamedTuple):
@@ -52,25 +66,23 @@ class DecodeBatch(NamedTuple):
     slots: Int[Array, " rows"]
     lengths: Int[Array, " rows"]
     max_lengths: Int[Array, " rows"]
+    max_drafts: Int[Array, " rows"]
     page_table: Int[Array, "rows max_pages"]
     window_table: Int[Array, "rows max_pages"] | None
     sampling: SamplingInputs
-    predictions: Predictions | None = None
-    speculating: Bool[Array, " rows"] | bool = True
-    drafts: Drafts | None = None
+    one_token: Bool[Array, " rows"]
+    """Its grammar's mask is known for one position, so it takes that token and then pauses."""
+    paused: Bool[Array, " rows"]
+    drafts: Proposal | None = None
     """Given in place of the drafter's, once grammars have seen them."""
 
     @property
     def active(self) -> Bool[Array, " rows"]:
-        return self.lengths < self.max_lengths
+        return (self.lengths < self.max_lengths) & ~self.paused
 
-    def block(
-        self,
-        tokens: Int[Array, "rows width"],
-        starts: Int[Array, " rows"],
-        counts: Int[Array, " rows"],
-        kernels: Kernels,
-    ) -> Block:
+    def empty_block(self, kernels: Kernels) -> Block:
+        """These rows, with their pages and no tokens."""
+        none = jnp.zeros_like(self.lengths)
         return Block(
-            tokens, starts, counts, self.page_table, kernels, self.slots, self.window_table
+            none[:, None], none, none, self.page_table, kernels, self.slots, self.window_table
         )

@@ -4,6 +4,7 @@ Which rows are replaced depends on the committed text alone, never on a sampled 
 acceptance rule, a looked-up draft is then a sample from a distribution with one outcome.
 """
 
+import abc
 import functools
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,12 +14,75 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, ask
-from jspec.drafters.ngram import NgramDrafter
 from jspec.layers import CacheLayout
 from jspec.layers.skipping import only_if
 
 
-def propose_beside(
+class Lookup(Drafter):
+    """A drafter that copies its drafts from some text, and so knows when it has found a match."""
+
+    @abc.abstractmethod
+    def offer(
+        self, state: PyTree, context: DraftContext
+    ) -> tuple[Proposal, Bool[Array, " rows"] | bool, PyTree]:
+        """Drafts with their lengths, the rows in which they beat a model's, and the new state."""
+
+    def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
+        found, _, state = self.offer(state, context)
+        return found, state
+
+
+class CombinedState(NamedTuple):
+    lookup: PyTree
+    inner: PyTree
+    replaced: Bool[Array, " slots"]
+    """Whether each sequence's last proposal was the lookup's."""
+
+
+class Combined(Drafter):
+    """Drafts by `lookup` for the rows in which it has a match, and by `inner` for the others."""
+
+    def __init__(self, lookup: Lookup, inner: Drafter) -> None:
+        self.lookup, self.inner, self.taps = lookup, inner, inner.taps
+
+    def init_state(self, layout: CacheLayout) -> CombinedState:
+        states = self.lookup.init_state(layout), self.inner.init_state(layout)
+        return CombinedState(*states, jnp.zeros(layout.num_slots, bool))
+
+    def observe(self, state: CombinedState, seen: Observation) -> CombinedState:
+        state = state._replace(lookup=self.lookup.observe(state.lookup, seen))
+        if not seen.proposed:
+            return state._replace(inner=self.inner.observe(state.inner, seen))
+        replaced = state.replaced[seen.slots]
+        inner = _observe_beside(self.inner, state.inner, seen, replaced, len(state.replaced))
+        return state._replace(inner=inner)
+
+    def propose(
+        self, state: CombinedState, context: DraftContext
+    ) -> tuple[Proposal, CombinedState]:
+        found, sure, lookup = self.lookup.offer(state.lookup, context)
+        proposal, inner, rows = _propose_beside(self.inner, state.inner, context, found, sure)
+        replaced = state.replaced.at[context.slots].set(rows, mode="drop")
+        return proposal, CombinedState(lookup, inner, replaced)
+
+
+class Bypass(Drafter):
+    """Takes the state of a `Combined`, and runs only its inner drafter."""
+
+    def __init__(self, inner: Drafter) -> None:
+        self.inner, self.taps = inner, inner.taps
+
+    def observe(self, state: CombinedState, seen: Observation) -> CombinedState:
+        return state._replace(inner=self.inner.observe(state.inner, seen))
+
+    def propose(
+        self, state: CombinedState, context: DraftContext
+    ) -> tuple[Proposal, CombinedState]:
+        proposal, inner = ask(self.inner, state.inner, context)
+        return proposal, state._replace(inner=inner)
+
+
+def _propose_beside(
     drafter: Drafter,
     state: PyTree,
     context: DraftContext,
@@ -45,7 +109,7 @@ def propose_beside(
     return Proposal(tokens, jnp.where(replaced, found.lengths, lengths), probs), state, replaced
 
 
-def observe_beside(
+def _observe_beside(
     drafter: Drafter,
     state: PyTree,
     seen: Observation,
@@ -55,43 +119,10 @@ def observe_beside(
     """Show the drafter its own rows as `proposed`, then the others as not. The rest is padding."""
 
     def show(state: PyTree, rows: Bool[Array, " rows"], *, proposed: bool) -> PyTree:
-        slots, counts = jnp.where(rows, seen.slots, num_slots), rows * seen.block.counts
-        block = replace(seen.block, slots=slots, counts=counts)
-        part = replace(seen, slots=slots, block=block, proposed=proposed)
-        needed = seen.target.split.anywhere(counts.any())
+        block = seen.block.without(~rows, num_slots)
+        assert block.slots is not None
+        part = replace(seen, slots=block.slots, block=block, proposed=proposed)
+        needed = seen.target.split.anywhere(block.counts.any())
         return only_if(needed, lambda state: drafter.observe(state, part), state)
 
     return show(show(state, ~replaced, proposed=True), replaced, proposed=False)
-
-
-class CombinedState(NamedTuple):
-    lookup: PyTree
-    inner: PyTree
-    replaced: Bool[Array, " slots"]
-    """Whether each sequence's last proposal was the lookup's."""
-
-
-class Combined(Drafter):
-    """Drafts by `lookup` for the rows in which it has a match, and by `inner` for the others."""
-
-    def __init__(self, lookup: NgramDrafter, inner: Drafter) -> None:
-        self.lookup, self.inner, self.taps = lookup, inner, inner.taps
-
-    def init_state(self, layout: CacheLayout) -> CombinedState:
-        states = self.lookup.init_state(layout), self.inner.init_state(layout)
-        return CombinedState(*states, jnp.zeros(layout.num_slots, bool))
-
-    def observe(self, state: CombinedState, seen: Observation) -> CombinedState:
-        if not seen.proposed:
-            return state._replace(inner=self.inner.observe(state.inner, seen))
-        replaced = state.replaced[seen.slots]
-        inner = observe_beside(self.inner, state.inner, seen, replaced, len(state.replaced))
-        return state._replace(inner=inner)
-
-    def propose(
-        self, state: CombinedState, context: DraftContext
-    ) -> tuple[Proposal, CombinedState]:
-        found, _ = self.lookup.propose(state.lookup, context)
-        proposal, inner, rows = propose_beside(self.inner, state.inner, context, found, True)
-        replaced = state.replaced.at[context.slots].set(rows, mode="drop")
-        return proposal, CombinedState(state.lookup, inner, replaced)

@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from jspec.drafters.base import DraftContext, Drafter, Proposal
+from jspec.drafters.base import DraftContext, Proposal
+from jspec.drafters.combined import Lookup
 from jspec.drafters.ngram_search import best_match, leading
 
 _STRETCH = 2048
 
 
-class NgramDrafter(Drafter):
+class NgramDrafter(Lookup):
     """The longest match of `shortest` to `longest` tokens wins, and among equals the latest."""
 
     def __init__(self, shortest: int, longest: int) -> None:
@@ -25,6 +26,7 @@ class NgramDrafter(Drafter):
         period = jnp.maximum(context.lengths - place, 1)[:, None]
         return size, context.tokens(place[:, None] + jnp.arange(context.num_drafts)[None] % period)
 
-    def propose(self, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
+    def offer(self, state: PyTree, context: DraftContext) -> tuple[Proposal, bool, PyTree]:
         size, tokens = self.find(state, context)
-        return Proposal(tokens, jnp.where(size >= self.shortest, leading(tokens >= 0), 0)), state
+        lengths = jnp.where(size >= self.shortest, leading(tokens >= 0), 0)
+        return Proposal(tokens, lengths), True, state

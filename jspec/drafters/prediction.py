@@ -8,14 +8,18 @@ is worse. So one token re-aligns a small edit, and of several repeats the neares
     output       a b c d a X c              the cursor is at the second b, and e is drafted
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jspec.drafters.base import DraftContext, Proposal
+from jspec.drafters.base import DraftContext, Observation, Proposal, read_history
+from jspec.drafters.combined import Lookup
 from jspec.drafters.ngram_search import NOTHING, Match, best_match, leading
+from jspec.layers import CacheLayout
 
 MAX_PREDICTED_TOKENS = 32768
 _DEPTH = 24
@@ -28,75 +32,79 @@ _FARTHEST = _BACKWARDS * MAX_PREDICTED_TOKENS
 
 
 class Predictions(NamedTuple):
-    """What each row's output is expected to resemble. A row with none has a length of zero."""
+    """What each sequence's output is expected to resemble. One with none has a length of zero."""
 
-    tokens: Int[Array, "rows width"]
-    lengths: Int[Array, " rows"]
-    cursors: Int[Array, " rows"]
+    tokens: Int[Array, "slots width"]
+    lengths: Int[Array, " slots"]
+    cursors: Int[Array, " slots"]
     """How far into its prediction each output has come."""
-    prompt_lengths: Int[Array, " rows"]
-
-
-class Alignment(NamedTuple):
+    prompt_lengths: Int[Array, " slots"]
     match: Match
-    proposal: Proposal
-    sure: Bool[Array, " rows"]
-    """The match is good enough to be preferred to a drafter."""
+    """Where each sequence's last drafts came from."""
+
+    def read(self, slots: Int[Array, " rows"], positions: Int[Array, "#rows n"]) -> Array:
+        tokens = read_history(self.tokens, slots, positions)
+        tokens = jnp.where(positions < self.lengths[slots, None], tokens, NOTHING)
+        return jnp.where(positions < 0, _BEGINNING, tokens)
 
 
-def align(predictions: Predictions, context: DraftContext) -> Alignment:
-    """With no match at all, a first stray token is taken to replace the one at the cursor.
+class PredictionLookup(Lookup):
+    """`max_length` is that of the longest prediction. Only `init_state` needs it."""
 
-    After more of them, drafts start at the cursor, in case an insertion has just ended.
-    """
-    cursors = predictions.cursors[:, None]
+    def __init__(self, max_length: int = 0) -> None:
+        self.max_length = max_length
 
-    def distance(places: Array) -> Array:
-        return jnp.maximum(places - cursors, _BACKWARDS * (cursors - places))
+    def init_state(self, layout: CacheLayout) -> Predictions:
+        tokens = jnp.zeros((layout.num_slots, self.max_length), jnp.int32)
+        lengths, cursors, prompt_lengths, *match = jnp.zeros((5, layout.num_slots), jnp.int32)
+        return Predictions(tokens, lengths, cursors, prompt_lengths, Match(*match))
 
-    def evidence(sizes: Array, places: Array) -> Array:
-        return _TOKEN_BITS * sizes - (32 - lax.clz(distance(places)))
+    def offer(
+        self, state: Predictions, context: DraftContext
+    ) -> tuple[Proposal, Bool[Array, " rows"], Predictions]:
+        """With no match at all, a first stray token is taken to replace the one at the cursor.
 
-    def rank(sizes: Array, places: Array) -> Array:
-        level = jnp.where(sizes > 0, evidence(sizes, places) + 32, 0)
-        return (level + 1) * _FARTHEST - distance(places)
+        After more of them, drafts start at the cursor, in case an insertion has just ended.
+        """
+        slots = context.slots
+        cursors, read = state.cursors[slots, None], functools.partial(state.read, slots)
 
-    positions = context.lengths[:, None] + jnp.arange(-_DEPTH, 0)[None]
-    in_output = positions >= predictions.prompt_lengths[:, None]
-    ending = jnp.where(in_output, context.tokens(positions), _BEGINNING)
-    size, place = best_match(
-        ending,
-        lambda positions: _read(predictions, positions),
-        predictions.lengths.max(),
-        min(_STRETCH, predictions.tokens.shape[1]),
-        rank,
-    )
-    place += (size == 0) & (ending[:, -2] == _read(predictions, cursors - 1)[:, 0])
-    tokens = _read(predictions, place[:, None] + jnp.arange(context.num_drafts)[None])
-    sure = evidence(size[:, None], place[:, None])[:, 0] >= _SURE_BITS
-    return Alignment(Match(size, place), Proposal(tokens, leading(tokens >= 0)), sure)
+        def distance(places: Array) -> Array:
+            return jnp.maximum(places - cursors, _BACKWARDS * (cursors - places))
 
+        def evidence(sizes: Array, places: Array) -> Array:
+            return _TOKEN_BITS * sizes - (32 - lax.clz(distance(places)))
 
-def advance(
-    predictions: Predictions,
-    match: Match,
-    tokens: Int[Array, "rows width"],
-    kept: Bool[Array, "rows width"],
-) -> Predictions:
-    """Move each cursor to where `match` ends, now that the `kept` tokens are committed.
+        def rank(sizes: Array, places: Array) -> Array:
+            level = jnp.where(sizes > 0, evidence(sizes, places) + 32, 0)
+            return (level + 1) * _FARTHEST - distance(places)
 
-    A cursor crosses a gap only for a match that is longer than the gap, or as long as any can be.
-    An inserted line that occurs elsewhere too is thus drafted from there, without losing the place.
-    """
-    expected = _read(predictions, match.place[:, None] + jnp.arange(tokens.shape[1])[None])
-    start, end = match.place - match.size, match.place + leading(kept & (tokens == expected))
-    gap = jnp.maximum(start - predictions.cursors, predictions.cursors - end)
-    moves = end - start > jnp.minimum(gap, _DEPTH - 1)
-    return predictions._replace(cursors=jnp.where(moves, end, predictions.cursors))
+        positions = context.lengths[:, None] + jnp.arange(-_DEPTH, 0)[None]
+        in_output = positions >= state.prompt_lengths[slots, None]
+        ending = jnp.where(in_output, context.tokens(positions), _BEGINNING)
+        longest = state.lengths.at[slots].get(mode="fill", fill_value=0).max()
+        size, place = best_match(ending, read, longest, min(_STRETCH, state.tokens.shape[1]), rank)
+        place += (size == 0) & (ending[:, -2] == read(cursors - 1)[:, 0])
+        tokens = read(place[:, None] + jnp.arange(context.num_drafts)[None])
+        sure = evidence(size[:, None], place[:, None])[:, 0] >= _SURE_BITS
+        match = jax.tree.map(
+            lambda held, new: held.at[slots].set(new, mode="drop"), state.match, Match(size, place)
+        )
+        return Proposal(tokens, leading(tokens >= 0)), sure, state._replace(match=match)
 
+    def observe(self, state: Predictions, seen: Observation) -> Predictions:
+        """Move each cursor to where its match now ends.
 
-def _read(predictions: Predictions, positions: Int[Array, "#rows n"]) -> Int[Array, "rows n"]:
-    rows, width = predictions.tokens.shape
-    tokens = predictions.tokens[jnp.arange(rows)[:, None], jnp.clip(positions, 0, width - 1)]
-    tokens = jnp.where(positions < predictions.lengths[:, None], tokens, NOTHING)
-    return jnp.where(positions < 0, _BEGINNING, tokens)
+        A cursor crosses a gap only for a match that is longer than the gap, or as long as any can
+        be. An inserted line that occurs elsewhere too is thus drafted from there, without losing
+        the place.
+        """
+        if not seen.proposed:
+            return state
+        slots, steps = seen.slots, jnp.arange(seen.next_tokens.shape[1])[None]
+        size, place, cursors = (held[slots] for held in (*state.match, state.cursors))
+        agrees = seen.next_tokens == state.read(slots, place[:, None] + steps)
+        start, end = place - size, place + leading(seen.block.real & agrees)
+        gap = jnp.maximum(start - cursors, cursors - end)
+        cursors = jnp.where(end - start > jnp.minimum(gap, _DEPTH - 1), end, cursors)
+        return state._replace(cursors=state.cursors.at[slots].set(cursors, mode="drop"))

@@ -5,13 +5,13 @@ unless that length runs now and then. So while the best one runs, each other sav
 of the time, and is probed once its savings cover what that could lose. A probe is then charged what
 it did lose, so one that pays is repeated at once, and together they never cost more than the share.
 
-A length that was never timed also saves whatever it is guessed to gain, and has to cover its
-compilation. A job that is shorter than a compilation therefore never waits for one.
+A length that was never timed also saves whatever it is guessed to gain. Plain decoding is timed at
+once, so a drafter that cannot pay is dropped within the first rounds.
 """
 
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,10 +53,18 @@ class Acceptance:
         return float(total)
 
 
+class Conditions(NamedTuple):
+    """Rounds are compared only with others that ran under the same."""
+
+    rows: int
+    tokens: int = 0
+    """The size of the program, if it is one that can also prefill."""
+    compiling: bool = False
+
+
 class Choice(NamedTuple):
     drafts: int
-    round_seconds: float | None = None
-    """None until some length has been timed with this many rows."""
+    conditions: Conditions | None = None
     probe_rounds: int = 0
     """How long the burst may be, if it is a probe."""
     speed: float = 0.0
@@ -77,70 +85,89 @@ class DraftControl:
     def __init__(self, free_tokens: int, draft_cost: float) -> None:
         self._free_tokens, self._draft_cost = free_tokens, draft_cost
         self._acceptance = Acceptance()
-        self._timings: dict[tuple[int, int], deque[float]] = defaultdict(
+        self._timings: dict[tuple[Conditions, int], deque[float]] = defaultdict(
             lambda: deque(maxlen=_TIMINGS)
         )
-        self._savings: dict[tuple[int, int], float] = defaultdict(float)
+        self._savings: dict[tuple[Conditions, int], float] = defaultdict(float)
+
+    def tokens(self, drafts: int, drafting: float = 1) -> float:
+        """Per row and round, if that share of the rows draft."""
+        return 1 + drafting * self._acceptance.expected(drafts)
+
+    def likely(self, rows: int, lengths: Sequence[int], predicted: bool = False) -> int:
+        """The length that seems best, going by timings only if there are some to compare."""
+        for compiling in False, True:
+            if len(costs := self._costs(Conditions(rows, 0, compiling), lengths)) > 1:
+                return max(costs, key=lambda k: self.tokens(k) / costs[k])
+        # The longest shows most of a new drafter, but a large batch would pay dearly for that.
+        # A prediction is the user's word that it will pay.
+        if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
+            return max(lengths)
+        return max(lengths, key=lambda k: self.tokens(k) / self._work(rows, k))
 
     def choose(
         self,
-        rows: int,
+        conditions: Conditions,
         lengths: Sequence[int],
         drafting: float,
-        price: Callable[[int], float],
         unread: int = 0,
         predicted: bool = False,
     ) -> Choice:
-        """`drafting` is the share of rows that draft, and `price` the seconds to compile a length.
+        """`drafting` is the share of rows that draft. `lengths` ascend. Asking changes nothing.
 
         `unread` counts the prompts' tokens that a resting drafter would first have to read.
-        `lengths` ascend. Asking changes nothing.
         """
-        tokens = {k: 1 + drafting * self._acceptance.expected(k) for k in lengths}
-        work = {k: rows * (k + 1) + self._free_tokens for k in lengths}
-        timings = {k: self._timings[rows, k] for k in lengths}
-        costs = {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
-        if not costs:
-            ready = [k for k in lengths if not price(k)] or lengths
-            # The longest shows most of a new drafter, but a large batch would pay dearly for that.
-            # A prediction is the user's word that it will pay.
-            if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
-                return Choice(ready[-1])
-            return Choice(max(ready, key=lambda k: tokens[k] / work[k]))
+        if not (costs := self._costs(conditions, lengths)):
+            first = self.likely(conditions.rows, lengths, predicted) if drafting else lengths[0]
+            return Choice(first, conditions)
 
+        tokens = {k: self.tokens(k, drafting) for k in lengths}
+        work = {k: self._work(conditions.rows, k) for k in lengths}
         best = max(costs, key=lambda k: tokens[k] / costs[k])
         speed, shares = tokens[best] / costs[best], {}
+        if lengths[0] == 0 and 0 not in costs:
+            return Choice(0, conditions, 1, speed)
         longer = min((k for k in lengths if k > best), default=None)
         rounds = min(max(int(_PROBE_SECONDS / costs[best]), 1), MAX_ROUNDS)
         waking = 0.0 if best else unread * self._draft_cost * costs[best] / work[best]
         for k in (k for k in lengths if k != best):
-            eager = k == longer or len(timings[k]) < _TIMINGS
+            eager = k == longer or len(self._timings[conditions, k]) < _TIMINGS
             shares[k] = _EAGER_SHARE if eager else _IDLE_SHARE
             if k not in costs:
                 spared = (1 + self._draft_cost * min(k, best)) / (1 + self._draft_cost * best)
                 costs[k] = costs[best] * work[k] / work[best] * spared
                 shares[k] = max(shares[k], 1 - speed * costs[k] / tokens[k])
             stake = waking + rounds * max(costs[k] - tokens[k] / speed, costs[best])
-            if self._savings[rows, k] >= price(k) + stake:
-                return Choice(k, costs[k], rounds, speed, stake=stake)
-        return Choice(best, costs[best], 0, speed, shares)
+            if self._savings[conditions, k] >= stake:
+                return Choice(k, conditions, rounds, speed, stake=stake)
+        return Choice(best, conditions, 0, speed, shares)
 
-    def record(
+    def count(
+        self, drafts: int, counts: Int[np.ndarray, "rounds sequences"], judged: np.ndarray
+    ) -> None:
+        """A burst's tokens per round, and which of those counts say something about the drafter."""
+        self._acceptance.add(counts[judged] - 1, drafts, int(counts.any(1).sum()))
+
+    def time(
         self,
-        rows: int,
         choice: Choice,
         counts: Int[np.ndarray, "rounds sequences"],
-        judged: np.ndarray,
         seconds: float,
         catching_up: float,
     ) -> None:
-        """A burst's tokens per round, and which of those counts say something about the drafter."""
-        if not (rounds := int(counts.any(1).sum())):
+        conditions, rounds = choice.conditions, int(counts.any(1).sum())
+        if conditions is None or not rounds:
             return
-        self._timings[rows, choice.drafts].append(seconds / rounds)
-        self._acceptance.add(counts[judged] - 1, choice.drafts, rounds)
+        self._timings[conditions, choice.drafts].append(seconds / rounds)
         for drafts, share in choice.shares.items():
-            self._savings[rows, drafts] += share * seconds
+            self._savings[conditions, drafts] += share * seconds
         if choice.probe_rounds:
             earned = rounds * counts[counts > 0].mean() / choice.speed
-            self._savings[rows, choice.drafts] = choice.stake + earned - seconds - catching_up
+            self._savings[conditions, choice.drafts] = choice.stake + earned - seconds - catching_up
+
+    def _costs(self, conditions: Conditions, lengths: Sequence[int]) -> dict[int, float]:
+        timings = {k: self._timings[conditions, k] for k in lengths}
+        return {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
+
+    def _work(self, rows: int, drafts: int) -> int:
+        return rows * (drafts + 1) + self._free_tokens

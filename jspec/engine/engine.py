@@ -4,7 +4,7 @@ import atexit
 import threading
 from collections.abc import Iterable
 
-from jspec.engine.buckets import Buckets
+from jspec.engine.dispatch import Dispatcher
 from jspec.engine.step import Stepper
 from jspec.engine.tuning import Tuner
 from jspec.executor.cluster import Cluster
@@ -31,13 +31,13 @@ class Engine:
         tuner = Tuner(plan, cluster)
         self.plan = plan = tuner.plan
         self.runner = Runner(plan, cluster)
-        self.shapes = Buckets(plan, self.runner.compiler)
-        self.stepper = Stepper(plan, self.runner, self.shapes)
+        self.dispatcher = Dispatcher(plan, self.runner.compiler)
+        self.stepper = Stepper(plan, self.runner, self.dispatcher)
         self.schedulers = self.stepper.schedulers
         try:
             if cluster is None:
                 self._compile_early()
-                load_weights(plan, meanwhile=self._compile_early)
+                load_weights(plan)
             else:  # Other hosts are not listening yet.
                 with cluster.together():
                     load_weights(plan)
@@ -71,7 +71,7 @@ class Engine:
                     self._lock.release()
 
     def step(self, *, show_progress: bool = False) -> None:
-        """Run a pass of prefill, a burst, or both. Whatever it raises, the engine stays usable."""
+        """Run one burst, which may prefill too. Whatever it raises, the engine stays usable."""
         with self._lock:
             self.runner.show_progress = show_progress
             self._reload()
@@ -90,7 +90,7 @@ class Engine:
             self._check_open()
             self._reload()
             runner = self.runner
-            programs = dict.fromkeys([*runner.upkeep, *self.shapes.all_programs(kinds, sizes)])
+            programs = dict.fromkeys([*runner.upkeep, *self.dispatcher.all_programs(kinds, sizes)])
             runner.show_progress = False
             runner.prepare(programs)
             runner.allocate()
@@ -151,10 +151,7 @@ class Engine:
             raise JspecError("This LLM is closed. Create another.")
 
     def _compile_early(self) -> None:
-        """While weights load: the first programs, and then a guess if there are cores to spare."""
-        runner = self.runner
-        runner.prepare([*runner.upkeep, *self.shapes.first_programs()])
-        if self.plan.hardware.platform != "cpu" or runner.compiler.is_idle:
-            greedy = Sequence(tokens=[0], prompt_length=1, max_length=2)
-            greedy.params.temperature = 0
-            runner.prepare([self.shapes.for_burst([[greedy]]).program])
+        """While weights load."""
+        first, *rest = self.dispatcher.first_programs()
+        self.runner.prepare([*self.runner.upkeep, first])
+        self.runner.wish(rest)

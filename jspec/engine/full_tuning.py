@@ -94,7 +94,7 @@ def _time_burst(config: EngineConfig, choices: Choices) -> float:
     if (speculative := config.speculative_config) is not None:
         config = replace(config, speculative_config=replace(speculative, adaptive=False))
     engine = Engine(tuning.with_choices(make_plan(config), choices))
-    engine.shapes.stand_ins = False
+    engine.dispatcher.waits = True
 
     def run() -> float:
         length = min(_TOKENS, engine.plan.memory.max_model_len)

@@ -4,11 +4,12 @@ import jax
 import numpy as np
 
 from jspec.api.outputs import Logprob, count_rounds
+from jspec.decode.burst import BurstOutput
 from jspec.decode.round import Round
 from jspec.engine.acceptance_monitor import AcceptanceMonitor
 from jspec.loader.tokenizer import Tokenizer
 from jspec.sampling.logprobs import Logprobs
-from jspec.scheduler.scheduler import PrefillChunk
+from jspec.scheduler.batch import Batch, PrefillChunk
 from jspec.scheduler.sequence import Sequence
 from jspec.text.spelling import spelling_of
 
@@ -19,23 +20,31 @@ _NOT_FINITE = (
 
 
 class OutputProcessor:
-    def __init__(self, tokenizer: Tokenizer | None, watch: AcceptanceMonitor) -> None:
-        self._tokenizer, self._watch = tokenizer, watch
+    def __init__(self, tokenizer: Tokenizer | None, monitor: AcceptanceMonitor) -> None:
+        self._tokenizer, self._monitor = tokenizer, monitor
 
-    def prefill(self, pieces: list[PrefillChunk], logprobs: Logprobs | None) -> None:
-        for row, (sequence, start, size) in enumerate(pieces):
-            sequence.num_computed_tokens += size
+    def record(self, batch: Batch, output: BurstOutput) -> None:
+        rows = batch.rows
+        self._prefill(batch.chunks, output.rounds.prompt_logprobs)
+        self._decode(rows, output.rounds)
+        for sequence, cursor in zip(rows, output.cursors.tolist(), strict=False):
+            sequence.cursor = cursor
+
+    def _prefill(self, chunks: list[PrefillChunk], logprobs: Logprobs | None) -> None:
+        for row, (sequence, start, size) in enumerate(chunks):
+            # A prompt's last token is counted with the token that it yields.
+            sequence.num_computed_tokens = min(start + size, len(sequence.tokens) - 1)
             known = sequence.prompt_logprobs
             if known is None or logprobs is None:
                 continue
-            # After a preemption, some are known already, and the rest of the piece may be output.
+            # After a preemption, some are known already, and the rest of the chunk may be output.
             for position in range(len(known), min(start + size + 1, sequence.prompt_length)):
                 at, count = (row, position - start - 1), sequence.params.prompt_logprobs
                 known.append(
                     self._entry(sequence.tokens[position], logprobs, at, count, sequence, position)
                 )
 
-    def burst(self, sequences: list[Sequence], outputs: Round) -> None:
+    def _decode(self, sequences: list[Sequence], outputs: Round) -> None:
         """Tokens after a stop string or a cancellation, unknown to the device, are dropped."""
         tokens, counts, drafted, failed = (np.swapaxes(a, 0, 1).tolist() for a in outputs[:4])
         for row, sequence in enumerate(sequences):
@@ -54,14 +63,12 @@ class OutputProcessor:
                 if taken := len(sequence.tokens) - before:
                     rounds.append((drafted[row][step], taken - 1))
                     sequence.from_drafter[-taken:-1] = [True] * (taken - 1)
-                    if outputs.cursors is not None:
-                        sequence.cursor = int(outputs.cursors[step, row])
                 if failed[row][step] and not sequence.finished:
                     sequence.fail(_NOT_FINITE)
             speculation = count_rounds(rounds)
             sequence.speculation += speculation
             if not sequence.prediction:  # A poor one is no fault of the drafter's.
-                self._watch.add(speculation)
+                self._monitor.add(speculation)
 
     def _entry(
         self,

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jspec.engine.buckets import Buckets
+from jspec.engine.dispatch import Dispatcher
 from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler
 from jspec.executor.programs import cache_folder
@@ -69,12 +69,12 @@ class Survey:
         self._compiler = Compiler(with_choices(plan, self._choices))
         greedy, sampled = (Sequence(tokens=[0], prompt_length=1, max_length=2) for _ in range(2))
         greedy.params.temperature = 0
-        buckets, most = Buckets(plan, self._compiler), plan.memory.layout.num_slots
+        dispatcher, most = Dispatcher(plan, self._compiler), plan.memory.layout.num_slots
         by_size = [
-            list(buckets.all_programs([kind], [min(size, most)]))
+            list(dispatcher.all_programs([kind], [min(size, most)]))
             for kind, size in [*itertools.product([greedy], _BATCH_SIZES), (sampled, 1)]
         ]
-        self.programs = list(dict.fromkeys(itertools.chain(buckets.first_programs(), *by_size)))
+        self.programs = list(dict.fromkeys(itertools.chain(dispatcher.first_programs(), *by_size)))
 
     def problems(self) -> Iterator[list[Problem[Any]]]:
         """For each program in turn, those that are new and offer a choice."""

@@ -21,13 +21,16 @@ _VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 # All that a message may refer to. Anything else in a pickle could run code.
 _SHIPPED = {
     "jspec.decode.burst": {"burst", "draft"},
-    "jspec.decode.prefill": {"catch_up", "prefill", "PrefillBatch"},
-    "jspec.decode.state": {"DecodeBatch", "Drafts", "StepFlags"},
-    "jspec.drafters.prediction": {"Predictions"},
+    "jspec.decode.prefill": {"catch_up"},
+    "jspec.decode.state": {"DecodeBatch", "PrefillBatch", "StepFlags"},
+    "jspec.drafters.base": {"Proposal"},
     "jspec.sampling.state": {"Penalties", "SamplingFlags", "SamplingInputs", "SamplingTensors"},
     "jspec.drafters.suffix": {"CorpusUpdate"},
     "jspec.executor.compiler": {"ProgramKey"},
-    "jspec.executor.state_ops": {"allocate", "copy_slot", "write_corpus", "write_history"},
+    "jspec.executor.state_ops": set(
+        "allocate copy_slot write_corpus write_sequence NewSequence".split()
+    ),
+    "jspec.scheduler.batch": {"Capacity"},
     "numpy": {"dtype", "ndarray"},
     "numpy._core.multiarray": {"_reconstruct", "scalar"},
 }

@@ -1,27 +1,23 @@
 """Sequences as the padded arrays that the device programs take."""
 
-import functools
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import PyTree, UInt32
 
-from jspec.decode.prefill import PrefillBatch
-from jspec.decode.state import DecodeBatch, Drafts, StepFlags
-from jspec.drafters.prediction import Predictions
+from jspec.decode.state import DecodeBatch, PrefillBatch, StepFlags
+from jspec.drafters import Proposal
 from jspec.executor.padding import Padding
 from jspec.executor.sampling_inputs import sampling_inputs
-from jspec.layers import CacheLayout
+from jspec.executor.state_ops import NewSequence
 from jspec.plan.memory import Memory
-from jspec.scheduler.scheduler import PrefillChunk
+from jspec.scheduler.batch import Batch, Capacity, PrefillChunk
 from jspec.scheduler.sequence import Sequence
 from jspec.text.grammar import ANY
-
-_SHORT_PREDICTION = 4096
 
 
 def join_replicas(inputs: list[PyTree]) -> PyTree:
@@ -35,91 +31,100 @@ def split_replicas(outputs: PyTree, replicas: int) -> list[PyTree]:
     return [jax.tree.map(operator.itemgetter(index), outputs) for index in range(replicas)]
 
 
-def prediction_width(sequences: list[Sequence], limit: int) -> int:
-    """Predictions are sent with every burst, so short ones are not padded to the limit."""
-    longest = max(len(sequence.prediction) for sequence in sequences)
-    return longest and (min(_SHORT_PREDICTION, limit) if longest <= _SHORT_PREDICTION else limit)
-
-
 @dataclass(frozen=True)
-class InputBuilder(Padding):
-    """Pads to `rows` rows. Padding is finished, greedy, unadjusted and in no slot."""
+class InputBuilder:
+    """Padding is finished, greedy, unadjusted and in no slot."""
 
-    layout: CacheLayout
-    max_pages: int
+    memory: Memory
+    vocab_size: int
 
-    @classmethod
-    def of(cls, rows: int, memory: Memory) -> Self:
-        return cls(rows, memory.layout, math.ceil(memory.max_model_len / memory.layout.page_size))
-
-    def pieces(self, pieces: list[PrefillChunk]) -> PrefillBatch:
-        return PrefillBatch(
-            slots=self.column((piece.sequence.slot for piece in pieces), self.layout.num_slots),
-            starts=self.column((piece.start for piece in pieces), 0),
-            counts=self.column((piece.size for piece in pieces), 0),
-            **self._page_tables([piece.sequence for piece in pieces]),
-        )
-
-    def draft(self, sequences: list[Sequence], settings: StepFlags) -> DecodeBatch:
-        """Only the first draft can be told what its grammar allows."""
-        return self._rows(sequences, settings, *self._masks(sequences, settings, None))
+    def new_sequence(self, sequence: Sequence | None) -> NewSequence:
+        """For None, a write that is dropped."""
+        pad, memory = Padding(1), self.memory
+        sequence = sequence or Sequence(tokens=[], prompt_length=0, max_length=0)
+        slot: Any = np.int32(memory.layout.num_slots if sequence.slot is None else sequence.slot)
+        sizes = sequence.prompt_length, len(sequence.prediction), sequence.cursor
+        prompt_length, predicted, cursor = Padding(3).column(sizes, 0)
+        tokens = pad.table([sequence.tokens], memory.max_model_len, 0)[0]
+        prediction = pad.table([sequence.prediction], memory.max_predicted_tokens, 0)[0]
+        return NewSequence(slot, tokens, prompt_length, prediction, predicted, cursor)
 
     def burst(
-        self, sequences: list[Sequence], settings: StepFlags, drafts: Drafts | None = None
-    ) -> DecodeBatch:
-        if drafts is None and settings.sampling.mask_words and settings.num_drafts:
-            tokens = self.table((), settings.num_drafts, 0)
-            drafts = Drafts(tokens, self.column((), 0), self.column((), False))
-        return self._rows(sequences, settings, *self._masks(sequences, settings, drafts))
+        self,
+        batch: Batch,
+        capacity: Capacity,
+        flags: StepFlags,
+        rounds: int,
+        drafts: Proposal | None = None,
+    ) -> tuple[DecodeBatch, PrefillBatch | None, np.int32]:
+        chunks = self.prefill(batch.chunks, capacity) if capacity.tokens else None
+        return self.decode(batch, capacity.rows, flags, drafts), chunks, np.int32(rounds)
 
-    def _rows(
-        self, sequences: list[Sequence], settings: StepFlags, allowed: Any, drafts: Drafts | None
+    def prefill(self, chunks: list[PrefillChunk], capacity: Capacity) -> PrefillBatch:
+        pad, sequences = Padding(capacity.chunks), [chunk.sequence for chunk in chunks]
+        scored = (row + 1 for row, s in enumerate(sequences) if s.prompt_logprobs is not None)
+        num_scored: Any = np.int32(max(scored, default=0))
+        return PrefillBatch(
+            starts=pad.column((chunk.start for chunk in chunks), 0),
+            counts=pad.column((chunk.size for chunk in chunks), 0),
+            num_scored=num_scored,
+            width=capacity.width,
+            num_tokens=capacity.tokens,
+            **self._places(pad, sequences),
+        )
+
+    def decode(
+        self, batch: Batch, rows: int, flags: StepFlags, drafts: Proposal | None = None
     ) -> DecodeBatch:
+        """With `drafts`, each row's are cut before the first that its grammar forbids."""
+        pad, sequences, words = Padding(rows), batch.rows, math.ceil(self.vocab_size / 32)
+        drafts = drafts and Proposal(drafts.tokens, np.array(drafts.lengths))  # type: ignore[arg-type]
+        allowed = _masks(sequences, drafts, (rows, flags.num_drafts + 1, words))
         return DecodeBatch(
-            slots=self.column((s.slot for s in sequences), self.layout.num_slots),
-            lengths=self.column((len(s.tokens) for s in sequences), 1),
-            max_lengths=self.column((s.max_length for s in sequences), 1),
-            **self._page_tables(sequences),
-            sampling=sampling_inputs(
-                self,
-                sequences,
-                settings.sampling,
-                allowed,
-                num_drafts=settings.num_drafts,
-                words=settings.sampling.mask_words,
-                coupled=allowed is not None,
+            lengths=pad.column((len(s.tokens) for s in sequences), 1),
+            max_lengths=pad.column((s.max_length for s in sequences), 1),
+            max_drafts=pad.column(
+                (flags.num_drafts * s.params.speculate for s in batch.decoding), 0
             ),
-            predictions=self._predictions(sequences, settings.prediction_width),
-            speculating=self.column((s.params.speculate for s in sequences), False),
+            sampling=sampling_inputs(
+                pad,
+                sequences,
+                flags.sampling,
+                allowed,
+                num_drafts=flags.num_drafts,
+                words=words,
+                coupled=flags.given_drafts,
+            ),
+            one_token=pad.column(
+                (bool(s.grammar) and not flags.given_drafts for s in sequences), False
+            ),
+            paused=pad.column((), False),
             drafts=drafts,
+            **self._places(pad, sequences),
         )
 
-    def _masks(
-        self, sequences: list[Sequence], settings: StepFlags, drafts: Drafts | None
-    ) -> tuple[Any, Drafts | None]:
-        """Each row's drafts are cut before the first that its grammar forbids."""
-        if not settings.sampling.mask_words:
-            return None, None
-        tokens = np.asarray(drafts.tokens) if drafts else self.table((), 0, 0)
-        lengths: Any = np.array(drafts.lengths) if drafts else self.column((), 0)
-        allowed: Any = np.full((self.rows, tokens.shape[1] + 1, settings.sampling.mask_words), ANY)
-        for row, sequence in enumerate(sequences):
-            if sequence.grammar:
-                masks = sequence.grammar.masks(tokens[row, : lengths[row]].tolist())
-                allowed[row, : len(masks)], lengths[row] = masks, len(masks) - 1
-        return allowed, drafts and drafts._replace(lengths=lengths)
+    def _places(self, pad: Padding, sequences: list[Sequence]) -> dict[str, Any]:
+        layout = self.memory.layout
+        pages = math.ceil(self.memory.max_model_len / layout.page_size)
+        windows = (s.window_pages for s in sequences)
+        return {
+            "slots": pad.column((s.slot for s in sequences), layout.num_slots),
+            "page_table": pad.table((s.pages for s in sequences), pages, 0),
+            "window_table": pad.table(windows, pages, 0) if layout.window_pages else None,
+        }
 
-    def _page_tables(self, sequences: list[Sequence]) -> dict[str, Any]:
-        table = functools.partial(self.table, width=self.max_pages, padding=0)
-        windows = table(s.window_pages for s in sequences) if self.layout.window_pages else None
-        return {"page_table": table(s.pages for s in sequences), "window_table": windows}
 
-    def _predictions(self, sequences: list[Sequence], width: int) -> Predictions | None:
-        if not width:
-            return None
-        return Predictions(
-            tokens=self.table((s.prediction for s in sequences), width, 0),
-            lengths=self.column((len(s.prediction) for s in sequences), 0),
-            cursors=self.column((s.cursor for s in sequences), 0),
-            prompt_lengths=self.column((s.prompt_length for s in sequences), 0),
-        )
+def _masks(
+    sequences: list[Sequence], drafts: Any, shape: tuple[int, int, int]
+) -> UInt32[np.ndarray, "rows drafts+1 words"] | None:
+    if not any(sequence.grammar for sequence in sequences):
+        return None
+    allowed = np.full(shape, ANY)
+    for row, sequence in enumerate(sequences):
+        if sequence.grammar:
+            tokens = drafts.tokens[row, : drafts.lengths[row]].tolist() if drafts else []
+            masks = sequence.grammar.masks(tokens)
+            allowed[row, : len(masks)] = masks
+            if drafts:
+                drafts.lengths[row] = len(masks) - 1
+    return allowed

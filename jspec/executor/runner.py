@@ -14,19 +14,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jspec.decode.burst import burst
-from jspec.decode.round import Round
+from jspec.decode.burst import BurstOutput, burst
 from jspec.decode.state import State
 from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.corpus import HostCorpus
-from jspec.executor.inputs import InputBuilder, join_replicas, split_replicas
+from jspec.executor.inputs import join_replicas, split_replicas
 from jspec.executor.programs import Programs
-from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_history
+from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_sequence
 from jspec.methods.lookup import corpus_keeper
 from jspec.plan import Plan
-from jspec.sampling.logprobs import Logprobs
-from jspec.scheduler.scheduler import PrefillChunk
+from jspec.scheduler.batch import Batch, PrefillChunk
 from jspec.scheduler.sequence import Sequence
 from jspec.utils.console import progress
 from jspec.utils.errors import JspecError
@@ -49,7 +47,7 @@ class Runner:
         self._reader = ThreadPoolExecutor(1, "jspec-read")
         self._last_read = 0.0
         self.forget_responses()
-        self.upkeep = [ProgramKey(allocate), ProgramKey(write_history)]
+        self.upkeep = [ProgramKey(allocate), ProgramKey(write_sequence)]
         """The small programs that every request needs."""
         self.upkeep += [ProgramKey(write_corpus)] * (self._responses is not None)
         self.upkeep += [ProgramKey(copy_slot)] * (plan.reuse == "snapshots")
@@ -65,19 +63,27 @@ class Runner:
                 self._announce("prepare", [program])
                 self.compiler.start(program)
 
+    def wish(self, programs: list[ProgramKey]) -> None:
+        """Compile these when there is time, the most useful first."""
+        if self._cluster is None:
+            self.compiler.wish(programs)
+        elif self.compiler.is_idle:  # The other hosts have to be told, which only this thread may.
+            started = self.compiler.started
+            self.prepare([program for program in programs if program not in started][:1])
+
     def make_ready(self, program: ProgramKey, *, rehearse: bool = False) -> None:
         """A first call is slow, so a burst, which is timed, is always rehearsed on padding."""
         if program in self.ready:
             return
         self.prepare([program])
-        began, (function, rows, _) = time.perf_counter(), program
-        name = f"Compiling {function.__name__} ({rows} row{'s' * (rows > 1)})"
-        with progress(name, show=self.show_progress and rows > 0, bar_format="{desc}"):
+        began, is_large = time.perf_counter(), program.settings is not None
+        show = self.show_progress and is_large and program not in self.compiler.done
+        with progress(f"Compiling {program}", show=show, bar_format="{desc}"):
             self.ready[program] = self.compiler.result(program)
-        if function is burst or (rehearse and rows):
+        self.compile_seconds += time.perf_counter() - began
+        if program.function is burst or (rehearse and is_large):
             self._call(program, self.compiler.blank_inputs(program))
             self.wait()
-        self.compile_seconds += time.perf_counter() - began
 
     def allocate(self) -> None:
         """Make an empty state, unless there is one."""
@@ -101,10 +107,10 @@ class Runner:
 
     def start(self, sequence: Sequence, replica: int) -> None:
         """Put a sequence's tokens in its slot."""
-        tokens = np.zeros(self._memory.max_model_len, np.int32)
-        tokens[: len(sequence.tokens)] = sequence.tokens
-        slots = self._only_in(replica, sequence.slot or 0)
-        self._run(ProgramKey(write_history), [(slot, tokens) for slot in slots])
+        each = (sequence if own == replica else None for own in range(self._replicas))
+        self._run(
+            ProgramKey(write_sequence), [(self.compiler.inputs.new_sequence(s),) for s in each]
+        )
 
     def copy_slot(self, source: int, slot: int, replica: int) -> None:
         slots = self._only_in(replica, slot)
@@ -119,35 +125,33 @@ class Runner:
         if self._responses is not None and not sequence.cache_salt:  # The corpus is everyone's.
             self._responses.add(sequence.tokens[sequence.prompt_length :])
 
-    def run_pass(
-        self, program: ProgramKey, pieces: list[list[PrefillChunk]]
-    ) -> tuple[list[Logprobs | None], float]:
-        """Prefill, or the drafter's catching up. Also gives the seconds that it took."""
+    def catch_up(self, program: ProgramKey, chunks: list[list[PrefillChunk]]) -> float:
+        """Show tokens to a drafter with deferred prefill. Returns the seconds that it took."""
         self.make_ready(program)
-        packer, began = InputBuilder.of(program.rows, self._memory), self.clock()
-        outputs = self._run(program, [(packer.pieces(own),) for own in pieces])
+        build, began = self.compiler.inputs, self.clock()
+        outputs = self._run(program, [(build.prefill(own, program.capacity),) for own in chunks])
         self.wait()
-        return self._read(outputs, began)
+        return self._read(outputs, began)[1]
 
     def launch(
-        self, program: ProgramKey, sequences: list[list[Sequence]], rounds: int
-    ) -> Future[tuple[list[Round], float]]:
+        self, program: ProgramKey, batches: list[Batch], rounds: int
+    ) -> Future[tuple[list[BurstOutput], float]]:
         """Queue a burst. A thread awaits it, so its time is right however late it is collected."""
-        settings = program.settings
-        assert settings is not None
+        (_, capacity, flags), build = program, self.compiler.inputs
+        assert flags is not None
         for update in self._responses.updates() if self._responses else ():
             self._run(ProgramKey(write_corpus), [(update,)] * self._replicas)
-        for needed in filter(None, (program.drafting, program)):
-            self.make_ready(needed)
-        packer, began = InputBuilder.of(program.rows, self._memory), self.clock()
-        drafts: list[Any] = [None] * self._replicas
-        if program.drafting:
-            outputs = self._run(program.drafting, [(packer.draft(s, settings),) for s in sequences])
+        for part in program.parts:
+            self.make_ready(part)
+        began, drafts = self.clock(), list[Any]([None] * self._replicas)
+        if flags.given_drafts:
+            rows = [(build.decode(batch, capacity.rows, flags),) for batch in batches]
+            outputs = self._run(program.parts[0], rows)
             with self._across_hosts():
                 drafts = split_replicas(jax.device_get(outputs), self._replicas)
         inputs = [
-            (packer.burst(own, settings, proposed), np.int32(rounds))
-            for own, proposed in zip(sequences, drafts, strict=True)
+            build.burst(batch, capacity, flags, rounds, proposed)
+            for batch, proposed in zip(batches, drafts, strict=True)
         ]
         return self._reader.submit(self._read, self._run(program, inputs), began)
 

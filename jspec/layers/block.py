@@ -47,6 +47,7 @@ class Block:
     """The page table for the window pool. Pages behind the window are gone from it."""
     selection: Selection | None = None
     """The positions that sparse attention is to read, if an earlier layer has chosen them."""
+    is_prefill: bool = field(default=False, metadata={"static": True})
 
     @property
     def positions(self) -> Int[Array, "rows width"]:
@@ -66,6 +67,12 @@ class Block:
             jnp.where(same, self.starts[None], self.starts[:, None]).min(1),
             jnp.where(same, ends[None], ends[:, None]).max(1),
         )
+
+    def without(self, rows: Bool[Array, " rows"], num_slots: int) -> Self:
+        """With those rows turned into padding."""
+        assert self.slots is not None
+        slots = jnp.where(rows, num_slots, self.slots)
+        return replace(self, slots=slots, counts=jnp.where(rows, 0, self.counts))
 
     def mix(
         self, mixer: Callable[..., tuple[PyTree, PyTree]], cache: PyTree, *arrays: PyTree

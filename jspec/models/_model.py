@@ -94,12 +94,10 @@ class Model(StoredModule):
         """The residual stream after the last layer, made ready for the head."""
         return x if self.norm is None else self.norm(x)
 
-    def __call__(
-        self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...] = (), *, overlap: bool = False
-    ) -> Output:
+    def __call__(self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...] = ()) -> Output:
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
         if self.pipeline is not None:
-            run = functools.partial(self.pipeline, list(self.layers), taps, overlap)
+            run = functools.partial(self.pipeline, list(self.layers), taps)
             stream, cache = block.mix(run, cache, self.enter(block))
             return Output(self.leave(stream.x), stream.taps, cache)
         x, new_cache = self.enter(block), []

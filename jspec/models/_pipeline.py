@@ -43,18 +43,18 @@ class Pipeline:
         self,
         slots: Sequence[Any],
         taps: tuple[int, ...],
-        overlap: bool,
         block: Block,
         cache: list[PyTree],
         x: Float[Array, "rows width embed"],
     ) -> tuple[Stream, list[PyTree]]:
         """The last stage's result, on every stage.
 
-        With `overlap` the rows go in several parts, in order. That keeps the stages busy at once,
-        but each part reads the weights again, so it pays only for prefill.
+        In prefill the rows go in several parts, in order. That keeps the stages busy at once, but
+        each part reads the weights again, so it would not pay in decoding.
         """
         stages, stage, rows = len(self.schedule[0]), lax.axis_index(STAGE), len(x)
-        parts = max(n for n in range(1, 4 * stages + 1) if rows % n == 0) if overlap else 1
+        most = 4 * stages if block.is_prefill else 1
+        parts = max(n for n in range(1, most + 1) if rows % n == 0)
         xs, blocks = jax.tree.map(lambda a: a.reshape(parts, -1, *a.shape[1:]), (x, block))
         ring = [(source, (source + 1) % stages) for source in range(stages)]
 

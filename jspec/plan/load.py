@@ -31,11 +31,8 @@ Stages = Sequence[Sequence[Tensor]]
 """For each stage that has its own values: one tensor, or one for each expert."""
 
 
-def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
-    """Fill in the plan's modules, in place. Host memory holds one parameter at a time.
-
-    `meanwhile` is called after each.
-    """
+def load_weights(plan: Plan) -> None:
+    """Fill in the plan's modules, in place. Host memory holds one parameter at a time."""
     modules = _modules(plan)
     with as_setup_error():
         for _, weights in modules:
@@ -51,7 +48,6 @@ def load_weights(plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> No
                         stored = [weights.by_parameter[n] for n in declared_names(name, weight)]
                         weight.set_value(_read(stored, weight))
                     bar.update(size_of(weight))
-                    meanwhile()
 
 
 def free_weights(plan: Plan) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jspec.api.config import EngineConfig
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
-from jspec.layers import CacheLayout, Weight
+from jspec.layers import CacheLayout, Recurrence, Weight
 from jspec.methods.base import DrafterPlan
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
@@ -22,7 +22,9 @@ from jspec.utils.errors import SetupError
 # Host memory is shared with everything else, so on a CPU the pages stay under this unless
 # `max_model_len` or `num_gpu_blocks_override` asks for more. So does per-sequence state.
 _CPU_CACHE = 2 * 2**30
-_CHUNK_WIDTH, _CHUNK_WIDTH_ON_CPU = 32, 16  # A CPU pays in full for every token of padding.
+# Attention reads the keys once for each chunk, but a CPU pays in full for a chunk's padding, and
+# the delta rule's work grows with the square of the width.
+_CHUNK_WIDTH, _RECURRENT_CHUNK_WIDTH, _CHUNK_WIDTH_ON_CPU = 128, 32, 16
 _LOGIT_COPIES = 8  # Logits, draft probabilities, noise, counts and their working copies.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 # Drafts per round for predictions, where no drafter sets the number. A CPU multiplies six rows in
@@ -39,7 +41,7 @@ class Memory:
     max_model_len: int
     max_prefill_tokens: int
     chunk_width: int
-    """Prompts are cut into pieces of this many tokens, one to a row."""
+    """Prompts are cut into chunks of up to this many tokens, one to a row."""
     page_bytes: int
     slot_bytes: int
     """Recurrent state and sliding windows, which do not grow with a sequence."""
@@ -74,6 +76,11 @@ def _own_shape(array: Any) -> tuple[int, ...]:
         return (*leading, size * array.codes_per_byte)
     sharding = getattr(array, "sharding", None)
     return sharding.shard_shape(array.shape) if sharding else array.shape
+
+
+def is_recurrent(caches: PyTree) -> bool:
+    parts = jax.tree.leaves(caches, lambda part: isinstance(part, Recurrence))
+    return any(isinstance(part, Recurrence) for part in parts)
 
 
 def window_pages(window: int, num_drafts: int, page_size: int) -> int:
@@ -113,6 +120,9 @@ class _Sizer:
         least = size_of(self.caches(1, 1))
         self.page_bytes = size_of(self.caches(2, 1)) - least
         self.slot_bytes = size_of(self.caches(1, 2)) - least
+        self.chunk_width = (
+            _RECURRENT_CHUNK_WIDTH if is_recurrent(self.caches(1, 1)) else _CHUNK_WIDTH
+        )
 
     def pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
@@ -139,7 +149,7 @@ class _Sizer:
             "target cache": paged,
             **({"target state": fixed} if fixed else {}),
             "drafter cache": size_of(drafter_state),
-            "token history": slots * (length + 3) * 4,
+            "token history": slots * _history_bytes(length),
             "temporaries": self._temporaries(slots),
         }
         return Memory(
@@ -148,7 +158,7 @@ class _Sizer:
             max_model_len=length,
             max_prefill_tokens=self.prefill_tokens,
             chunk_width=min(
-                _CHUNK_WIDTH_ON_CPU if self.on_cpu else _CHUNK_WIDTH, self.prefill_tokens
+                _CHUNK_WIDTH_ON_CPU if self.on_cpu else self.chunk_width, self.prefill_tokens
             ),
             page_bytes=self.page_bytes,
             slot_bytes=self.slot_bytes,
@@ -160,21 +170,26 @@ class _Sizer:
 
     def cost_of(self, slots: int) -> int:
         """All the memory that depends on the number of slots."""
-        return slots * (self.slot_bytes + 4 * (self.length + 3)) + self._temporaries(slots)
+        return slots * (self.slot_bytes + _history_bytes(self.length)) + self._temporaries(slots)
 
     def _temporaries(self, slots: int) -> int:
         """An estimate of the largest program's working memory, from above."""
         head = self.target.vocab_size * self.target.hidden_size if self.on_cpu else 0
         widened = max(head, self.largest)  # A large batch widens one matrix at a time.
-        predictions = slots * min(self.length, MAX_PREDICTED_TOKENS)
-        return self._working(slots) + 4 * (widened + predictions)
+        return self._working(slots) + 4 * widened
 
     def _working(self, slots: int) -> int:
         """The part of that which grows with the tokens in a round, or in a pass of prefill."""
         burst = slots * (self.num_drafts + 1) * self.scoring
-        usual = max(burst, self.prefill_tokens * self.activations)
+        packed = max(self.prefill_tokens, 2 * slots * (self.num_drafts + 1))
+        usual = max(burst, packed * self.activations)
         predicted = (self.predicted_drafts + 1) * self.scoring
         return max(usual, predicted, min(slots * predicted, usual + _SPARED_FOR_PREDICTIONS))
+
+
+def _history_bytes(length: int) -> int:
+    """For one slot: its tokens, its prediction, seven numbers about them and a flag."""
+    return 4 * (length + min(length, MAX_PREDICTED_TOKENS) + 7) + 1
 
 
 def _drafts_for_free(target: Model, on_cpu: bool) -> int:

@@ -6,8 +6,9 @@ import jax
 
 from jspec.api.config import EngineConfig
 from jspec.drafters import Drafter
-from jspec.layers import CacheLayout, Recurrence
+from jspec.layers import CacheLayout
 from jspec.models import Model
+from jspec.plan.memory import is_recurrent
 from jspec.utils.console import notice
 
 Reuse = Literal["pages", "snapshots"] | None
@@ -25,6 +26,4 @@ def plan_reuse(config: EngineConfig, target: Model, drafter: Drafter, layout: Ca
             )
         return None
     caches = jax.eval_shape(lambda: (target.init_cache(layout), drafter.init_state(layout)))
-    parts = jax.tree.leaves(caches, lambda part: isinstance(part, Recurrence))
-    is_recurrent = any(isinstance(part, Recurrence) for part in parts)
-    return "snapshots" if is_recurrent or layout.window_pages else "pages"
+    return "snapshots" if is_recurrent(caches) or layout.window_pages else "pages"

@@ -1,26 +1,16 @@
 """Who runs next: first come, first served, within the slots and pages there are."""
 
 import itertools
-import math
 from collections import Counter, deque
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from jspec.layers import CacheLayout
 from jspec.plan.prefixes import Reuse
+from jspec.scheduler.batch import Batch, Capacity, PrefillChunk, cut
 from jspec.scheduler.pages import GONE, PagePool
 from jspec.scheduler.prefix_cache import Match, PrefixCache
 from jspec.scheduler.sequence import Sequence
 
 _SLOTS_TO_SPARE_ONE = 8
-
-
-class PrefillChunk(NamedTuple):
-    """Consecutive tokens of one sequence, to be prefilled in one row."""
-
-    sequence: Sequence
-    start: int
-    size: int
 
 
 class Scheduler:
@@ -36,14 +26,13 @@ class Scheduler:
         num_drafts: int,
         window: int = 0,
         predicted_drafts: int = 0,
-        chunk_width: int = 32,
         reuse: Reuse = None,
     ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
         self.window_pool = PagePool(layout.window_pages, layout.page_size)
         self.window = window
         self.num_slots = layout.num_slots
-        self.chunk_width = min(chunk_width, max_prefill_tokens)
+        self.max_prefill_tokens, self._turns = max_prefill_tokens, itertools.count(1)
         self.num_drafts, self.predicted_drafts = num_drafts, max(predicted_drafts, num_drafts)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
@@ -62,7 +51,7 @@ class Scheduler:
         while (match := self._next_match()) is not None:
             if not (sequence := self.waiting.popleft()).finished:
                 self.prefixes.take(sequence, match)
-                self.pool.resize(sequence.pages, len(sequence.tokens))
+                self.pool.resize(sequence.pages, self._reach(sequence, 0))
                 sequence.slot = self._take_slot()
                 if match.snapshot:
                     self.copies.append((match.snapshot.slot, sequence.slot))
@@ -71,29 +60,72 @@ class Scheduler:
                 admitted.append(sequence)
         return admitted
 
-    def count_chunks(self) -> int:
-        """How many are to be prefilled next."""
-        lacking = (
-            _prefill_end(sequence) - sequence.num_computed_tokens for sequence in self.running
-        )
-        return sum(math.ceil(tokens / self.chunk_width) for tokens in lacking)
+    def decoding(self) -> list[Sequence]:
+        """The sequences that could take part in a round now."""
+        return [s for s in self.running if s.prefilled and not s.awaits_mask]
 
-    def missed_chunks(self) -> list[PrefillChunk]:
-        """What a lagging drafter must see before it drafts. It runs the newest two itself."""
-        pieces, coming = list[PrefillChunk](), set[int]()
+    def lacking(self, rows: int) -> dict[Sequence, int]:
+        """The tokens to prefill next, oldest sequence first, if only `rows` prompts may end.
+
+        A prompt's last token needs a row and a mask, since the first token comes from it.
+        """
+        lacking = {}
         for s in self.running:
-            if s.prefilled and s.params.speculate and s.observed < s.num_computed_tokens - 1:
-                self.prefixes.skip_drafted(s, coming)
-                pieces += self._cut(s, s.observed) if s.observed < s.num_computed_tokens - 1 else ()
-        return pieces
+            end = len(s.tokens) - 1
+            if s.snapshot_positions:
+                end = s.snapshot_positions[0]
+            elif rows and not (s.generated or s.awaits_mask):
+                end, rows = end + 1, rows - 1
+            if end > s.num_computed_tokens:
+                lacking[s] = end - s.num_computed_tokens
+        return lacking
 
-    def next_chunks(self, most: int) -> list[PrefillChunk]:
-        """The next pass of prefill."""
-        everything = (piece for s in self.running for piece in self._cut(s, s.num_computed_tokens))
-        pieces = list(itertools.islice(everything, most))
-        for sequence, start, size in pieces:
-            self._slide(sequence, start + size)
-        return pieces
+    def schedule(
+        self, decoding: list[Sequence], capacity: Capacity, rounds: int
+    ) -> tuple[Batch, int]:
+        """Fill a program, and reserve pages for the worst case of so many rounds.
+
+        If the pages run out it takes fewer rounds, and then preempts.
+        """
+        for sequence in self.running:
+            self._slide(sequence, sequence.num_computed_tokens)
+        rows = self.most_overdue(decoding, capacity)
+        while not self._has_room(rows, rounds):
+            if rounds > 1:
+                rounds //= 2
+            else:
+                self.preempt()
+                rows = [sequence for sequence in rows if sequence.slot is not None]
+        lacking = self.lacking(capacity.rows) if capacity.tokens else {}
+        chunks: list[PrefillChunk] = []
+        shares = capacity.share(lacking.values(), len(rows), self.max_prefill_tokens)
+        for sequence, share in zip(lacking, shares, strict=True):
+            start = sequence.num_computed_tokens
+            chunks += cut(sequence, start, start + share, capacity.width)
+            self._slide(sequence, start + share)
+        rounds, ending = 1 if chunks else rounds, sum(chunk.ends_prompt for chunk in chunks)
+        rows = self.most_overdue(rows, capacity._replace(rows=capacity.rows - ending))
+        self._reserve(rows, rounds)
+        return Batch(rows, chunks), rounds
+
+    def most_overdue(self, decoding: list[Sequence], capacity: Capacity) -> list[Sequence]:
+        """As many as fit. While the program for all of them compiles, they take turns."""
+        room = capacity.rows_for(len(decoding))
+        return decoding if room == len(decoding) else sorted(decoding, key=lambda s: s.turn)[:room]
+
+    def reserve_ahead(self, rows: list[Sequence], rounds: int) -> bool:
+        """For a burst behind one in flight, which must not preempt. False if there is no room."""
+        if has_room := self._has_room(rows, rounds):
+            self._reserve(rows, rounds)
+        return has_room
+
+    def missed(self, rows: list[Sequence]) -> dict[Sequence, int]:
+        """How many tokens a drafter with deferred prefill must see before it drafts for these."""
+        coming = set[int]()
+        for sequence in rows:
+            if sequence.drafter_lags:
+                self.prefixes.skip_drafted(sequence, coming)
+        return {s: s.num_computed_tokens - s.observed for s in rows if s.drafter_lags}
 
     def make_snapshots(self) -> None:
         """After a pass of prefill, for the sequences that it brought to a mark."""
@@ -105,27 +137,6 @@ class Scheduler:
                     self._slide(sequence, sequence.num_computed_tokens)
                     self.prefixes.keep(sequence, slot := self._take_slot())
                     self.copies.append((sequence.slot, slot))
-
-    def reserve_burst(self, rounds: int) -> tuple[list[Sequence], int]:
-        """Reserve pages for the worst case: shorten the burst, and then preempt, until they fit."""
-        for sequence in self.running:
-            self._slide(sequence, sequence.num_computed_tokens)
-        while True:
-            rows = [sequence for sequence in self.running if sequence.prefilled]
-            if self._has_room(rows, rounds):
-                break
-            if rounds > 1:
-                rounds //= 2
-            else:
-                self.preempt()
-        self._reserve(rows, rounds)
-        return rows, rounds
-
-    def reserve_ahead(self, rounds: int) -> bool:
-        """For a burst behind one in flight, which must not preempt. False if there is no room."""
-        if has_room := self._has_room(self.running, rounds):
-            self._reserve(self.running, rounds)
-        return has_room
 
     def preempt(self) -> None:
         """Send the youngest running sequence back to the queue, to be prefilled again."""
@@ -212,13 +223,9 @@ class Scheduler:
             match if fits and not self.prefixes.should_wait(sequence, match, self.running) else None
         )
 
-    def _cut(self, sequence: Sequence, start: int) -> Iterator[PrefillChunk]:
-        end = _prefill_end(sequence)
-        for at in range(start, end, self.chunk_width):
-            yield PrefillChunk(sequence, at, min(self.chunk_width, end - at))
-
     def _reserve(self, rows: list[Sequence], rounds: int) -> None:
         for sequence in rows:
+            sequence.turn = next(self._turns)
             self.pool.resize(sequence.pages, self._reach(sequence, rounds))
             self._slide(sequence, self._reach(sequence, rounds))
 
@@ -243,7 +250,8 @@ class Scheduler:
     def _reach(self, sequence: Sequence, rounds: int) -> int:
         """The longest that a sequence can be after those in flight, and `rounds` more rounds."""
         growth = sequence.ahead + rounds * (self.most_drafts(sequence) + 1)
-        return min(len(sequence.tokens) + growth, sequence.max_length)
+        length = max(len(sequence.tokens) + growth, sequence.prompt_length + 1)  # From prefill.
+        return min(length, sequence.max_length)
 
     def _release(self, sequence: Sequence) -> set[int]:
         """Returns the pages that others may have counted on it to fill."""
@@ -255,10 +263,3 @@ class Scheduler:
         sequence.slot, sequence.snapshot_positions = None, []
         sequence.num_computed_tokens = sequence.observed = sequence.ahead = sequence.published = 0
         return unfilled
-
-
-def _prefill_end(sequence: Sequence) -> int:
-    """Its next mark, or else just short of its last token."""
-    return (
-        sequence.snapshot_positions[0] if sequence.snapshot_positions else len(sequence.tokens) - 1
-    )

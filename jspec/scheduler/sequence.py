@@ -41,7 +41,9 @@ class Sequence:
     num_computed_tokens: int = 0
     """How many tokens the target has run on."""
     observed: int = 0
-    """How many a lagging drafter has."""
+    """How many a drafter with deferred prefill has."""
+    turn: int = 0
+    """When it last decoded, by the scheduler's count."""
     ahead: int = 0
     """The most tokens that bursts in flight can add."""
     keys: list[bytes] = field(default_factory=list)
@@ -76,7 +78,17 @@ class Sequence:
 
     @property
     def prefilled(self) -> bool:
-        return self.num_computed_tokens == len(self.tokens) - 1
+        return self.generated > 0 and self.num_computed_tokens == len(self.tokens) - 1
+
+    @property
+    def drafter_lags(self) -> bool:
+        """Behind by more than the newest two tokens, which it runs itself when it drafts."""
+        return self.params.speculate and self.observed < self.num_computed_tokens - 1
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Its grammar has yet to see its newest token, or to say what may follow."""
+        return self.grammar is not None and bool(self.ahead or not self.grammar.prepare().done())
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None = None) -> None:
         """Take one token. Stopping is decided here, so it never depends on how tokens arrive."""

@@ -77,8 +77,9 @@ def _read_states(
         page_table=jnp.minimum(first[:, None] // PIECE + pieces[None], count - 1),
         kernels=kernels,
         slots=jnp.where(counts > 0, first // PIECE, count),
+        is_prefill=True,
     )
-    output = target(block, target.init_cache(CacheLayout(count, PIECE, count)), taps, overlap=True)
+    output = target(block, target.init_cache(CacheLayout(count, PIECE, count)), taps)
 
     def flat(states: Array) -> Array:
         states = jnp.where(block.real[..., None], states, 0)

@@ -6,18 +6,18 @@ import re
 from dataclasses import replace
 
 import jax
-import numpy as np
 
 from jspec.api.config import EngineConfig
 from jspec.decode.burst import burst
-from jspec.decode.prefill import catch_up, prefill
-from jspec.executor.inputs import InputBuilder
-from jspec.executor.programs import Programs
-from jspec.executor.state_ops import allocate
+from jspec.decode.prefill import catch_up
+from jspec.engine.buckets import Buckets
+from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.plan import make_plan
 from jspec.plan.memory import size_of
+from jspec.scheduler.batch import Capacity
 from tests import tiny
 
+prefill = "a burst that also prefills"
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
 # Of Qwen3-8B and its 0.6B drafter. A last layer whose output is not needed only fills its cache.
 ATTENTIONS = {burst: 35 + 27, prefill: 35, catch_up: 27}
@@ -37,22 +37,26 @@ def first_layers(name, folder, count=4, **changes):
     return tiny.copy(tiny.CONFIGS / name, folder, num_hidden_layers=count, **per_layer, **changes)
 
 
+def program_for(plan, function, rows, predictions=False, **features):
+    """For `prefill` and `catch_up`, a row stands for 32 tokens."""
+    buckets, sampling = Buckets(plan), replace(plan.settings.sampling, **features)
+    flags = replace(plan.settings, sampling=sampling, predictions=predictions)
+    if function is burst:
+        return ProgramKey(burst, Capacity(rows, flags.num_drafts), flags)
+    sizes = buckets.catch_ups if function is catch_up else buckets.packed(1, flags)
+    return next((p for p in sizes if p.capacity.tokens >= 32 * rows), sizes[-1])
+
+
 def compile_program(plan, function, rows, dump=None, **features):
     """And check what must hold for every program. XLA's own files go to the folder `dump`."""
-    programs, memory = Programs(plan.target, plan.drafting.drafter, plan.place), plan.memory
-    layout = memory.layout
-    state, _ = programs.lower(
-        allocate, None, layout=layout, max_length=memory.max_model_len
-    ).out_info
-    packer = InputBuilder(rows, layout, math.ceil(memory.max_model_len / layout.page_size))
-    settings = replace(plan.settings, sampling=replace(plan.settings.sampling, **features))
-    if function is burst:
-        lowered = programs.lower(
-            burst, state, packer.burst([], settings), np.int32(1), settings=settings
-        )
-    else:
-        lowered = programs.lower(function, state, packer.pieces([]), width=32, settings=settings)
-    compiled = lowered.compile(dump and {"xla_dump_to": str(dump)})
+    compiler, program = Compiler(plan), program_for(plan, function, rows, **features)
+    programs, memory, state, settings = (
+        compiler._programs,
+        plan.memory,
+        compiler.state,
+        plan.settings,
+    )
+    compiled = compiler.lower(program).compile(dump and {"xla_dump_to": str(dump)})
 
     used = compiled.memory_analysis()
     assert used.alias_size_in_bytes >= size_of(state)  # Updated in place.

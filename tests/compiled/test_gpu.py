@@ -6,10 +6,17 @@ import re
 import pytest
 
 from jspec.decode.burst import burst
-from jspec.decode.prefill import catch_up, prefill
+from jspec.decode.prefill import catch_up
 from tests import tiny
 from tests.compiled.gpus import absent_gpu, gathered
-from tests.compiled.programs import ATTENTIONS, INT4, compile_program, first_layers, plan_on
+from tests.compiled.programs import (
+    ATTENTIONS,
+    INT4,
+    compile_program,
+    first_layers,
+    plan_on,
+    prefill,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 
@@ -49,7 +56,7 @@ def test_qwen3_compiles_with_its_kernels(tmp_path, gpu, function, rows, features
         if "custom-call(" in line and "triton" in line
     ]
     assert sum("paged_attention" in call for call in calls) >= attentions
-    assert any("acceptance" in call for call in calls) == (function is burst)
+    assert any("acceptance" in call for call in calls) == (function is not catch_up)
     if rows == 1:
         assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 12288 * 2  # One matrix.
 
@@ -106,7 +113,7 @@ def test_a_greedy_round_on_sixteen_gpus_exchanges_little(tmp_path):
 def test_a_drafter_that_gives_way_to_a_prediction_keeps_its_cache_in_place(tmp_path):
     models = "Qwen--Qwen3-8B", "Qwen--Qwen3-0.6B"
     short = [first_layers(model, tmp_path / model, 2) for model in models]
-    compile_program(plan_for("NVIDIA H100", *short), burst, 2, prediction_width=64)
+    compile_program(plan_for("NVIDIA H100", *short), burst, 2, predictions=True)
 
 
 @pytest.mark.parametrize("layers", [2, tiny.extended(16)])

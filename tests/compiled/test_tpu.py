@@ -15,7 +15,6 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.decode.burst import burst
-from jspec.decode.prefill import prefill
 from jspec.pallas_kernels import (
     KVPages,
     Packed,
@@ -27,7 +26,7 @@ from jspec.pallas_kernels import (
 from jspec.plan.catalogue import read_hardware
 from jspec.plan.hardware import Hardware
 from tests.compiled import programs as compiling
-from tests.compiled.programs import ATTENTIONS, compile_program, first_layers, plan_on
+from tests.compiled.programs import ATTENTIONS, compile_program, first_layers, plan_on, prefill
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 

@@ -3,16 +3,14 @@
 import functools
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from jspec.decode.burst import burst
-from jspec.decode.prefill import prefill
-from jspec.executor.inputs import InputBuilder
+from jspec.executor.compiler import Compiler
 from jspec.executor.state_ops import allocate
 from jspec.plan.hardware import Hardware
-from tests.compiled.programs import first_layers, plan_on
+from tests.compiled.programs import first_layers, plan_on, prefill, program_for
 
 pytestmark = pytest.mark.slow
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
@@ -29,15 +27,12 @@ KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels):
     folder = first_layers(target, tmp_path)
     plan = plan_on(lambda _: Hardware.named(tpu, 0.9), folder, "ngram", max_num_seqs=8)
-    memory, packer = plan.memory, InputBuilder.of(8, plan.memory)
+    memory, key = plan.memory, program_for(plan, function, 8)
     modules = plan.target, plan.drafting.drafter
     sizes = {"layout": memory.layout, "max_length": memory.max_model_len}
     state, _ = jax.eval_shape(lambda: allocate(*modules, None, **sizes))
-    program = functools.partial(function, settings=plan.settings)
-    if function is burst:
-        inputs = packer.burst([], plan.settings), np.int32(1)
-    else:
-        program, inputs = functools.partial(program, width=32), (packer.pieces([]),)
+    program = functools.partial(burst, settings=key.settings)
+    inputs = Compiler(plan).blank_inputs(key)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (*modules, state))
     mesh = plan.place.split.mesh
     device = AbstractDevice(KINDS[tpu], 1, "tpu")

@@ -34,14 +34,14 @@ def test_plain_decoding_matches_transformers(plain, truth):
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ([4], Speculation(rounds=4, drafted=16, accepted=16)),
-        ([0], Speculation(rounds=20, drafted=16 * 4 + 3 + 2 + 1, accepted=0)),
-        ([3, -1, 0, 4], Speculation(rounds=8, drafted=12 + 4 + 3 + 2, accepted=7 + 5)),
+        ([4], Speculation(rounds=5, drafted=16, accepted=16)),
+        ([0], Speculation(rounds=21, drafted=16 * 4 + 3 + 2 + 1, accepted=0)),
+        ([3, -1, 0, 4], Speculation(rounds=9, drafted=12 + 4 + 3 + 2, accepted=7 + 5)),
     ],
 )
 def test_rounds_accept_just_what_the_script_gets_right(make_llm, truth, script, expected):
-    output = tiny.run_one(make_llm(Scripted(PROMPT + truth, script)), PROMPT, tiny.params(20))
-    assert output.token_ids == truth[:20]
+    output = tiny.run_one(make_llm(Scripted(PROMPT + truth, script)), PROMPT, tiny.params(21))
+    assert output.token_ids == truth[:21]
     assert output.speculation == expected
 
 
@@ -51,7 +51,7 @@ def test_a_stop_token_at_each_position_of_a_block(make_llm, plain, truth, offset
     params = tiny.params(40, stop_token_ids=[truth[at]], logprobs=0)
     output = tiny.run_one(make_llm(Scripted(PROMPT + truth)), PROMPT, params)
     assert (output.token_ids, output.stop_reason) == (truth[: at + 1], truth[at])
-    assert output.speculation.rounds == at // 5 + 1
+    assert output.speculation.rounds == 1 + -(-at // 5)
     assert essence(output) == essence(tiny.run_one(plain, PROMPT, params))
 
 
@@ -81,14 +81,14 @@ def test_a_stop_string_across_two_blocks(make_llm, plain, include):
     letters = {tokenizer.convert_tokens_to_ids(chr(c)): 30 for c in range(ord("g"), ord("z"))}
     options = {"logit_bias": letters, "presence_penalty": 2, "logprobs": 0}
     full = tiny.run_one(plain, PROMPT, tiny.params(**options))
-    stop = full.text[8:12]  # A token to a letter, and five tokens to a round.
+    stop = full.text[8:12]  # A token to a letter, and five to a round after the first.
     assert full.text.index(stop) == 8
 
     params = tiny.params(stop=["!", stop], include_stop_str_in_output=include, **options)
     llm = make_llm(Scripted(PROMPT + full.token_ids))
     output = tiny.run_one(llm, PROMPT, params)
     assert (output.text, output.stop_reason) == (full.text[: 12 if include else 8], stop)
-    assert output.speculation.rounds == 3
+    assert output.speculation.rounds == 4
     assert essence(output) == essence(tiny.run_one(plain, PROMPT, params))
     for engine in (llm, plain):
         chunks = [r.outputs[0].text for r in engine.stream({"prompt_token_ids": PROMPT}, params)]

@@ -60,7 +60,7 @@ class Follower:
 
 def rounds_of(answer, propose, commit=lambda tokens: None):
     """The rounds, drafts and acceptances with which `propose(output)` arrives at `answer`."""
-    done = rounds = drafted = 0
+    done, rounds, drafted = 1, 1, 0  # The first token comes from prefill.
     while done < len(answer):
         drafts = propose(answer[:done])[: len(answer) - done - 1]
         step = common(drafts, answer[done:]) + 1

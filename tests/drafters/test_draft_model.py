@@ -40,9 +40,9 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(make_llm, sibling, mo
 
 def test_the_target_as_its_own_drafter_is_always_right(make_llm, target):
     options = {"temperature": 0.8, "top_k": 20, "frequency_penalty": 1.0}
-    requests = [tiny.params(), tiny.params(**options), tiny.params(seed=1, **options)]
+    requests = [tiny.params(21), tiny.params(21, **options), tiny.params(21, seed=1, **options)]
     for output in tiny.run(make_llm(target), [PROMPT] * 3, requests):
-        assert output.speculation.tokens_per_round == 5
+        assert output.speculation.accepted == output.speculation.drafted == 16
 
 
 def test_a_drafter_with_a_shorter_context_stops_drafting(make_llm, checkpoint, oracle):

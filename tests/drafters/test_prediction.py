@@ -1,13 +1,14 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec import DraftContext, RequestError, SamplingParams
+from jspec import Block, CacheLayout, DraftContext, Observation, RequestError, SamplingParams
 from jspec.__main__ import main
 from jspec.api.config import EngineConfig
-from jspec.drafters.prediction import Predictions, advance, align
+from jspec.drafters.prediction import PredictionLookup
 from jspec.plan import make_plan, memory
 from jspec.plan.hardware import Hardware
 from tests import tiny
@@ -19,24 +20,27 @@ WIDTH, DRAFTS = 2100, 5
 
 
 @jax.jit
-def step(history, length, predictions, tokens, count):
-    known = {"slots": np.array([0]), "lengths": length[None], "_history": history[None]}
+def step(history, length, prediction, sizes, tokens, count):
+    known = {"slots": jnp.array([0]), "lengths": length[None], "_history": history[None]}
     context = DraftContext(
         target=None, num_drafts=DRAFTS, limits=None, _sampler=None, _pages=None, **known
     )
-    match, proposal, sure = align(predictions, context)
-    kept = np.arange(DRAFTS + 1)[None] < count
-    return proposal, sure, advance(predictions, match, tokens[None], kept).cursors
+    lookup = PredictionLookup(WIDTH)
+    state = lookup.init_state(CacheLayout(1, 1, 1))
+    proposal, sure, state = lookup.offer(type(state)(prediction, *sizes, state.match), context)
+    block = Block(tokens[None], length[None], count[None], None, "reference")
+    seen = Observation(None, context.slots, block, tokens[None], None, (), True)
+    return proposal, sure, lookup.observe(state, seen).cursors
 
 
 def rounds_on_device(answer, prediction):
     """Every round's drafts, confidence and cursor are also compared with the oracle's."""
-    prompt, follower, done = prediction[:3], Follower(prediction), []
+    prompt, follower, done = prediction[:3], Follower(prediction), answer[:1]
     history, padded = np.resize(prompt + answer, WIDTH), np.resize(prediction, (1, WIDTH))
 
     def commit(tokens):
-        sizes = (np.array([n]) for n in (len(prediction), follower.cursor, len(prompt)))
-        inputs = history, np.int32(len(prompt + done)), Predictions(padded, *sizes)
+        sizes = [np.array([n]) for n in (len(prediction), follower.cursor, len(prompt))]
+        inputs = history, np.int32(len(prompt + done)), padded, sizes
         outputs = step(*inputs, np.resize(tokens, DRAFTS + 1), len(tokens))
         (drafts, [count], _), [sure], [cursor] = jax.device_get(outputs)
         assert drafts[0, :count].tolist() == prediction[follower.place :][:DRAFTS]
@@ -83,7 +87,7 @@ REPEATS = [token for mark in range(30, 36) for token in (*LINE, *LINE, *LINE, ma
     ],
 )
 def test_an_edit_costs_few_rounds(prediction, answer, lost):
-    assert rounds_on_device(answer, prediction) <= -(-len(answer) // (DRAFTS + 1)) + lost
+    assert rounds_on_device(answer, prediction) <= 1 + -(-(len(answer) - 1) // (DRAFTS + 1)) + lost
 
 
 def bursts(llm):
@@ -125,13 +129,13 @@ def test_text_in_every_form(plain, caplog):
     parts = [{"type": "text", "text": part} for part in (text[:9], text[9:])]
     forms = [text, *({"type": "content", "content": c} for c in (text, parts)), text + "z " * 10**7]
     outputs = tiny.run(plain, [[5]] * 4, [tiny.params(24, prediction=p, **options) for p in forms])
-    assert all(o.text == text and o.speculation.accepted >= 20 for o in outputs)
+    assert all(o.text == text and o.speculation.accepted >= 19 for o in outputs)
     assert caplog.text.count("is cut to at most 96 tokens") == 1
 
 
 @pytest.mark.slow
 def test_the_command_line_takes_a_prediction(target, capsys):
-    flags = f"--model {target} --max-tokens 2 --max-model-len 96 --max-num-seqs 4 --temperature 0"
+    flags = f"--model {target} --max-tokens 3 --max-model-len 96 --max-num-seqs 4 --temperature 0"
     assert main(["generate", "hello", *flags.split(), "--prediction", "hi"]) == 0
     assert "of 1 drafts accepted" in capsys.readouterr().err
 
@@ -176,8 +180,8 @@ def test_a_batch_too_large_for_all_drafts_gets_fewer(
     make_llm, oracle, monkeypatch, caplog, round_tokens, drafted
 ):
     monkeypatch.setattr(memory._Sizer, "_working", lambda self, _: round_tokens * self.scoring)
-    answer = oracle.greedy([5], 6)
-    output = tiny.run_one(make_llm(), [5], tiny.params(6, prediction=answer))
+    answer = oracle.greedy([5], 7)
+    output = tiny.run_one(make_llm(), [5], tiny.params(7, prediction=answer))
     assert output.token_ids == answer
     assert output.speculation.accepted_by_position == drafted * 2
     assert ("Predictions rest in batches of 4 rows" in caplog.text) == (not drafted)

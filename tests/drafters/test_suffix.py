@@ -73,7 +73,7 @@ def test_no_match_or_draft_runs_across_two_responses():
 def held(llm):
     """The responses in the device's corpus, once a burst has brought it up to date."""
     tiny.run_one(llm, [5], tiny.params(1))
-    corpus = jax.device_get(llm._engine.runner._state.drafter)
+    corpus = jax.device_get(llm._engine.runner._state.drafter.inner)
     entries = np.roll(corpus.ring, -corpus.start)[: corpus.size]
     return [part[:-1].tolist() for part in np.split(entries, np.flatnonzero(entries < 0) + 1)[:-1]]
 

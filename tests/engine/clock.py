@@ -12,8 +12,8 @@ def with_clock(llm, cost):
 
     def timed(program, inputs):
         outputs = call(program, inputs)
-        if program.function is burst:
-            drafts, rounds = program.settings.num_drafts, int(outputs.counts.any(1).sum())
+        if program.function is burst and not (inputs[1] and inputs[1].counts.any()):
+            drafts, rounds = program.settings.num_drafts, int(outputs.rounds.counts.any(1).sum())
             now[0] += rounds * cost(drafts, inputs[0].lengths[0])
             lengths.extend([drafts] * rounds)
         return outputs

@@ -26,13 +26,13 @@ def test_a_draft_model_rests_while_it_is_costly_and_comes_back_right(
     llm = make_llm(folder, 2, model=folder, speculative={"method": "draft_model"}, **sizes)
     lengths = with_clock(llm, lambda drafts, length: 1 + drafts * (2 if length < 250 else 0.1))
     runner, passes = llm._engine.runner, []
-    run_pass = runner.run_pass
-    runner.run_pass = lambda *given: passes.append(given[0].function.__name__) or run_pass(*given)
+    catch_up = runner.catch_up
+    runner.catch_up = lambda *given: passes.append(given) or catch_up(*given)
 
     output = tiny.run_one(llm, PROMPT, tiny.params(980))
     assert lengths[0] == 2 and lengths[20:150].count(0) > 120 and lengths[-40:].count(2) > 35
     assert output.speculation.accepted == output.speculation.drafted > 200
-    assert 2 < passes.count("catch_up") < 20
+    assert 2 < len(passes) < 20
     logits = tiny.Oracle(folder).logits(PROMPT + output.token_ids)
     assert output.token_ids == logits[len(PROMPT) - 1 : -1].argmax(1).tolist()
 
@@ -96,10 +96,11 @@ def test_forced_acceptance_sets_the_tokens_per_round(make_llm, sibling):
         speculative={"synthetic_acceptance_length": 3.5, "adaptive": False},
     )
     speculation = tiny.run_one(llm, [5], tiny.params(90)).speculation
-    assert speculation.tokens_per_round == pytest.approx(3.5, abs=0.25)
+    assert 1 + speculation.accepted / (speculation.rounds - 1) == pytest.approx(3.5, abs=0.25)
 
 
 @pytest.mark.as_shipped
+@pytest.mark.background
 def test_nothing_compiles_after_warm_up(make_llm, sibling, monkeypatch):
     monkeypatch.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
     llm = make_llm(sibling, 1, max_num_seqs=2, max_num_batched_tokens=64)

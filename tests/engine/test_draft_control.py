@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec.engine.draft_control import DraftControl
+from jspec.engine.draft_control import Conditions, DraftControl
 
 LENGTHS = (0, 2, 4)
 
@@ -13,16 +13,12 @@ LENGTHS = (0, 2, 4)
 class Machine:
     """A round takes `1 + slope * drafts` tenths of a second, give or take 10%."""
 
-    def __init__(self, slope, rows=1, price=0.0, seed=0, unread=0):
-        self.slope, self.rows, self.price, self.unread = slope, rows, price, unread
+    def __init__(self, slope, rows=1, seed=0, unread=0):
+        self.slope, self.rows, self.unread = slope, rows, unread
         self.control, self.rng = DraftControl(4, 0.15), np.random.default_rng(seed)
-        self.compiled = set()
 
     def cost(self, drafts):
         return 0.1 * (1 + self.slope * drafts)
-
-    def compiling(self, drafts):
-        return self.price * (drafts not in self.compiled)
 
     def speeds(self, rate):
         return [sum(rate**i for i in range(k + 1)) / self.cost(k) for k in LENGTHS]
@@ -31,13 +27,13 @@ class Machine:
         """Tokens per row and second, and each round's length."""
         tokens, seconds, lengths = 0, 0, []
         for _ in range(rounds):
-            choice = self.control.choose(self.rows, LENGTHS, 1.0, self.compiling, self.unread)
-            self.compiled.add(choice.drafts)
+            choice = self.control.choose(Conditions(self.rows), LENGTHS, 1.0, self.unread)
             counts = np.minimum(self.rng.geometric(1 - rate, (1, self.rows)), choice.drafts + 1)
             taken = self.cost(choice.drafts) * self.rng.uniform(0.9, 1.1)
             reading = 0.0005 * self.unread * bool(choice.drafts)
             self.unread *= not choice.drafts
-            self.control.record(self.rows, choice, counts, counts > 0, taken, reading)
+            self.control.count(choice.drafts, counts, counts > 0)
+            self.control.time(choice, counts, taken, reading)
             tokens, seconds = tokens + counts.mean(), seconds + taken + reading
             lengths.append(choice.drafts)
         return tokens / seconds, lengths
@@ -68,7 +64,7 @@ def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithm
     ("rows", "most", "predicted"), [(1, 16, False), (4, 32, False), (4, 5, True), (16, 5, True)]
 )
 def test_a_small_batch_or_a_prediction_is_tried_however_long_its_drafts(rows, most, predicted):
-    choice = DraftControl(4, 0.15).choose(rows, (0, most), 1.0, lambda _: 20, predicted=predicted)
+    choice = DraftControl(4, 0.15).choose(Conditions(rows), (0, most), 1.0, predicted=predicted)
     assert choice.drafts == most
 
 
@@ -82,9 +78,13 @@ def test_a_long_job_wakes_the_drafter_all_the_same():
     assert Machine(0.25, rows=16, unread=1500).run(0.9, 1000)[1][-100:].count(4) > 90
 
 
-def test_it_compiles_only_what_the_time_lost_would_have_paid_for():
-    good, bad = Machine(0.25, price=20), Machine(0.25, price=20)
-    assert set(good.run(0.9, 1000)[1]) == {4}
-    lengths = bad.run(0, 1000)[1]
-    assert 20 < lengths.index(0) * bad.cost(4) < 60
-    assert lengths[-500:].count(0) > 480
+def test_a_drafter_that_costs_more_than_it_could_gain_is_dropped_after_one_round():
+    lengths = Machine(2).run(0.95, 40)[1]
+    assert lengths[0] == 4 and lengths[1:].count(0) > 36
+
+
+def test_rounds_that_shared_the_cpu_with_the_compiler_are_not_held_against_a_length():
+    machine, busy, counts = Machine(0.25), Conditions(1, compiling=True), np.full((1, 1), 4)
+    for _ in range(3):
+        machine.control.time(machine.control.choose(busy, (4,), 1.0), counts, 100, 0)
+    assert machine.run(0.9, 20)[1].count(4) > 17

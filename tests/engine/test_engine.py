@@ -4,13 +4,14 @@ import contextlib
 import gc
 import signal
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import pytest
 
 from jspec import JspecError, RequestError
 from jspec.engine import engine, step
+from jspec.engine.output_processor import OutputProcessor
 from jspec.executor import runner
 from jspec.executor.compiler import Compiler
 from jspec.executor.runner import Runner
@@ -46,9 +47,11 @@ def test_requests_come_and_go_in_one_batch(speculative, solo):
 
 def test_a_burst_runs_many_rounds_in_one_call(speculative, solo, monkeypatch):
     monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 16)
-    first = next(speculative.stream(IDS[0], tiny.params(60))).outputs[0]
-    assert first.speculation.rounds == 16
-    assert first.token_ids[:30] == solo[0][: len(first.token_ids)]
+    first, second, *_ = (
+        result.outputs[0] for result in speculative.stream(IDS[0], tiny.params(60))
+    )
+    assert (first.speculation.rounds, second.speculation.rounds) == (1, 17)
+    assert (first.token_ids + second.token_ids)[:17] == solo[0][:17]
 
 
 def test_preempted_requests_equal_solo_runs(make_llm, sibling, plain):
@@ -102,7 +105,7 @@ def test_cancelling_while_the_burst_is_in_flight(speculative, solo, short_bursts
 
     def cancel_during(self, program, sequences, rounds):
         dropped.close()
-        held.extend(sequence.pages != [] for sequence in sequences[0] if sequence.finished)
+        held.extend(sequence.pages != [] for sequence in sequences[0].rows if sequence.finished)
         return burst(self, program, sequences, rounds)
 
     monkeypatch.setattr(runner.Runner, "launch", cancel_during)
@@ -176,7 +179,7 @@ def test_close_gives_all_memory_back(make_llm, sibling):
 
 
 def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatch):
-    before, read, count = live_bytes(), load._read, iter(range(30))
+    before, read, count = live_bytes(), load._read, iter(range(20))
 
     def interrupted(*arguments):
         if next(count, None) is None:
@@ -197,7 +200,7 @@ def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, m
     launch, unread = runner.Runner.launch, []
 
     def spy(self, program, sequences, rounds):
-        unread.append(any(sequence.ahead for sequence in sequences[0]))
+        unread.append(any(sequence.ahead for sequence in sequences[0].rows))
         return launch(self, program, sequences, rounds)
 
     monkeypatch.setattr(runner.Runner, "launch", spy)
@@ -220,24 +223,42 @@ def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
 
     def spy(self, program):
         result = compile_(self, program)
-        if program.function.__name__ == "prefill":
+        if program.function.__name__ == "burst":
             compiled.set()
         return result
 
     monkeypatch.setattr(Compiler, "compile", spy)
     monkeypatch.setattr(
-        engine, "load_weights", lambda plan, meanwhile: compiled.wait(300) and load_weights(plan)
+        engine, "load_weights", lambda plan: compiled.wait(300) and load_weights(plan)
     )
     make_llm(sibling).close()
     assert compiled.is_set()
 
 
-def test_a_core_left_idle_while_weights_load_compiles_the_burst(make_llm, monkeypatch):
-    monkeypatch.setattr(Compiler, "is_idle", property(lambda c: not wait(c.started.values())[1]))
-    with make_llm() as llm:
-        started = set(llm._engine.runner.compiler.started)
-        tiny.run_one(llm, [1, 2], tiny.params(3))
-        assert set(llm._engine.runner.ready) == started
+def test_each_pass_of_a_long_prompt_also_advances_every_running_request_with_drafts(
+    make_llm, target, oracle, short_bursts, monkeypatch
+):
+    llm, passes = make_llm(target, max_num_batched_tokens=16), []
+    running = llm.stream(IDS[3:6], tiny.params(60))
+    pieces = [next(running) for _ in range(6)]
+    record = OutputProcessor.record
+
+    def spy(self, batch, output):
+        if batch.chunks:
+            passes.append((batch, output.rounds.counts[0].tolist()))
+        record(self, batch, output)
+
+    monkeypatch.setattr(OutputProcessor, "record", spy)
+    long = tiny.prompt(90)
+    assert tiny.run_one(llm, long, tiny.params(1)).token_ids == oracle.greedy(long, 1)
+    assert [sum(chunk.size for chunk in batch.chunks) for batch, _ in passes] == [16] * 5 + [10]
+    # The target drafts for itself, so all four drafts stay. The last pass yields the first token.
+    assert [counts for _, counts in passes] == [[5, 5, 5, 0]] * 5 + [[5, 5, 5, 1]]
+    pieces += running
+    for index, prompt in enumerate(PROMPTS[3:6]):
+        assert tokens_of(p for p in pieces if p.request_id == str(index)) == oracle.greedy(
+            prompt, 60
+        )
 
 
 def test_a_request_counts_on_no_pages_for_a_neighbours_drafts(plain, monkeypatch):
@@ -246,9 +267,9 @@ def test_a_request_counts_on_no_pages_for_a_neighbours_drafts(plain, monkeypatch
 
     def spy(self, *arguments):
         flight = launch(self, *arguments)
-        for s in flight.sequences:
+        for s in flight.decoding:
             assert min(len(s.tokens) + s.ahead, s.max_length) <= 16 * len(s.pages)
-        drafts.append(flight.burst.choice.drafts)
+        drafts.append(flight.dispatch.choice.drafts)
         return flight
 
     monkeypatch.setattr(step.Stepper, "_launch", spy)

@@ -21,8 +21,7 @@ SMALL = [
     Matmul("tpu_interpret", "float32", Format("float32", "int4", 128), 520, 2048, 16),
     Routing("interpret", RoutingRule(2), 6, 6, 4),
     Routing("interpret", RoutingRule(2, "sigmoid", groups=3, kept_groups=2), 12, 6, 20),
-    DeltaRule("interpret", "float32", 1, 2, 16, 72, 4, 2, 3, 2),
-    DeltaRule("interpret", "float32", 1, 2, 16, 40, 4, 2, 15, 1),
+    DeltaRule("interpret", "float32", 1, 2, 16, 80, rows=2, tokens=16),
 ]
 """To interpret."""
 
@@ -32,7 +31,7 @@ REAL = [
     Matmul("pallas", "bfloat16", INT4, 4096, 4096, 256),
     Matmul("pallas", "bfloat16", FP8, 4096, 4096, 1024),
     Routing("pallas", RoutingRule(8), 128, 128, 4),
-    DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, 4, 7, 8, 1),
+    DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, rows=1, tokens=16),
 ]
 """To compile, at the sizes of real models."""
 
@@ -43,7 +42,7 @@ MORE = [
     GroupedMatmul("pallas", "bfloat16", MXFP4, 5760, 2880, 256, 16),
     GroupedMatmul("pallas", "bfloat16", PLAIN, 1536, 2048, 4096, 64),
     Routing("pallas", RoutingRule(8, "sigmoid", groups=8, kept_groups=4), 256, 256, 64),
-    DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, 4, 7, 32, 16),
+    DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, rows=16, tokens=64),
 ]
 """Those that take the most shared memory, or that are slow to compile."""
 

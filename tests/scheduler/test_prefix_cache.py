@@ -29,13 +29,19 @@ def assert_exact(oracle, results):
 
 
 def count_prefilled(llm, monkeypatch):
-    counts, run_pass = {"prefill": 0, "catch_up": 0}, llm._engine.runner.run_pass
+    counts, runner = {"prefill": 0, "catch_up": 0}, llm._engine.runner
+    launch, catch_up = runner.launch, runner.catch_up
 
-    def counting(program, pieces):
-        counts[program.function.__name__] += sum(piece.size for own in pieces for piece in own)
-        return run_pass(program, pieces)
+    def launching(program, batches, rounds):
+        counts["prefill"] += sum(chunk.size for batch in batches for chunk in batch.chunks)
+        return launch(program, batches, rounds)
 
-    monkeypatch.setattr(llm._engine.runner, "run_pass", counting)
+    def catching_up(program, chunks):
+        counts["catch_up"] += sum(chunk.size for own in chunks for chunk in own)
+        return catch_up(program, chunks)
+
+    monkeypatch.setattr(runner, "launch", launching)
+    monkeypatch.setattr(runner, "catch_up", catching_up)
     return counts
 
 
@@ -46,7 +52,7 @@ def test_a_batch_and_its_samples_prefill_what_they_share_once(
     counts = count_prefilled(llm, monkeypatch)
     results = generate(llm, PROMPTS[::2], n=2, temperature=1, seed=0)
     assert [result.num_cached_tokens for result in results] == [0, 32]
-    assert counts == dict.fromkeys(counts, 56 + 8 + 29 + 13)
+    assert counts == dict.fromkeys(counts, 57 + 9 + 30 + 14)
     assert_exact(oracle, results)
     tiny.assert_idle(llm)
 
@@ -132,6 +138,6 @@ def test_warm_logits_equal_cold_ones(
     llm._engine.forget()
     counts = count_prefilled(llm, monkeypatch)
     samples = generate(llm, PROMPTS[2:], n=4)
-    assert counts["prefill"] == 61 + 3 * 1
+    assert counts["prefill"] == 62 + 3 * 2
     assert_exact(tiny.Oracle(folder), [second, third, *samples])
     tiny.assert_idle(llm)

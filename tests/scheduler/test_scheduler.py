@@ -9,8 +9,15 @@ from hypothesis import strategies as st
 
 from jspec.layers import CacheLayout
 from jspec.plan.memory import window_pages
+from jspec.scheduler.batch import Capacity
 from jspec.scheduler.scheduler import Scheduler
 from jspec.scheduler.sequence import Sequence
+
+
+def prefill_ends(batch):
+    for sequence in batch.rows[len(batch.decoding) :]:
+        sequence.num_computed_tokens -= 1
+        sequence.append(1)
 
 
 def simulate(seed, page_size, num_slots, num_drafts, budget, window=0, reuse=None):
@@ -71,19 +78,25 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0, reuse=Non
             scheduler.waiting.append(everyone[-1])
         scheduler.admit()
         copy_slots()
-        pieces = scheduler.next_chunks(budget // scheduler.chunk_width)
-        assert sum(piece.size for piece in pieces) <= budget
-        for sequence, start, size in pieces:
-            assert start == sequence.num_computed_tokens
+        # Any program may be the one that is ready: with too few rows or tokens, or no prefill.
+        tokens, width = int(rng.integers(0, 2 * budget + 1)), int(rng.integers(1, 33))
+        capacity = Capacity(int(rng.integers(1, num_slots + 1)), num_drafts, tokens, 4, width)
+        batch, rounds = scheduler.schedule(scheduler.decoding(), capacity, int(rng.integers(1, 17)))
+        rows, prefilled = batch.decoding, sum(chunk.size for chunk in batch.chunks)
+        assert len(batch.rows) <= capacity.rows and len(batch.chunks) <= 4 and prefilled <= budget
+        assert not tokens or prefilled + len(rows) * (num_drafts + 1) <= tokens
+        events["packed"] += bool(rows and prefilled)
+        flights = [launch(rows, rounds)]
+        for sequence, start, size in batch.chunks:
+            assert start == sequence.num_computed_tokens and rounds == 1
             write(sequence, start, size, size)
             sequence.num_computed_tokens += size
+        prefill_ends(batch)
         scheduler.make_snapshots()
         copy_slots()
-
-        rows, rounds = scheduler.reserve_burst(int(rng.integers(1, 17)))
-        flights = [launch(rows, rounds)]
         while flights:
-            if rows == scheduler.running and rng.random() < 0.6 and scheduler.reserve_ahead(rounds):
+            rows = scheduler.most_overdue(scheduler.decoding(), capacity)
+            if not prefilled and rng.random() < 0.6 and scheduler.reserve_ahead(rows, rounds):
                 flights.append(launch(rows, rounds))
                 events["overlaps"] += bool(rows)
             scheduler.check()
@@ -96,11 +109,11 @@ def simulate(seed, page_size, num_slots, num_drafts, budget, window=0, reuse=Non
                 sequence.ahead -= rounds * (num_drafts + 1)
             scheduler.free_finished()
             scheduler.check()
-            rows = [sequence for sequence in rows if not sequence.finished]
         if step >= 40 and all(sequence.finished for sequence in everyone):
             assert len(scheduler.pool.free) == layout.num_pages
             assert not scheduler.waiting
-            return scheduler.preemptions, events["overlaps"], sum(s.reused for s in everyone)
+            reused = sum(sequence.reused for sequence in everyone)
+            return scheduler.preemptions, events["overlaps"], events["packed"], reused
     raise AssertionError("The scheduler stopped making progress.")
 
 
@@ -128,11 +141,13 @@ def test_the_simulation_does_preempt_overlap_and_reuse(window, reuse):
 def test_a_full_queue_keeps_the_snapshot_that_it_shares():
     scheduler = Scheduler(CacheLayout(400, 4, 8), 512, 0, reuse="snapshots")
     prompts = [[0] * 50 + [n] * 20 for n in range(1, 101)]
-    everyone = [Sequence(tokens=prompt, prompt_length=70, max_length=71) for prompt in prompts]
+    everyone = [Sequence(tokens=prompt, prompt_length=70, max_length=72) for prompt in prompts]
     scheduler.waiting += everyone
     while scheduler.admit() or scheduler.running:
-        for sequence, _, size in scheduler.next_chunks(16):
+        batch, _ = scheduler.schedule([], Capacity(8, 0, 512, 16, 32), 1)
+        for sequence, _, size in batch.chunks:
             sequence.num_computed_tokens += size
+        prefill_ends(batch)
         scheduler.make_snapshots()
         if not scheduler.can_admit() and (ready := [s for s in scheduler.running if s.prefilled]):
             ready[0].append(1)
@@ -147,7 +162,9 @@ def test_a_sequence_starts_again_if_the_one_that_promised_its_pages_leaves():
     scheduler.waiting += first, second
     scheduler.admit()
     assert (second.num_computed_tokens, second.pages[:4]) == (16, first.pages[:4])
-    first.num_computed_tokens += scheduler.next_chunks(1)[0].size
+    first.num_computed_tokens += (
+        scheduler.schedule([], Capacity(2, 0, 8, 1, 8), 1)[0].chunks[0].size
+    )
     first.abort()
     scheduler.free_finished()
     assert (scheduler.admit(), second.num_computed_tokens, second.reused) == ([second], 8, 8)

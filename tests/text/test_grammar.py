@@ -13,6 +13,8 @@ import pytest
 from scipy.stats import chisquare
 
 from jspec import RequestError, SamplingParams, StructuredOutputsParams
+from jspec.engine import step
+from jspec.executor.runner import Runner
 from jspec.text import masks, schemas
 from jspec.text.grammar import ANY, Grammar
 from jspec.text.prompts import Prompt
@@ -55,11 +57,37 @@ def test_greedy_output_is_the_best_allowed_token_and_neighbours_are_untouched(sp
     expected = []
     for allowed in ["0123456789"] * 6 + ["-"] + ["xyz"] * 9:
         expected.append(int(only(oracle.logits(PROMPT + expected)[-1], allowed).argmax()))
-    guided, free = tiny.run(speculative, [PROMPT] * 2, [params(DIGITS), tiny.params(40)])
+    requests = [params(DIGITS), params(DIGITS), tiny.params(40)]
+    guided, _, free = tiny.run(speculative, [PROMPT] * 3, requests)
     assert (guided.token_ids, guided.finish_reason) == (expected, "stop")
     assert guided.speculation.accepted > 0 and guided.speculation.drafted < 4 * 16
     assert free.token_ids == oracle.greedy(PROMPT, 40)
     tiny.assert_idle(speculative)
+
+
+def test_beside_a_grammar_the_others_keep_their_bursts_and_their_overlap(
+    plain, speculative, oracle, monkeypatch
+):
+    expected, launch, bursts = tiny.run_one(plain, PROMPT, params(DIGITS)), Runner.launch, []
+
+    def spy(self, program, batches, rounds):
+        guided = any(s.grammar and not s.finished for s in scheduler.running)
+        rows = batches[0].decoding
+        bursts.extend([(rounds, any(s.ahead for s in rows), len(rows))] * bool(guided and rows))
+        return launch(self, program, batches, rounds)
+
+    [scheduler] = speculative._engine.schedulers
+    monkeypatch.setattr(Runner, "launch", spy)
+    monkeypatch.setattr(step, "_AWAITED_BURST", 1e9)  # No round is too slow to overlap.
+    monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 2)
+    monkeypatch.setattr(speculative._engine.stepper, "_is_slow", False)
+    requests = [params(DIGITS), tiny.params(80), tiny.params(80)]
+    guided, free, _ = tiny.run(speculative, [PROMPT] * 3, requests)
+    assert guided.token_ids == expected.token_ids
+    assert free.token_ids == oracle.greedy(PROMPT, 80) and free.speculation.accepted > 0
+    assert {rounds for rounds, *_ in bursts[:8]} == {2}
+    assert all(overlaps for _, overlaps, _ in bursts[2:8])
+    assert {2, 3} <= {size for *_, size in bursts}  # It joins a burst whenever its mask is ready.
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,229 @@
+"""Which program runs the next step.
+
+Nothing waits for the compiler if it can be helped. The program that fits the work is compiled in
+the background, and until then the work is padded or split to fit one that is ready. The first to be
+compiled can run anything: it prefills and decodes, with any options.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from jspec.decode.burst import burst
+from jspec.decode.state import StepFlags
+from jspec.engine.buckets import Buckets
+from jspec.engine.draft_control import Choice, Conditions, DraftControl
+from jspec.engine.draft_lengths import DraftLengths
+from jspec.executor.compiler import Compiler, ProgramKey
+from jspec.executor.sampling_inputs import sampling_flags
+from jspec.plan import Plan
+from jspec.scheduler.sequence import Sequence
+
+_LEAST_DRAFT_COST = 0.15
+_BESIDE_STREAMS = 4  # Times the least pass: the most that a stream is made to wait for.
+
+
+class Work(NamedTuple):
+    """What could run next. The lists have an entry for each replica."""
+
+    running: list[list[Sequence]]
+    decoding: list[list[Sequence]]
+    lacking: list[list[int]]
+    """The tokens that each prompt has yet to prefill."""
+    lockstep: bool = False
+    """Grammars are to see the drafts of each round, for which all rows wait."""
+
+    @property
+    def prefills(self) -> bool:
+        return any(self.lacking)
+
+    @property
+    def size(self) -> int:
+        return max(map(len, self.decoding))
+
+    def may_draft(self, sequence: Sequence) -> bool:
+        return sequence.params.speculate and (self.lockstep or not sequence.grammar)
+
+
+class Dispatch(NamedTuple):
+    program: ProgramKey
+    choice: Choice
+    control: DraftControl
+    wishes: list[ProgramKey]
+    """What would suit the work better, or is likely to be needed next."""
+
+
+class Dispatcher:
+    waits = False
+    """Always run the program that fits, as a comparison of speeds must."""
+
+    def __init__(self, plan: Plan, compiler: Compiler) -> None:
+        self._plan, self._compiler = plan, compiler
+        self._buckets, self._lengths = Buckets(plan), DraftLengths(plan)
+        parts = plan.memory.parts
+        draft_cost = max(parts["drafter weights"] / parts["target weights"], _LEAST_DRAFT_COST)
+        self._controls: dict[Any, DraftControl] = defaultdict(
+            lambda: DraftControl(self._buckets.free_tokens, draft_cost)
+        )
+
+    def choose(self, work: Work) -> Dispatch:
+        """Asking changes nothing."""
+        sequences = list(itertools.chain(*work.running))
+        control = self._controls[_kind(sequences)]
+        size = max(map(len, work.running)) if work.prefills else work.size
+        variants = self._variants(sequences, size, work.lockstep)
+        likely = control.likely(self._buckets.rows(size), list(variants), _is_predicted(sequences))
+        order = dict.fromkeys([likely, *sorted(variants, key=lambda k: (k > 0, -k))])
+        fitting = {drafts: self._buckets.burst(size, variants[drafts]) for drafts in order}
+        wishes = [needed for program in fitting.values() for needed in self._needs(program)]
+        ready = self._ready(sequences, size, variants)
+        if work.prefills:
+            packed = self._variants(sequences, size, False)
+            drafts = max(packed) if likely and work.size else min(packed)
+            wanted = self._cheapest(self._buckets.packed(size, packed[drafts]), work)
+            others = [p for p in ready if p.capacity.tokens and not p.given_drafts]
+            alike = [p for p in others if p.settings == wanted.settings]
+            program = self._cheapest(alike or others or [wanted], work)
+            choice, wishes = Choice(program.capacity.drafts), [*wishes, wanted]
+        else:
+            options = self._options(work, fitting, ready, control) or {likely: fitting[likely]}
+            choice = control.choose(
+                self.conditions(next(iter(options.values()))),
+                sorted(options),
+                drafting=sum(map(work.may_draft, sequences)) / len(sequences),
+                unread=self._unread(sequences),
+                predicted=_is_predicted(sequences),
+            )
+            program = options[choice.drafts]
+        return Dispatch(program, choice, control, [] if self.waits else wishes)
+
+    def conditions(self, program: ProgramKey) -> Conditions:
+        return Conditions(
+            program.capacity.rows, program.capacity.tokens, not self._compiler.is_idle
+        )
+
+    def catch_up(self, lacking: list[list[int]]) -> tuple[ProgramKey, list[ProgramKey]]:
+        """The program with which the drafter reads so many tokens, and a wish for a better one."""
+        work, programs = Work([], [[]] * len(lacking), lacking), self._buckets.catch_ups
+        wanted, done = self._cheapest(programs, work), () if self.waits else self._compiler.done
+        return self._cheapest([p for p in programs if p in done] or [wanted], work), [wanted]
+
+    def first_programs(self) -> list[ProgramKey]:
+        """One that can run anything, and then those for a single request."""
+        greedy = Sequence(tokens=[0], prompt_length=1, max_length=2)
+        greedy.params.temperature = 0
+        first = self.choose(Work([[greedy]], [[]], [[1]]))
+        return list(dict.fromkeys([first.program, *first.wishes]))
+
+    def all_programs(self, kinds: list[Sequence], sizes: Iterable[int]) -> Iterator[ProgramKey]:
+        """For batches of these `sizes`, of sequences like these in any mixture."""
+        yield from self._buckets.catch_ups
+        mixtures: dict[Any, list[Sequence]] = {}
+        for sequence in kinds:
+            for mixture in [[sequence], *([*known, sequence] for known in mixtures.values())]:
+                variants = self._variants(mixture, 1, _has_grammar(mixture))
+                mixtures[*variants.values(), *self._variants(mixture, 1, False).values()] = mixture
+        for size, mixture in itertools.product(sizes, mixtures.values()):
+            for lockstep in {False, _has_grammar(mixture)}:
+                for flags in self._variants(mixture, size, lockstep).values():
+                    yield from self._buckets.burst(size, flags).parts
+            packed = self._variants(mixture, size, False)
+            for drafts in min(packed), max(packed) if size > 1 else min(packed):
+                yield from self._buckets.packed(size, packed[drafts])
+
+    def _variants(
+        self, sequences: list[Sequence], size: int, lockstep: bool
+    ) -> dict[int, StepFlags]:
+        """By number of drafts. Without any, predictions and grammars need nothing special."""
+        base, predicted = self._plan.settings, _is_predicted(sequences)
+        base = replace(base, sampling=sampling_flags(sequences, base.sampling))
+        drafting = replace(base, predictions=predicted, given_drafts=lockstep)
+        lengths = self._lengths.allowed(sequences, size, self._buckets.rows(size), predicted)
+        return {k: replace(drafting if k else base, num_drafts=k) for k in lengths}
+
+    def _needs(self, program: ProgramKey) -> list[ProgramKey]:
+        return [*program.parts, *self._buckets.catch_ups[: bool(program.capacity.drafts)]]
+
+    def _ready(
+        self, sequences: list[Sequence], size: int, variants: dict[int, StepFlags]
+    ) -> list[ProgramKey]:
+        """The programs that could run these now, or else those on their way that can run anything.
+
+        Predictions and grammars can do without programs of their own, only more slowly.
+        """
+        allowed = set(variants.values())
+        if not self._lengths.is_pinned(sequences):
+            plain = replace(next(iter(allowed)), predictions=False, given_drafts=False)
+            lengths = self._lengths.allowed(sequences, size, self._buckets.rows(size), False)
+            allowed |= {replace(plain, num_drafts=drafts) for drafts in lengths}
+        allowed |= {replace(flags, given_drafts=False) for flags in allowed}
+        started, done = () if self.waits else self._compiler.started, self._compiler.done
+        bursts = sorted(
+            (p for p in started if p.function is burst and p.settings in allowed), key=_rank
+        )
+        return [p for p in bursts if done.issuperset(self._needs(p))] or [
+            p for p in bursts if p.capacity.tokens
+        ]
+
+    def _options(
+        self,
+        work: Work,
+        fitting: dict[int, ProgramKey],
+        ready: list[ProgramKey],
+        control: DraftControl,
+    ) -> dict[int, ProgramKey]:
+        """The programs to choose from, by number of drafts. They have the same rows and tokens."""
+        if self.waits or not ready:
+            return fitting if self.waits else {}
+
+        def shape(program: ProgramKey) -> tuple[int, int]:
+            return program.capacity.rows, program.capacity.tokens
+
+        def cost(program: ProgramKey) -> tuple[bool, float]:
+            tokens = control.tokens(program.capacity.drafts)
+            fits = shape(program) in map(shape, fitting.values())
+            return not fits, self._buckets.round_cost(program.capacity, work.size) / tokens
+
+        best = shape(min(ready, key=cost))
+        return {p.capacity.drafts: p for p in ready if shape(p) == best}  # The last wins.
+
+    def _cheapest(self, programs: Collection[ProgramKey], work: Work) -> ProgramKey:
+        """For a pass of prefill."""
+        streams = any(s.streamed for s in itertools.chain(*work.decoding))
+        longest = _BESIDE_STREAMS * self._buckets.least_pass
+
+        def cost(program: ProgramKey) -> tuple[float, ...]:
+            capacity = program.capacity
+            each = functools.partial(self._buckets.prefill_cost, capacity)
+            too_long = max(capacity.tokens - longest, 0) * streams
+            left_out = max(map(len, work.running), default=0) - capacity.rows
+            return too_long, max(left_out, 0), max(map(each, work.lacking, map(len, work.decoding)))
+
+        return min(programs, key=cost)
+
+    def _unread(self, sequences: list[Sequence]) -> int:
+        """Answers are left out: they could grow faster than a probe saves up, and bar it."""
+        if not self._plan.settings.deferred_prefill:
+            return 0
+        return sum(max(s.prompt_length - s.observed, 0) for s in sequences if s.params.speculate)
+
+
+def _is_predicted(sequences: list[Sequence]) -> bool:
+    return any(sequence.prediction for sequence in sequences)
+
+
+def _has_grammar(sequences: list[Sequence]) -> bool:
+    return any(sequence.grammar for sequence in sequences)
+
+
+def _kind(sequences: list[Sequence]) -> tuple[bool, ...]:
+    """Batches of one kind share what is known of their costs and their acceptance."""
+    sampled = any(sequence.params.temperature for sequence in sequences)
+    return sampled, _is_predicted(sequences), _has_grammar(sequences)
+
+
+def _rank(program: ProgramKey) -> tuple[Any, ...]:
+    return program.capacity, program.settings and program.settings.predictions, program.given_drafts

@@ -1,0 +1,41 @@
+"""The numbers of drafts that a batch may choose from."""
+
+from jspec.drafters import Drafter
+from jspec.plan import Plan
+from jspec.scheduler.sequence import Sequence
+from jspec.utils.console import notice
+
+
+class DraftLengths:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._speculative = plan, plan.config.speculative_config
+
+    def allowed(
+        self, sequences: list[Sequence], size: int, rows: int, predicted: bool
+    ) -> tuple[int, ...]:
+        """Ascending, for `size` sequences in a program of `rows` rows."""
+        speculative, most = self._speculative, self._plan.settings.num_drafts
+        if predicted and not (most := self._plan.memory.drafts_with_predictions(rows)):
+            notice(
+                f"Predictions rest in batches of {rows} rows, whose drafts would need more memory "
+                'than is planned. Lower max_num_seqs, or set speculative_config={"method": '
+                '"suffix"} to plan for them.'
+            )
+        if speculative is not None:
+            most = speculative.drafts_for_batch(size, most)
+        if not (most and any(s.params.speculate for s in sequences)):
+            return (0,)
+        if self.is_pinned(sequences):
+            return (most,)
+        # A user's drafter may be written for just the number of drafts that they asked for.
+        if predicted or (speculative is not None and isinstance(speculative.model, Drafter)):
+            return 0, most
+        return tuple(sorted({0, most // 4 * (most >= 8), most // 2, most}))
+
+    def is_pinned(self, sequences: list[Sequence]) -> bool:
+        """Unless its noise is coupled, a sample depends on the lengths, and so could not repeat."""
+        if self._speculative is not None and not self._speculative.adapts:
+            return True
+        return self._plan.config.seed is not None and any(
+            s.params.temperature and not s.coupled for s in sequences
+        )

@@ -1,0 +1,114 @@
+"""Which programs are chosen, with nothing compiled."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jspec.api.config import EngineConfig
+from jspec.engine.dispatch import Dispatcher, Work
+from jspec.engine.request import make_sequences
+from jspec.plan import make_plan
+from jspec.scheduler.scheduler import Scheduler
+from jspec.text.prompts import Prompt
+from tests import tiny
+
+pytestmark = [pytest.mark.adaptive, pytest.mark.as_shipped, pytest.mark.background]
+
+
+@pytest.fixture
+def make(target, sibling):
+    def make(seed=0, **keys):
+        keys = {"model": sibling, "num_speculative_tokens": 4, **keys}
+        plan = make_plan(
+            EngineConfig.from_keywords({"model": target, "seed": seed, "speculative_config": keys})
+        )
+        done = set()
+        return plan, Dispatcher(plan, SimpleNamespace(started=done, done=done, is_idle=True)), done
+
+    return make
+
+
+def batch(plan, size, length=5, **options):
+    prompt, params = Prompt(None, [3] * length), tiny.params(2, n=size, **options)
+    return make_sequences(prompt, params, plan, np.random.default_rng(0))
+
+
+def lengths(plan, dispatcher, size, **options):
+    programs = dispatcher.all_programs(batch(plan, 1, **options), [size])
+    return sorted({p.capacity.drafts for p in programs if not p.capacity.tokens})
+
+
+@pytest.mark.parametrize(
+    ("keys", "size", "options", "expected"),
+    [
+        ({}, 1, {"temperature": 1}, [0, 2, 4]),
+        ({"adaptive": False}, 1, {}, [4]),
+        ({}, 1, {"speculate": False}, [0]),
+        ({"disable_by_batch_size": 8}, 7, {}, [0, 2, 4]),
+        ({"disable_by_batch_size": 8}, 8, {}, [0]),
+        ({"num_speculative_tokens_per_batch_size": [[3, 9, 1]], "adaptive": False}, 9, {}, [1]),
+        # A named rule is kept, and the text that the engine's seed gives must still repeat.
+        ({"rejection_sample_method": "block"}, 1, {"temperature": 1}, [4]),
+        ({"rejection_sample_method": "block", "seed": None}, 1, {"temperature": 1}, [0, 2, 4]),
+    ],
+)
+def test_the_lengths_to_choose_from(make, keys, size, options, expected):
+    plan, dispatcher, _ = make(**keys)
+    assert lengths(plan, dispatcher, size, **options) == expected
+
+
+def decoding(plan, size, **options):
+    sequences = batch(plan, size, **options)
+    return Work([sequences], [sequences], [[]])
+
+
+def test_the_first_program_serves_any_batch_until_the_one_that_fits_is_ready(make):
+    plan, dispatcher, done = make()
+    first, *rest = dispatcher.first_programs()
+    assert first.capacity[:3] == (4, 0, 32)
+    assert [p.capacity.drafts for p in rest if not p.capacity.tokens] == [4, 0, 2]
+    done.add(first)
+    for size, options in (1, {}), (5, {"prediction": [3]}), (32, {"speculate": False}):
+        program, _, _, wishes = dispatcher.choose(decoding(plan, size, **options))
+        assert program == first and wishes[0].capacity.rows >= size
+    done.update(dispatcher.choose(decoding(plan, 7)).wishes)
+    assert [dispatcher.choose(decoding(plan, n)).program.capacity.rows for n in (7, 2, 9)] == [
+        8
+    ] * 3
+    done.update(dispatcher.choose(decoding(plan, 2)).wishes)
+    assert dispatcher.choose(decoding(plan, 2)).program.capacity[:3] == (2, 4, 0)
+
+
+def test_a_draft_model_drafts_only_once_it_can_catch_up(make):
+    plan, dispatcher, done = make()
+    programs = dispatcher.first_programs()
+    done.update(p for p in programs if p.function.__name__ == "burst")
+    assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 0
+    done.update(programs)
+    assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 4
+
+
+def test_a_stream_is_not_made_to_wait_for_a_long_pass(make):
+    plan, dispatcher, _ = make()
+    running = batch(plan, 2)
+    work = Work([running], [running[:1]], [[2000]])
+    assert dispatcher.choose(work).program.capacity[1:3] == (4, 512)
+    running[0].streamed = True
+    assert dispatcher.choose(work).program.capacity[1:3] == (4, 128)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_a_tenth_of_prefill_is_padding(make, seed):
+    (plan, dispatcher, _), rng = make(), np.random.default_rng(seed)
+    scheduler = Scheduler(plan.memory.layout, plan.memory.max_prefill_tokens, 4)
+    for length in rng.integers(10, 120, rng.integers(8, 33)):
+        scheduler.waiting += batch(plan, 1, length)
+    scheduler.admit()
+    real = computed = 0
+    while lacking := list(scheduler.lacking(32).values()):
+        capacity = dispatcher.choose(Work([scheduler.running], [[]], [lacking])).program.capacity
+        computed += capacity.tokens
+        for sequence, _, size in scheduler.schedule([], capacity, 1)[0].chunks:
+            sequence.num_computed_tokens, real = sequence.num_computed_tokens + size, real + size
+    assert real > 0.9 * computed
