@@ -1,6 +1,5 @@
 """Array operations: one function each, with a `jnp` reference and, where it pays, a kernel."""
 
-from jspec.pallas_kernels.acceptance import Verdict, accept_greedy, accept_matching, accept_sampled
 from jspec.pallas_kernels.attention import (
     KVPages,
     Selection,
@@ -58,10 +57,6 @@ __all__ = [
     "RoutingRule",
     "Selection",
     "Spans",
-    "Verdict",
-    "accept_greedy",
-    "accept_matching",
-    "accept_sampled",
     "add_and_norm",
     "attention_kernel",
     "batched_einsum",

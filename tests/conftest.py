@@ -61,7 +61,9 @@ def pytest_runtest_setup(item):
         _patches.setattr(Dispatcher, "waits", True)
     if item.get_closest_marker("as_shipped"):
         return
-    # Compiling is most of a test's time. So one program does everything, and is not optimised.
+    # Compiling is most of a test's time. So one program does everything that its batch asks for,
+    # has no other sampling options, and is not optimised.
+    _patches.setattr("jspec.executor.sampling_inputs.COMPILE_EVERY_OPTION", False)
     _patches.setattr(Buckets, "rows", lambda self, _: self._memory.layout.num_slots)
     _patches.setattr(Buckets, "_sizes", lambda self, _, largest: [min(largest, 64)])
     _patches.setattr(Buckets, "packed", lambda self, _, flags: [_universal(self, flags)])

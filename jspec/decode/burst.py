@@ -16,7 +16,7 @@ from jspec.drafters import Drafter
 from jspec.drafters.combined import Bypass, Combined
 from jspec.drafters.prediction import PredictionLookup
 from jspec.models import Model
-from jspec.sampling.sampler import Sampler, init_state
+from jspec.sampling.sampler import init_state
 
 MAX_ROUNDS = 16
 
@@ -60,8 +60,7 @@ def draft(
 ) -> tuple[State, Drafts]:
     """The first step of a round alone. A burst of one round takes it from there."""
     _, batch, held = _begin(target, state, batch)
-    sampler = Sampler(batch.sampling, held, batch.lengths, settings.sampling, settings.kernels)
-    context = draft_context(target, state, batch, sampler, settings)
+    context = draft_context(target, state, batch, batch.sampler(held, settings), settings)
     drafts, state = propose(_wrapped(drafter, settings), state, batch, context, settings)
     return state, drafts._replace(probs=None)
 

@@ -15,7 +15,7 @@ from jspec.drafters import DraftContext, Drafter, Observation
 from jspec.drafters.ngram_search import leading
 from jspec.models import Model
 from jspec.sampling.logprobs import Logprobs
-from jspec.sampling.sampler import Judgement, Sampler
+from jspec.sampling.sampler import Judgement
 
 
 class Carry(NamedTuple):
@@ -44,7 +44,7 @@ def run_round(
     target: Model, drafter: Drafter, carry: Carry, chunks: PrefillBatch | None, flags: StepFlags
 ) -> tuple[Carry, Round]:
     state, batch, _ = carry
-    sampler = Sampler(batch.sampling, carry.sampler, batch.lengths, flags.sampling, flags.kernels)
+    sampler = batch.sampler(carry.sampler, flags)
     context = draft_context(target, state, batch, sampler, flags)
 
     with jax.named_scope("propose"):

@@ -11,6 +11,7 @@ from jspec.drafters import Proposal
 from jspec.drafters.combined import CombinedState
 from jspec.layers import Block
 from jspec.pallas_kernels import Kernels
+from jspec.sampling.sampler import Sampler
 from jspec.sampling.state import SamplingFlags, SamplingInputs
 
 
@@ -79,6 +80,10 @@ class DecodeBatch(NamedTuple):
     @property
     def active(self) -> Bool[Array, " rows"]:
         return (self.lengths < self.max_lengths) & ~self.paused
+
+    def sampler(self, state: PyTree, flags: StepFlags) -> Sampler:
+        settings = flags.sampling, flags.kernels
+        return Sampler(self.sampling, state, self.lengths, *settings, self.active)
 
     def empty_block(self, kernels: Kernels) -> Block:
         """These rows, with their pages and no tokens."""

@@ -72,13 +72,13 @@ class DraftContext:
     ) -> tuple[Int[Array, " rows"], Float[Array, "rows vocab"] | None]:
         """Choose draft number `step` as each row's options ask, given `drafts[:, :step]`.
 
-        Also returns the probabilities for `Proposal`, or None if no row samples. `logits` are
-        indexed by target token id, and may be padded to another size than the target's.
+        Also returns the probabilities for `Proposal`, or None if drafts are never sampled. `logits`
+        are indexed by target token id, and may be padded to another size than the target's.
         """
         vocab = self.target.vocab_size
         logits = logits[:, :vocab].astype(jnp.float32)
         logits = jnp.pad(logits, ((0, 0), (0, vocab - logits.shape[1])), constant_values=-jnp.inf)
-        return self._sampler.draft(logits, drafts, step)
+        return self._sampler.draft(logits, drafts, step, step < self.limits)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,8 @@ def limits_within(context: DraftContext, max_length: int) -> Int[Array, " rows"]
 
 
 def ask(drafter: Drafter, state: PyTree, context: DraftContext) -> tuple[Proposal, PyTree]:
-    """`propose`, with the shapes of its answer checked."""
+    """`propose`, with the shapes of its answer checked, and no probabilities unless some rule
+    will read them."""
     answer, state = drafter.propose(state, context)
     proposal, shape = Proposal(*answer), (len(context.lengths), context.num_drafts)
     shapes = shape, shape[:1], (*shape, context.target.vocab_size)
@@ -154,4 +155,4 @@ def ask(drafter: Drafter, state: PyTree, context: DraftContext) -> tuple[Proposa
                 f"{type(drafter).__name__}.propose gave {name} of shape {array.shape}. "
                 f"Return shape {expected}."
             )
-    return proposal, state
+    return proposal if context._sampler.flags.uncoupled else proposal._replace(probs=None), state

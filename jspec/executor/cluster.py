@@ -24,7 +24,10 @@ _SHIPPED = {
     "jspec.decode.prefill": {"catch_up"},
     "jspec.decode.state": {"DecodeBatch", "PrefillBatch", "StepFlags"},
     "jspec.drafters.base": {"Proposal"},
-    "jspec.sampling.state": {"Penalties", "SamplingFlags", "SamplingInputs", "SamplingTensors"},
+    "jspec.sampling.masks": {"GrammarMasks"},
+    "jspec.sampling.penalties": {"Penalties"},
+    "jspec.sampling.state": {"SamplingFlags", "SamplingInputs", "SamplingTensors"},
+    "jspec.executor.blanks": {"Blank"},
     "jspec.drafters.suffix": {"CorpusUpdate"},
     "jspec.executor.compiler": {"ProgramKey"},
     "jspec.executor.state_ops": set(

@@ -11,6 +11,7 @@ from jaxtyping import PyTree, UInt32
 
 from jspec.decode.state import DecodeBatch, PrefillBatch, StepFlags
 from jspec.drafters import Proposal
+from jspec.executor.blanks import stack
 from jspec.executor.padding import Padding
 from jspec.executor.sampling_inputs import sampling_inputs
 from jspec.executor.state_ops import NewSequence
@@ -22,7 +23,7 @@ from jspec.text.grammar import ANY
 
 def join_replicas(inputs: list[PyTree]) -> PyTree:
     """Several replicas' arrays get a leading axis."""
-    return jax.tree.map(lambda *each: np.stack(each), *inputs) if len(inputs) > 1 else inputs[0]
+    return jax.tree.map(stack, *inputs) if len(inputs) > 1 else inputs[0]
 
 
 def split_replicas(outputs: PyTree, replicas: int) -> list[PyTree]:

@@ -16,11 +16,13 @@ from jaxtyping import Array, PyTree
 
 from jspec.decode.burst import BurstOutput, burst
 from jspec.decode.state import State
+from jspec.executor.blanks import Blanks
 from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.corpus import HostCorpus
 from jspec.executor.inputs import join_replicas, split_replicas
 from jspec.executor.programs import Programs
+from jspec.executor.sampling_inputs import wants_logprobs
 from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_sequence
 from jspec.methods.lookup import corpus_keeper
 from jspec.plan import Plan
@@ -44,6 +46,7 @@ class Runner:
         self.ready: dict[ProgramKey, jax.stages.Compiled] = {}
         self.weights: list[Array] = []
         self._state: State | None = None
+        self._blanks = Blanks(plan.place.split.sharding())
         self._reader = ThreadPoolExecutor(1, "jspec-read")
         self._last_read = 0.0
         self.forget_responses()
@@ -96,6 +99,7 @@ class Runner:
             with contextlib.suppress(JspecError):
                 self.wait()
         state, self._state, self.weights = self._state, None, []
+        self._blanks.clear()
         if self._responses is not None:
             self._responses.resend()
         for leaf in jax.tree.leaves(state):
@@ -153,7 +157,10 @@ class Runner:
             build.burst(batch, capacity, flags, rounds, proposed)
             for batch, proposed in zip(batches, drafts, strict=True)
         ]
-        return self._reader.submit(self._read, self._run(program, inputs), began)
+        outputs = self._run(program, inputs)
+        if not any(wants_logprobs(batch.rows) for batch in batches):
+            outputs = outputs._replace(rounds=outputs.rounds._replace(logprobs=None))
+        return self._reader.submit(self._read, outputs, began)
 
     def follow(self) -> None:
         """On any host but the first: repeat that one's calls until it closes."""
@@ -184,7 +191,7 @@ class Runner:
         with self._across_hosts(), uninterrupted() if self._cluster else contextlib.nullcontext():
             self._announce("call", program, inputs)
             self.weights = self.weights or self._flat_weights()
-            self._state, outputs = compiled(self.weights, self._state, *inputs)
+            self._state, outputs = compiled(self.weights, self._state, *self._blanks.fill(inputs))
         return outputs
 
     def wait(self) -> None:

@@ -1,39 +1,39 @@
 """Each sequence's sampling options, as the arrays that the sampler takes."""
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jaxtyping import PyTree
 
+from jspec.executor.blanks import Blank, blank_like
 from jspec.executor.padding import Padding
+from jspec.sampling.masks import GrammarMasks
+from jspec.sampling.penalties import Penalties
+from jspec.sampling.processors import LogitsProcessor
 from jspec.sampling.state import (
     MAX_BIASED_TOKENS,
     MAX_STOP_TOKENS,
-    Penalties,
     SamplingFlags,
     SamplingInputs,
     SamplingTensors,
 )
 from jspec.scheduler.sequence import Sequence
 
+COMPILE_EVERY_OPTION = True
+"""If not, a program has only the options of its batch. Tests, which compile many, turn it off."""
+
+_GIVEN: Any = np.True_
+_NOT_GIVEN: Any = blank_like(_GIVEN)
+
 
 def sampling_flags(sequences: list[Sequence], base: SamplingFlags) -> SamplingFlags:
-    """Switch on the costly features that some sequence uses."""
-    options = [sequence.params for sequence in sequences]
-    return replace(
-        base,
-        sampled=any(p.temperature for p in options),
-        adjusted=any(
-            p.repetition_penalty != 1
-            or p.frequency_penalty
-            or p.presence_penalty
-            or p.logit_bias
-            or p.min_tokens
-            for p in options
-        ),
-        logprobs=any(p.logprobs is not None for p in options),
-        mask_words=max((s.grammar.words for s in sequences if s.grammar), default=0),
-    )
+    """Every batch gets the same, so that no request's options compile anything."""
+    if COMPILE_EVERY_OPTION:
+        return replace(base, sampled=True, adjusted=True, masked=True, logprobs=True)
+    return _in_use(sequences, base)
 
 
 def sampling_inputs(
@@ -51,25 +51,65 @@ def sampling_inputs(
     `coupled` makes every row share its noise with the drafter. That is for drafts that pass
     through the host, where they lose their probabilities.
     """
-    if allowed is None and flags.mask_words:
-        allowed = np.full((pad.rows, num_drafts + 1, words), 2**32 - 1, np.uint32)
+    used, rows = _in_use(sequences, flags), Padding(pad.rows)
+    processors: list[LogitsProcessor] = []
+    if allowed is not None:
+        processors.append(GrammarMasks(_GIVEN, allowed))
+    elif flags.masked and words:
+        blank: Any = Blank((pad.rows, num_drafts + 1, words), np.dtype(np.uint32))
+        processors.append(GrammarMasks(_NOT_GIVEN, blank))
+    if flags.adjusted:
+        processors.append(
+            _penalties(rows, sequences) if used.adjusted else _blank(_penalties, rows)
+        )
+    randomness = (
+        _randomness(rows, sequences, coupled) if used.sampled else _blank(_randomness, rows)
+    )
     return SamplingInputs(
         stop_tokens=pad.table((s.stop_tokens for s in sequences), MAX_STOP_TOKENS, -1),
-        randomness=_randomness(pad, sequences, coupled) if flags.sampled else None,
-        penalties=_penalties(pad, sequences) if flags.adjusted else None,
-        allowed=allowed,
+        randomness=randomness if flags.sampled else None,
+        processors=tuple(processors),
+        logprobs=(_GIVEN if used.logprobs else _NOT_GIVEN) if flags.logprobs else None,
     )
 
 
-def _randomness(pad: Padding, sequences: list[Sequence], coupled: bool) -> SamplingTensors:
+def wants_logprobs(sequences: Iterable[Sequence]) -> bool:
+    """If not, a burst's are zeros, and need not be read back."""
+    return any(sequence.params.logprobs is not None for sequence in sequences)
+
+
+def _in_use(sequences: list[Sequence], base: SamplingFlags) -> SamplingFlags:
+    options = [sequence.params for sequence in sequences]
+    return replace(
+        base,
+        sampled=any(p.temperature for p in options),
+        adjusted=any(
+            p.repetition_penalty != 1
+            or p.frequency_penalty
+            or p.presence_penalty
+            or p.logit_bias
+            or p.min_tokens
+            for p in options
+        ),
+        masked=any(sequence.grammar for sequence in sequences),
+        logprobs=wants_logprobs(sequences),
+    )
+
+
+@functools.cache
+def _blank(pack: Callable[[Padding, list[Sequence]], PyTree], pad: Padding) -> PyTree:
+    return blank_like(pack(pad, []))
+
+
+def _randomness(pad: Padding, sequences: list[Sequence], coupled: bool = False) -> SamplingTensors:
     options = [s.params for s in sequences]
     return SamplingTensors(
         temperature=pad.column((p.temperature for p in options), 0.0),
-        top_k=pad.column((min(p.top_k, 2**30) if p.temperature else 0 for p in options), 0),
-        top_p=pad.column((p.top_p if p.temperature else 1 for p in options), 1.0),
+        top_k=pad.column((min(p.top_k, 2**30) for p in options), 0),
+        top_p=pad.column((p.top_p for p in options), 1.0),
         min_p=pad.column((p.min_p for p in options), 0.0),
         keys=pad.table((s.key for s in sequences), 2, np.uint32(0)),
-        seeded=pad.column((s.coupled or coupled for s in sequences), False),
+        coupled=pad.column((s.coupled or coupled for s in sequences), False),
     )
 
 
@@ -77,6 +117,7 @@ def _penalties(pad: Padding, sequences: list[Sequence]) -> Penalties:
     options = [s.params for s in sequences]
     biases = [p.logit_bias or {} for p in options]
     return Penalties(
+        given=_GIVEN,
         repetition_penalty=pad.column((p.repetition_penalty for p in options), 1.0),
         frequency_penalty=pad.column((p.frequency_penalty for p in options), 0.0),
         presence_penalty=pad.column((p.presence_penalty for p in options), 0.0),

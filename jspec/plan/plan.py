@@ -99,6 +99,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         SamplingFlags(
             rule=speculative.rule if speculative else "block",
             greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
+            uncoupled=speculative is not None and not config.couples_samples,
         ),
         deferred_prefill=can_lag(drafting.drafter, memory.window > 0),
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,

@@ -1,71 +1,82 @@
-"""Penalties, logit bias and `min_tokens`: changes to logits that depend on the text so far."""
+"""The logits processor for penalties, logit bias and `min_tokens`."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.sampling.state import Penalties, SamplingInputs
+from jspec.sampling.processors import Positions, Text
+
+_PADDED: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+Counts = Int[Array, "rows vocab"]
+"""Twice the times that a row has generated each token, plus one if its prompt holds that."""
 
 
-class TokenCounts(NamedTuple):
-    """Which tokens each row holds. It is counted once per burst, and then kept up to date."""
+class Penalties(NamedTuple):
+    """Lists of ids are padded with -1."""
 
-    in_prompt: Bool[Array, "rows vocab"]
-    generated: Float[Array, "rows vocab"]
+    given: Bool[Array, ""]
+    repetition_penalty: Float[Array, " rows"]
+    frequency_penalty: Float[Array, " rows"]
+    presence_penalty: Float[Array, " rows"]
+    prompt_lengths: Int[Array, " rows"]
+    min_lengths: Int[Array, " rows"]
+    """No stop token may be chosen while a sequence is shorter than this."""
+    bias_tokens: Int[Array, "rows biased"]
+    bias_values: Float[Array, "rows biased"]
 
-    @classmethod
-    def of(
-        cls,
-        tokens: Int[Array, "rows max_len"],
-        lengths: Int[Array, " rows"],
-        options: Penalties,
-        vocab: int,
-    ) -> Self:
-        positions = jnp.arange(tokens.shape[1])[None]
-        in_prompt = positions < options.prompt_lengths[:, None]
-        generated = ~in_prompt & (positions < lengths[:, None])
-        return cls(_spread(tokens, in_prompt, vocab) > 0, _spread(tokens, generated, vocab))
+    def init_state(self, text: Text, vocab: int) -> Counts:
+        shape = len(text.slots), vocab
 
-    def add(self, tokens: Int[Array, "rows n"], kept: Bool[Array, "rows n"]) -> Self:
-        return self._replace(
-            generated=self.generated + _spread(tokens, kept, self.generated.shape[1])
-        )
+        def count() -> Counts:
+            tokens, places = text.history[text.slots], jnp.arange(text.history.shape[1])[None]
+            in_prompt = places < self.prompt_lengths[:, None]
+            prompt = jnp.where(in_prompt, tokens, -1)
+            counts = jnp.zeros(shape, jnp.int32).at[_rows(tokens), prompt].set(1, **_PADDED)
+            return self.commit(counts, tokens, ~in_prompt & (places < text.lengths[:, None]))
+
+        return lax.cond(self.given, count, lambda: lax.empty(shape, jnp.int32))
+
+    def is_active(self, state: Counts) -> Bool[Array, ""]:
+        return self.given
+
+    def apply(
+        self, state: Counts, logits: Float[Array, "rows width vocab"], positions: Positions
+    ) -> Float[Array, "rows width vocab"]:
+        lengths, drafts, steps, stop_tokens = positions
+        rows, columns = _rows(lengths)[..., None], jnp.arange(len(steps))[None, :, None]
+        biased = logits.at[rows, columns, self.bias_tokens[:, None]]
+        logits = biased.add(self.bias_values[:, None], **_PADDED)
+
+        too_short = lengths[:, None] + steps[None] < self.min_lengths[:, None]
+        stops = jnp.where(too_short[..., None], stop_tokens[:, None], -1)
+        logits = logits.at[rows, columns, stops].set(-jnp.inf, **_PADDED)
+
+        # Only the drafted tokens have other counts at each position, so they are done apart.
+        earlier = jnp.arange(drafts.shape[1])[None, None] < steps[None, :, None]
+        repeats = (earlier[:, :, None] & (drafts[:, :, None] == drafts[:, None])[:, None]).sum(-1)
+        drafted = rows, columns, drafts[:, None]
+        counts = state[rows, drafts[:, None]] + 2 * repeats
+        # The barrier has them read first, so that the rest can be done in place.
+        own, logits = lax.optimization_barrier((self._penalise(logits[drafted], counts), logits))
+        return self._penalise(logits, state[:, None]).at[drafted].set(own, **_PADDED)
+
+    def commit(
+        self, state: Counts, tokens: Int[Array, "rows width"], kept: Bool[Array, "rows width"]
+    ) -> Counts:
+        return state.at[_rows(tokens), jnp.where(kept, tokens, -1)].add(2, **_PADDED)
+
+    def _penalise(
+        self, logits: Float[Array, "rows width n"], counts: Int[Array, "#rows #width n"]
+    ) -> Float[Array, "rows width n"]:
+        repetition, generated = self.repetition_penalty[:, None, None], counts >> 1
+        repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+        logits = jnp.where(counts > 0, repeated, logits)
+        logits -= self.frequency_penalty[:, None, None] * generated
+        return logits - self.presence_penalty[:, None, None] * (generated > 0)
 
 
-def adjust(
-    logits: Float[Array, "rows width vocab"],
-    inputs: SamplingInputs,
-    lengths: Int[Array, " rows"],
-    tally: TokenCounts,
-    drafts: Int[Array, "rows drafts"],
-    steps: Int[Array, " width"],
-) -> Float[Array, "rows width vocab"]:
-    """Adjust `logits[:, i]` as if each row's first `steps[i]` drafts had been generated."""
-    options, vocab = inputs.penalties, logits.shape[-1]
-    assert options is not None
-    logits += _spread(options.bias_tokens, options.bias_values, vocab)[:, None]
-
-    too_short = lengths[:, None] + steps[None] < options.min_lengths[:, None]
-    stops = _spread(inputs.stop_tokens, jnp.ones(inputs.stop_tokens.shape), vocab) > 0
-    logits = jnp.where(too_short[:, :, None] & stops[:, None], -jnp.inf, logits)
-
-    earlier = jnp.arange(drafts.shape[1])[None, None] < steps[None, :, None]
-    drafted = (drafts[:, None, :, None] == jnp.arange(vocab)[None, None, None]) & earlier[..., None]
-    counts = tally.generated[:, None] + drafted.sum(2)
-
-    repetition = options.repetition_penalty[:, None, None]
-    repeated = tally.in_prompt[:, None] | (counts > 0)
-    logits = jnp.where(
-        repeated, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
-    )
-    logits -= options.frequency_penalty[:, None, None] * counts
-    return logits - options.presence_penalty[:, None, None] * (counts > 0)
-
-
-def _spread(tokens: Int[Array, "rows n"], values: Array, vocab: int) -> Float[Array, "rows vocab"]:
-    """Sum `values` by token. A negative token is padding."""
-    rows = jnp.arange(len(tokens))[:, None]
-    tokens = jnp.where(tokens < 0, vocab, tokens)
-    zeros = jnp.zeros((len(tokens), vocab))
-    return zeros.at[rows, tokens].add(values.astype(jnp.float32), mode="drop")
+def _rows(array: Array) -> Int[Array, "rows 1"]:
+    return jnp.arange(len(array))[:, None]

@@ -1,23 +1,36 @@
 """One round's choices: the drafter's samples and the target's verdict, under each row's options.
 
-Noise decides what is exact. A seeded row has one Gumbel draw per position and token, shared by
-drafter and target. Its text is then the target's noisy argmax, whatever was drafted. An unseeded
+A greedy batch reads its logits once, to find their peaks. Every option adds a branch after that,
+or a processor before it, which is taken only if some row needs it.
+
+Noise decides what is exact. A coupled row has one Gumbel draw per position and token, shared by
+drafter and target. Its text is then the target's noisy argmax, whatever was drafted. An uncoupled
 row is verified by probabilities instead, which needs noise that nobody has used before. Its keys
 therefore include the round, identified by the row's length when the round began.
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, PyTree
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.models import Model
-from jspec.pallas_kernels import Kernels, Verdict, accept_greedy, accept_matching, accept_sampled
-from jspec.sampling.logprobs import Logprobs, logprobs_of
-from jspec.sampling.penalties import TokenCounts, adjust
+from jspec.pallas_kernels import Kernels
+from jspec.pallas_kernels.acceptance import (
+    Keys,
+    Peaks,
+    Shaping,
+    Verdict,
+    accept_matching,
+    accept_sampled,
+    find_peaks,
+)
+from jspec.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
+from jspec.sampling.processors import Positions, Text, any_active, process
 from jspec.sampling.state import SamplingFlags, SamplingInputs
 from jspec.sampling.truncation import truncate
 
@@ -35,7 +48,8 @@ class Judgement(NamedTuple):
     """The target's own, which follows them."""
     broken: Bool[Array, "rows width"]
     """The positions whose logits are not finite."""
-    logits: Float[Array, "rows width vocab"] | None
+    logprobs: Logprobs | None
+    """Of those tokens. They are zeros if no row asked for them."""
 
 
 def init_state(
@@ -46,31 +60,51 @@ def init_state(
     vocab: int,
 ) -> PyTree:
     """What the sampler carries from round to round, within one burst."""
-    return inputs.penalties and TokenCounts.of(history[slots], lengths, inputs.penalties, vocab)
+    text = Text(history, slots, lengths)
+    return tuple(processor.init_state(text, vocab) for processor in inputs.processors)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampler:
     inputs: SamplingInputs
     state: PyTree
     """From `init_state`, or the last round's `commit`."""
     lengths: Int[Array, " rows"]
-    flags: SamplingFlags
-    kernels: Kernels
+    flags: SamplingFlags = field(metadata={"static": True})
+    kernels: Kernels = field(metadata={"static": True})
+    active: Bool[Array, " rows"]
+    """The logits of other rows mean nothing, and must not send the batch down a slow branch."""
 
+    @jax.jit
     def draft(
         self,
         logits: Float[Array, "rows vocab"],
         drafts: Int[Array, "rows drafts"],
         step: Int[Array, ""] | int,
+        wanted: Bool[Array, " rows"] | bool = True,
     ) -> tuple[Int[Array, " rows"], Float[Array, "rows vocab"] | None]:
-        """Choose draft number `step`, and give its probabilities if it was sampled."""
-        steps = jnp.asarray(step)[None]
-        shaped = self._shape(logits[:, None], drafts, steps)
-        if not self.flags.sampled or self.flags.greedy_drafts:
-            return jnp.argmax(shaped[:, 0], axis=-1), None
-        noisy = shaped + self._noise(_Use.DRAFT, steps, logits.shape[-1])
-        return jnp.argmax(noisy[:, 0], axis=-1), jax.nn.softmax(shaped[:, 0])
+        """Choose draft number `step`. Rows for which it is not `wanted` take their argmax.
+
+        Also gives its probabilities, which the compiler drops where nothing reads them.
+        """
+        steps, options = jnp.asarray(step)[None], self.inputs.randomness
+        logits, peaks = self._read(logits[:, None], drafts, steps)
+        if options is None or self.flags.greedy_drafts:
+            return peaks.token[:, 0], None
+        sampled = (self._samples & wanted)[:, None] & jnp.isfinite(peaks.logit)
+
+        def sample() -> tuple[Array, Shaping, Array]:
+            kept = truncate(logits, peaks, options, sampled)
+            token, _ = kept.sample(self._keys(_Use.DRAFT, steps), kernels=self.kernels)
+            return token, kept.shaping, kept.total()
+
+        unused = peaks.logit
+        token, shaping, total = lax.cond(
+            sampled.any(), sample, lambda: (peaks.token, Shaping(unused, unused, unused), unused)
+        )
+        probs = jnp.exp(shaping.log_weights(logits[:, 0])) / total
+        return token[:, 0], jnp.where(sampled, probs, jnp.arange(probs.shape[1])[None] == token)
 
     def judge(
         self,
@@ -80,16 +114,37 @@ class Sampler:
         lengths: Int[Array, " rows"],
         draft_probs: Float[Array, "rows drafts vocab"] | None,
     ) -> Judgement:
-        flags = self.flags
-        shaped = flags.sampled or flags.adjusted or flags.mask_words
-        if target.split.tensor and not (shaped or flags.logprobs):
+        wants_logprobs, steps = self.inputs.logprobs, jnp.arange(hidden.shape[1])
+        blank = no_logprobs(*hidden.shape[:2], vocab=target.vocab_size)
+
+        def by_best_tokens() -> Judgement:
             choices, finite = target.best_tokens(hidden)
-            return Judgement(*accept_matching(choices, drafts, lengths), ~finite, None)
-        logits = target.logits(hidden)
-        # A position that overflowed matters only if it is reached, so acceptance must get past it.
-        broken = ~jnp.isfinite(logits).all(-1)
-        logits = jnp.where(broken[..., None], 0, logits)
-        return Judgement(*self._verify(logits, drafts, lengths, draft_probs), broken, logits)
+            logprobs = None if wants_logprobs is None else blank
+            return Judgement(*accept_matching(choices, drafts, lengths), ~finite, logprobs)
+
+        def by_logits() -> Judgement:
+            logits, peaks = self._read(target.logits(hidden), drafts, steps)
+            accepted, token = self._verify(logits, peaks, drafts, lengths, draft_probs)
+            if wants_logprobs is None:
+                return Judgement(accepted, token, ~peaks.finite, None)
+
+            def report() -> Logprobs:
+                raw, padded = logits, jnp.pad(drafts, ((0, 0), (0, 1)))
+                if self.inputs.processors:  # They wrote over the logits, to save a copy.
+                    raw = lax.cond(self._processes, lambda: target.logits(hidden), lambda: logits)
+                tokens = jnp.where(steps[None] < accepted[:, None], padded, token[:, None])
+                return logprobs_of(tokens, raw)
+
+            logprobs = lax.cond(wants_logprobs, report, lambda: blank)
+            return Judgement(accepted, token, ~peaks.finite, logprobs)
+
+        if not target.split.tensor:
+            return by_logits()
+        if self.inputs.randomness is None and not self.inputs.processors and wants_logprobs is None:
+            return by_best_tokens()
+        needs_logits = self._samples.any() | self._processes
+        needs_logits |= False if wants_logprobs is None else wants_logprobs
+        return lax.cond(needs_logits, by_logits, by_best_tokens)
 
     def commit(
         self,
@@ -97,67 +152,72 @@ class Sampler:
         tokens: Int[Array, "rows width"],
         kept: Bool[Array, "rows width"],
     ) -> tuple[PyTree, Logprobs | None]:
-        """The state for the next round, and the log-probabilities of `tokens`, if wanted."""
-        state, logits = self.state and self.state.add(tokens, kept), judgement.logits
-        wanted = self.flags.logprobs and logits is not None
-        return state, logprobs_of(tokens, logits) if wanted and logits is not None else None
+        """The state for the next round, and the log-probabilities of the judgement's tokens."""
+        pairs = zip(self.inputs.processors, self.state, strict=True)
+        return tuple(each.commit(state, tokens, kept) for each, state in pairs), judgement.logprobs
 
-    def _verify(
-        self,
-        logits: Float[Array, "rows drafts+1 vocab"],
-        drafts: Int[Array, "rows drafts"],
-        lengths: Int[Array, " rows"],
-        draft_probs: Float[Array, "rows drafts vocab"] | None,
-    ) -> Verdict:
-        steps, kernels = jnp.arange(logits.shape[1]), self.kernels
-        logits = self._shape(logits, drafts, steps)
+    @property
+    def _samples(self) -> Bool[Array, " rows"]:
         options = self.inputs.randomness
-        noise = None if options is None else self._noise(_Use.TARGET, steps, logits.shape[-1])
-        if options is None or noise is None or draft_probs is None:
-            # For drafts that were not sampled, matching the target's sample is the best rule.
-            return accept_greedy(logits, drafts, lengths, noise, kernels=kernels)
-        return accept_sampled(
-            logits,
-            drafts,
-            lengths,
-            noise,
-            draft_probs=draft_probs,
-            uniforms=jax.vmap(jax.vmap(jax.random.uniform))(self._keys(_Use.ACCEPT, steps[:-1])),
-            coupled=options.seeded | (options.temperature == 0),
-            rule=self.flags.rule,
-            kernels=kernels,
-        )
+        return self.active & (options is not None and options.temperature > 0)
 
-    def _shape(
+    @property
+    def _processes(self) -> Bool[Array, ""]:
+        return any_active(self.inputs.processors, self.state)
+
+    def _read(
         self,
         logits: Float[Array, "rows width vocab"],
         drafts: Int[Array, "rows drafts"],
         steps: Int[Array, " width"],
-    ) -> Float[Array, "rows width vocab"]:
-        if self.inputs.allowed is not None:
-            words = self.inputs.allowed.at[:, steps].get(mode="fill", fill_value=2**32 - 1)
-            bits = words[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None, None] & 1
-            allowed = bits.reshape(*words.shape[:2], -1)[..., : logits.shape[-1]]
-            logits = jnp.where(allowed, logits, -jnp.inf)
-        if self.state is not None:
-            logits = adjust(logits, self.inputs, self.lengths, self.state, drafts, steps)
-        if self.inputs.randomness is not None:
-            logits = truncate(logits, self.inputs.randomness)
-        return logits
+    ) -> tuple[Float[Array, "rows width vocab"], Peaks]:
+        """The logits as the processors leave them, and their peaks."""
+        positions = Positions(self.lengths, drafts, steps, self.inputs.stop_tokens)
+        logits, were_finite = process(self.inputs.processors, self.state, logits, positions)
+        peaks = find_peaks(logits, kernels=self.kernels)
+        return logits, peaks._replace(finite=jnp.where(self._processes, were_finite, peaks.finite))
 
-    def _noise(
-        self, use: _Use, steps: Int[Array, " width"], vocab: int
-    ) -> Float[Array, "rows width vocab"]:
-        assert self.inputs.randomness is not None
-        gumbel = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (vocab,), jnp.float32)))
-        sampling = self.inputs.randomness.temperature[:, None, None] > 0
-        return jnp.where(sampling, gumbel(self._keys(use, steps)), 0)
+    def _verify(
+        self,
+        logits: Float[Array, "rows drafts+1 vocab"],
+        peaks: Peaks,
+        drafts: Int[Array, "rows drafts"],
+        lengths: Int[Array, " rows"],
+        draft_probs: Float[Array, "rows drafts vocab"] | None,
+    ) -> Verdict:
+        steps, options = jnp.arange(logits.shape[1]), self.inputs.randomness
+        if options is None:
+            return accept_matching(peaks.token, drafts, lengths)
 
-    def _keys(self, use: _Use, steps: Int[Array, " width"]) -> Key[Array, "rows width"]:
-        """Threefry gives unrelated streams for keys that differ at all, so none is hashed here."""
+        def sample() -> Verdict:
+            # A position that overflowed matters only if it is reached, so the drafts end there.
+            usable = jnp.where(peaks.finite, lengths[:, None], steps[None]).min(1)
+            usable = jnp.minimum(usable, lengths)
+            sampled = self._samples[:, None] & (steps[None] <= usable[:, None]) & peaks.finite
+            target = truncate(logits, peaks, options, sampled & jnp.isfinite(peaks.logit))
+            keys = self._keys(_Use.TARGET, steps)
+            if draft_probs is None or not self.flags.uncoupled:
+                # For drafts that were not sampled, too, matching a sample is the best rule.
+                return accept_matching(target.sample(keys, kernels=self.kernels)[0], drafts, usable)
+            return accept_sampled(
+                target,
+                drafts,
+                usable,
+                keys,
+                draft_probs=draft_probs,
+                uniforms=self._keys(_Use.ACCEPT, steps[:-1]).uniform(jnp.zeros_like(drafts)),
+                coupled=options.coupled | ~self._samples,
+                rule=self.flags.rule,
+                kernels=self.kernels,
+            )
+
+        return lax.cond(
+            self._samples.any(), sample, lambda: accept_matching(peaks.token, drafts, lengths)
+        )
+
+    def _keys(self, use: _Use, steps: Int[Array, " width"]) -> Keys:
         options, lengths = self.inputs.randomness, self.lengths
         assert options is not None
-        occasion = jnp.where(options.seeded, 0, lengths * len(_Use) + use)
+        occasion = jnp.where(options.coupled, 0, lengths * len(_Use) + use)
         words = jnp.broadcast_arrays(occasion[:, None], lengths[:, None] + steps[None])
-        data = options.keys[:, None] + jnp.stack(words, axis=-1).astype(jnp.uint32)
-        return jax.random.wrap_key_data(data, impl="threefry2x32")
+        return Keys(*(options.keys[:, i, None] + w.astype(jnp.uint32) for i, w in enumerate(words)))

@@ -1,9 +1,12 @@
 """What the sampler is told about each row. Arrays are traced; the flags select the program."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jspec.pallas_kernels.acceptance import Rule
+from jspec.sampling.processors import LogitsProcessor
 
 MAX_STOP_TOKENS = 128
 MAX_BIASED_TOKENS = 1024
@@ -11,44 +14,38 @@ MAX_BIASED_TOKENS = 1024
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    rule: Literal["block", "standard"] = "block"
+    """The first three are an engine's settings. The rest say which options a program can honour.
+
+    Whether it does is decided as it runs, so a batch pays only for the options that it uses.
+    """
+
+    rule: Rule = "block"
     greedy_drafts: bool = False
     """The drafter takes its argmax even for rows that sample."""
+    uncoupled: bool = False
+    """A row's noise may differ from its drafter's, so that drafts need their probabilities."""
     sampled: bool = False
-    """Some row has a temperature."""
+    """Temperature and truncation."""
     adjusted: bool = False
-    """Some row has a penalty, a bias or `min_tokens`."""
+    """Penalties, biases and `min_tokens`."""
+    masked: bool = False
     logprobs: bool = False
-    mask_words: int = 0
-    """The size of a mask over the vocabulary, if some row follows a grammar."""
-
-
-class Penalties(NamedTuple):
-    """Options that change logits before temperature does. Lists of ids are padded with -1."""
-
-    repetition_penalty: Float[Array, " rows"]
-    frequency_penalty: Float[Array, " rows"]
-    presence_penalty: Float[Array, " rows"]
-    prompt_lengths: Int[Array, " rows"]
-    min_lengths: Int[Array, " rows"]
-    """No stop token may be chosen while a sequence is shorter than this."""
-    bias_tokens: Int[Array, "rows biased"]
-    bias_values: Float[Array, "rows biased"]
 
 
 class SamplingTensors(NamedTuple):
     temperature: Float[Array, " rows"]
-    """Zero for greedy rows."""
+    """Zero for greedy rows, whose other options are ignored."""
     top_k: Int[Array, " rows"]
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
     keys: UInt32[Array, "rows 2"]
-    seeded: Bool[Array, " rows"]
+    coupled: Bool[Array, " rows"]
 
 
 class SamplingInputs(NamedTuple):
+    """An option is None or absent if the program lacks it, and all zeros if the batch does."""
+
     stop_tokens: Int[Array, "rows stops"]
     randomness: SamplingTensors | None
-    penalties: Penalties | None
-    allowed: UInt32[Array, "rows width words"] | None
-    """What grammars allow at the first `width` positions: a bit for each token."""
+    processors: tuple[LogitsProcessor, ...]
+    logprobs: Bool[Array, ""] | None

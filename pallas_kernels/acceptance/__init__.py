@@ -1,19 +1,37 @@
 """Which drafted tokens stay, and which token follows them.
 
-Position `j` of `logits` is the target's prediction for the slot of draft `j`; the last position
-follows the last draft. Only the first `lengths` drafts of a row count. The passes over the
-vocabulary are in `reference`, `gpu` and `tpu`; the rules here see a few numbers per position.
+The target's position `j` is its prediction for the slot of draft `j`; the last position follows
+the last draft. Only the first `lengths` drafts of a row count. The rules here see a few numbers
+per position, and leave the vocabulary to `distribution`.
 """
 
 from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jspec.pallas_kernels.acceptance import gpu, reference, tpu
-from jspec.pallas_kernels.acceptance.reference import Residual
-from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_tpu, uses_triton
+from jspec.pallas_kernels.acceptance.distribution import (
+    Distribution,
+    Peaks,
+    find_peaks,
+    gather_logits,
+)
+from jspec.pallas_kernels.acceptance.noise import Keys
+from jspec.pallas_kernels.acceptance.scores import Residual, Shaping
+from jspec.pallas_kernels.backend import Kernels
+
+__all__ = [
+    "Distribution",
+    "Keys",
+    "Peaks",
+    "Rule",
+    "Shaping",
+    "Verdict",
+    "accept_matching",
+    "accept_sampled",
+    "find_peaks",
+    "gather_logits",
+]
 
 Rule = Literal["block", "standard"]
 
@@ -25,36 +43,20 @@ class Verdict(NamedTuple):
     """The target's own token after them."""
 
 
-def accept_greedy(
-    logits: Float[Array, "rows drafts+1 vocab"],
-    drafts: Int[Array, "rows drafts"],
-    lengths: Int[Array, " rows"],
-    noise: Float[Array, "rows drafts+1 vocab"] | None = None,
-    *,
-    kernels: Kernels,
-) -> Verdict:
-    """Keep drafts while they equal the argmax of `logits + noise`.
-
-    With Gumbel noise that argmax is a sample, so the output does not depend on the drafts at all.
-    """
-    choices, _ = _choose(logits, noise, None, kernels)
-    return accept_matching(choices, drafts, lengths)
-
-
 def accept_matching(
     choices: Int[Array, "rows drafts+1"],
     drafts: Int[Array, "rows drafts"],
     lengths: Int[Array, " rows"],
 ) -> Verdict:
-    """Keep drafts while they equal the target's choices."""
+    """Keep drafts while they equal the target's choices, which may be samples."""
     return _verdict(_leading(choices[:, :-1] == drafts, lengths), choices)
 
 
 def accept_sampled(
-    logits: Float[Array, "rows drafts+1 vocab"],
+    target: Distribution,
     drafts: Int[Array, "rows drafts"],
     lengths: Int[Array, " rows"],
-    noise: Float[Array, "rows drafts+1 vocab"],
+    keys: Keys,
     *,
     draft_probs: Float[Array, "rows drafts vocab"],
     uniforms: Float[Array, "rows drafts"],
@@ -62,27 +64,28 @@ def accept_sampled(
     rule: Rule,
     kernels: Kernels,
 ) -> Verdict:
-    """Keep drafts sampled from `draft_probs` so that the output follows `softmax(logits)`.
+    """Keep drafts sampled from `draft_probs` so that the output follows `target`.
 
     "standard" is token-wise rejection sampling (arXiv 2211.17192). "block" judges each prefix as
-    a whole and keeps the longest that passes (arXiv 2403.10444, algorithm 2). Both need Gumbel
-    `noise` and `uniforms` that the drafter has not seen. Rows marked `coupled` share their noise
-    with the drafter instead, and follow `accept_greedy`.
+    a whole and keeps the longest that passes (arXiv 2403.10444, algorithm 2). Both need `keys`
+    and `uniforms` that the drafter has not seen. Rows marked `coupled` share their keys with the
+    drafter instead, and keep the drafts that equal the target's own samples.
     """
-    real = jnp.arange(drafts.shape[1])[None] < lengths[:, None]
-    lse = jax.nn.logsumexp(logits, axis=-1)
-    target_prob = jnp.exp(_at(logits[:, :-1], drafts) - lse[:, :-1])
+    drafts_left = jnp.where(coupled, 0, lengths)[:, None] - jnp.arange(drafts.shape[1] + 1)[None]
+    real, lse = drafts_left[:, :-1] > 0, jnp.log(target.total(~coupled[:, None]))
+    drafted = gather_logits(target.logits, jnp.pad(drafts, ((0, 0), (0, 1)))[..., None])
+    target_prob = jnp.exp(target.log_weights(drafted)[..., 0] - lse)[:, :-1]
     draft_prob = _at(draft_probs, drafts)
     ratios = jnp.where(real & (draft_prob > 0), target_prob / draft_prob, 0)
 
     weights = _prefix_weights(ratios) if rule == "block" else jnp.ones_like(lse)
-    residual = Residual(draft_probs, lse, weights, jnp.where(coupled, 0, lengths))
-    choices, mass = _choose(logits, noise, residual, kernels)
+    residual = Residual(lse, weights, drafts_left)
+    choices, mass = target.sample(keys, residual, draft_probs, kernels=kernels)
 
     if rule == "block":
         # Prefix i passes with probability mass / (mass + 1 - weight). Past the last draft the
         # mass is the weight itself. Where the two models agree, that is 0 / 0, and a pass.
-        weights, mass = weights[:, 1:], mass[:, 1:]
+        weights, mass = weights[:, 1:], jnp.where(drafts_left > 0, mass, weights)[:, 1:]
         passes = real & ((uniforms * (mass + (1 - weights)) < mass) | (weights == 1))
         accepted = jnp.max(passes * jnp.arange(1, drafts.shape[1] + 1)[None], axis=1)
     else:
@@ -97,16 +100,6 @@ def _prefix_weights(ratios: Float[Array, "rows drafts"]) -> Float[Array, "rows d
     for ratio in ratios.T:
         weights.append(jnp.minimum(1, weights[-1] * ratio))
     return jnp.stack(weights, axis=1)
-
-
-def _choose(
-    logits: Array, noise: Array | None, residual: Residual | None, kernels: Kernels
-) -> tuple[Array, Array]:
-    if uses_tpu(kernels):
-        return tpu.choose(logits, noise, residual, interpret=is_interpreted(kernels))
-    if uses_triton(kernels):
-        return gpu.choose(logits, noise, residual, interpret=is_interpreted(kernels))
-    return reference.choose(logits, noise, residual)
 
 
 def _leading(keep: Bool[Array, "rows drafts"], lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:

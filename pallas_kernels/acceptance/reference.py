@@ -1,55 +1,32 @@
-"""Acceptance's pass over the vocabulary, in plain `jnp`."""
+"""A pass over the vocabulary, in plain `jnp`."""
 
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Float
 
-# Where the target has no mass to spare, which only rounding lets a rejection reach, its own
-# logits decide. They are lowered by this much, to below the logarithm of any float32.
-FALLBACK = 256.0
-
-
-class Residual(NamedTuple):
-    """Describes `max(weights * target_probs - draft_probs, 0)`, which replaces a rejected draft."""
-
-    draft_probs: Float[Array, "rows drafts vocab"]
-    lse: Float[Array, "rows drafts+1"]
-    """The logsumexp of the target's logits."""
-    weights: Float[Array, "rows drafts+1"]
-    lengths: Int[Array, " rows"]
-    """Positions from here on have no draft to subtract."""
+from jspec.pallas_kernels.acceptance.scores import Draw, Winners, score
 
 
-def subtract(
-    logits: Float[Array, "*shape"],
-    draft_probs: Float[Array, "*shape"],
-    lse: Float[Array, "*#shape"],
-    weight: Float[Array, "*#shape"],
-    drafted: Bool[Array, "*#shape"],
-) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
-    """The logits to sample from, and the residual. Elementwise, so that kernels can use it."""
-    log_probs = logits - lse
-    spare = jnp.maximum(weight * jnp.exp(log_probs) - jnp.where(drafted, draft_probs, 0), 0)
-    scores = jnp.where(spare > 0, jnp.log(spare), log_probs - FALLBACK)
-    return jnp.where(drafted, scores, logits), spare
-
-
-def choose(
+def sweep(
     logits: Float[Array, "rows width vocab"],
-    noise: Float[Array, "rows width vocab"] | None,
-    residual: Residual | None,
-) -> tuple[Int[Array, "rows width"], Float[Array, "rows width"]]:
-    """At each position, the first token with the highest noisy score, and the residual's mass."""
-    mass = jnp.zeros(logits.shape[:2])
-    if residual is not None:
-        drafted = jnp.arange(logits.shape[1])[None] < residual.lengths[:, None]
-        logits, spare = subtract(
-            logits,
-            jnp.pad(residual.draft_probs, ((0, 0), (0, 1), (0, 0))),
-            residual.lse[..., None],
-            residual.weights[..., None],
-            drafted[..., None],
-        )
-        mass = spare.sum(-1)
-    return jnp.argmax(logits if noise is None else logits + noise, axis=-1), mass
+    draft_probs: Float[Array, "rows width-1 vocab"] | None,
+    draw: Draw | None,
+) -> Winners:
+    if draft_probs is not None:
+        draft_probs = jnp.pad(draft_probs, ((0, 0), (0, 1), (0, 0)), mode="edge")
+    tokens = lax.broadcasted_iota(jnp.int32, logits.shape, 2)
+    scores, terms = score(tokens, logits, draft_probs, jax.tree.map(jnp.atleast_3d, draw))
+    if draw is None:
+        start = Winners(jnp.int32(logits.shape[2] - 1), jnp.float32(-jnp.inf), jnp.float32(0))
+        return lax.reduce(Winners(tokens, scores, terms), start, _merge, (2,))
+    # A CPU runs that reduction one number at a time. The noise would be slow inside it, and the
+    # small terms of a sum would be rounded away.
+    best = scores.max(-1)
+    return Winners((scores == best[..., None]).argmax(-1), best, terms.sum(-1))
+
+
+def _merge(a: Winners, b: Winners) -> Winners:
+    first = (a.score > b.score) | ((a.score == b.score) & (a.token < b.token))
+    token, best = jnp.where(first, a.token, b.token), jnp.where(first, a.score, b.score)
+    return Winners(token, best, a.total + b.total)

@@ -133,8 +133,10 @@ def test_it_notices_block_verification_without_its_weights(p_value, sabotage):
 
 
 def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, sabotage):
-    residual = acceptance.Residual
-    sabotage(acceptance, "Residual", lambda probs, *rest: residual(0 * probs, *rest))
+    subtract = acceptance.scores._subtract
+    sabotage(
+        acceptance.scores, "_subtract", lambda ours, probs, rest: subtract(ours, 0 * probs, rest)
+    )
     assert p_value(rejection_sample_method="standard") < LEVEL**2
 
 

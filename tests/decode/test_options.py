@@ -68,6 +68,28 @@ def test_logprobs_are_the_targets_own_at_accepted_positions_too(speculative, ora
     assert output.cumulative_logprob == pytest.approx(chosen.sum(), abs=1e-3)
 
 
+@pytest.mark.parametrize("ways", [1, tiny.slow(2)])
+def test_as_shipped_a_new_option_needs_no_new_program(make_llm, sibling, plain, monkeypatch, ways):
+    """With two replicas, one takes the branches of an option and the other does not."""
+    requests = [
+        tiny.params(temperature=0.9, top_k=20, top_p=0.8, seed=1),
+        tiny.params(temperature=2.0, top_p=0.99, seed=2, presence_penalty=1, logprobs=2),
+        tiny.params(logit_bias={17: 3.0}, repetition_penalty=1.5),
+    ]
+    greedy, *expected = tiny.run(plain, [PROMPT] * 4, [tiny.params(), *requests])
+    monkeypatch.setattr("jspec.executor.sampling_inputs.COMPILE_EVERY_OPTION", True)
+    mesh = {"tensor_parallel_size": ways, "data_parallel_size": ways}
+    llm = make_llm(sibling, enable_prefix_caching=False, **mesh)
+    tiny.run(llm, [PROMPT] * 2, tiny.params())
+    programs = set(llm._engine.runner.ready)
+    for params, lean in zip(requests, expected, strict=True):
+        beside, output = tiny.run(llm, [PROMPT] * 2, [tiny.params(), params])
+        assert beside.token_ids == greedy.token_ids != output.token_ids == lean.token_ids
+        assert output.cumulative_logprob == pytest.approx(lean.cumulative_logprob, abs=1e-3)
+        assert output.speculation.accepted > 0
+    assert set(llm._engine.runner.ready) == programs
+
+
 def test_one_seed_gives_one_text(make_llm, plain, speculative, sibling):
     seeded = tiny.params(40, temperature=0.9, top_p=0.9, seed=11)
     expected = tiny.run_one(plain, PROMPT, seeded).token_ids

@@ -28,7 +28,7 @@ def no_fallback(kernels, monkeypatch):
     """Fails a test in which a kernel hands its work to the reference."""
     if kernels != "reference":
         monkeypatch.delattr(attention.reference, "attend")
-        monkeypatch.delattr(acceptance.reference, "choose")
+        monkeypatch.delattr(acceptance.reference, "sweep")
         monkeypatch.delattr(matmul_reference, "multiply")
         monkeypatch.delattr(matmul_reference, "multiply_groups")
 

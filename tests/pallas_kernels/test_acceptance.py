@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from jspec.pallas_kernels import accept_greedy, accept_sampled
+from jspec.pallas_kernels.acceptance import (
+    Distribution,
+    Keys,
+    Shaping,
+    accept_matching,
+    accept_sampled,
+    find_peaks,
+)
+from jspec.pallas_kernels.acceptance.passes import Sweep
+from jspec.pallas_kernels.tuning import XLA
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
@@ -41,14 +50,25 @@ def match_one(scores, drafts):
     return accepted, choices[accepted]
 
 
+def gumbel(keys, vocab):
+    """JAX's own, for the whole vocabulary."""
+    keys = jax.random.wrap_key_data(np.stack(keys, -1), impl="threefry2x32")
+    return np.array(jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (vocab,))))(keys))
+
+
 @pytest.mark.parametrize("vocab", [5, 4097])
 def test_greedy_takes_the_first_of_tied_tokens(kernels, vocab):
     rng = np.random.default_rng(vocab)
     logits = rng.integers(0, 900, (ROWS, DRAFTS + 1, vocab)).astype(np.float32)
     logits[0, :, -1] = 1000  # Alone in the kernel's last stretch.
+    logits[1, :3, 2], logits[2, 0, -1] = (np.nan, np.inf, -np.inf), np.nan
     drafts = (logits[:, :-1].argmax(-1) + (rng.random((ROWS, DRAFTS)) < 0.3)) % vocab
     lengths = rng.integers(0, DRAFTS + 1, ROWS)
-    verdict = jax.jit(functools.partial(accept_greedy, kernels=kernels))(logits, drafts, lengths)
+    peaks = jax.jit(functools.partial(find_peaks, kernels=kernels))(logits)
+    np.testing.assert_array_equal(peaks.finite, np.isfinite(logits).all(-1))
+    np.testing.assert_array_equal(peaks.logit, np.where(np.isnan(logits), np.inf, logits).max(-1))
+
+    verdict = jax.jit(accept_matching)(peaks.token, drafts, lengths)
     expected = [match_one(logits[row], drafts[row, : lengths[row]]) for row in range(ROWS)]
     np.testing.assert_array_equal(np.transpose(verdict), expected)
     assert set(verdict.accepted.tolist()) == set(range(DRAFTS + 1))
@@ -57,11 +77,19 @@ def test_greedy_takes_the_first_of_tied_tokens(kernels, vocab):
 @pytest.mark.parametrize("rule", ["block", "standard"])
 @pytest.mark.parametrize("vocab", [5, 4100])
 def test_sampled_follows_the_published_algorithms(kernels, rule, vocab):
+    """A third of the positions keep three tokens, and are judged by their candidates alone."""
     rng = np.random.default_rng(vocab)
-    logits = 2 * rng.normal(size=(ROWS, DRAFTS + 1, vocab)).astype(np.float32)
-    logits[:, :, 1] = -np.inf
+    raw = 3 * rng.normal(size=(ROWS, DRAFTS + 1, vocab)).astype(np.float32)
+    raw[:, :, 1] = -np.inf
+    ordered, wide = np.sort(raw), rng.random(raw.shape[:2]) < 2 / 3
+    floor = np.where(wide, ordered[..., vocab // 4], ordered[..., -3])
+    shaping = Shaping(ordered[..., -1], np.full_like(floor, 1.5), floor)
+    target = Distribution(raw, shaping, raw.argsort()[..., -4:], wide)
+    logits = np.where(raw >= floor[..., None], raw / 1.5, -np.inf)
+
     draft_probs = softmax(logits + rng.normal(size=logits.shape), -1)[:, :-1].astype(np.float32)
-    noise, draft_noise = rng.gumbel(size=(2, *logits.shape)).astype(np.float32)
+    keys = Keys(*rng.integers(2**32, size=(2, *wide.shape), dtype=np.uint32))
+    noise, draft_noise = gumbel(keys, vocab), rng.gumbel(size=logits.shape)
     coupled = np.arange(ROWS) % 4 == 0
     draft_noise[coupled] = noise[coupled]
     drafts = (np.log(draft_probs + 1e-30) + draft_noise[:, :-1]).argmax(-1)
@@ -69,7 +97,7 @@ def test_sampled_follows_the_published_algorithms(kernels, rule, vocab):
 
     accept = jax.jit(functools.partial(accept_sampled, rule=rule, kernels=kernels))
     verdict = accept(
-        logits, drafts, lengths, noise, draft_probs=draft_probs, uniforms=uniforms, coupled=coupled
+        target, drafts, lengths, keys, draft_probs=draft_probs, uniforms=uniforms, coupled=coupled
     )
     expected = [
         match_one(logits[i] + noise[i], drafts[i, :n])
@@ -80,3 +108,18 @@ def test_sampled_follows_the_published_algorithms(kernels, rule, vocab):
     np.testing.assert_array_equal(np.transpose(verdict), expected)
     assert (verdict.accepted < lengths).any()
     assert (verdict.accepted == DRAFTS).any()
+
+
+@pytest.mark.slow
+def test_every_candidate_agrees_with_the_reference(kernels, monkeypatch):
+    if kernels == "reference":
+        pytest.skip("it has no candidates")
+    monkeypatch.undo()
+    problem = Sweep(kernels, vocab=16500, positions=4, noisy=True, residual=True)
+    inputs, run = (
+        jax.jit(problem.example)(jax.random.key(0)),
+        jax.jit(problem.run, static_argnums=0),
+    )
+    expected = run(XLA, *inputs)
+    for candidate in problem.candidates():
+        np.testing.assert_allclose(run(candidate, *inputs), expected, rtol=1e-5)
