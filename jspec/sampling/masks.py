@@ -24,7 +24,8 @@ class GrammarMasks(NamedTuple):
     def apply(
         self, state: Bool[Array, ""], logits: Float[Array, "rows width vocab"], positions: Positions
     ) -> Float[Array, "rows width vocab"]:
-        words = self.allowed.at[:, positions.steps].get(mode="fill", fill_value=2**32 - 1)
+        places = self.allowed.at[jnp.arange(len(logits))[:, None], positions.columns]
+        words = places.get(mode="fill", fill_value=2**32 - 1, wrap_negative_indices=False)
         bits = words[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None, None] & 1
         allowed = bits.reshape(*words.shape[:2], -1)[..., : logits.shape[-1]]
         return jnp.where(allowed, logits, -jnp.inf)

@@ -45,20 +45,18 @@ class Penalties(NamedTuple):
     def apply(
         self, state: Counts, logits: Float[Array, "rows width vocab"], positions: Positions
     ) -> Float[Array, "rows width vocab"]:
-        lengths, drafts, steps, stop_tokens = positions
-        rows, columns = _rows(lengths)[..., None], jnp.arange(len(steps))[None, :, None]
+        lengths, paths, stop_tokens, _ = positions
+        rows, columns = _rows(lengths)[..., None], jnp.arange(paths.shape[1])[None, :, None]
         biased = logits.at[rows, columns, self.bias_tokens[:, None]]
         logits = biased.add(self.bias_values[:, None], **_PADDED)
 
-        too_short = lengths[:, None] + steps[None] < self.min_lengths[:, None]
+        too_short = lengths[:, None] + positions.steps < self.min_lengths[:, None]
         stops = jnp.where(too_short[..., None], stop_tokens[:, None], -1)
         logits = logits.at[rows, columns, stops].set(-jnp.inf, **_PADDED)
 
         # Only the drafted tokens have other counts at each position, so they are done apart.
-        earlier = jnp.arange(drafts.shape[1])[None, None] < steps[None, :, None]
-        repeats = (earlier[:, :, None] & (drafts[:, :, None] == drafts[:, None])[:, None]).sum(-1)
-        drafted = rows, columns, drafts[:, None]
-        counts = state[rows, drafts[:, None]] + 2 * repeats
+        drafted = rows, columns, paths
+        counts = state[rows, paths] + 2 * (paths[..., None] == paths[..., None, :]).sum(-1)
         # The barrier has them read first, so that the rest can be done in place.
         own, logits = lax.optimization_barrier((self._penalise(logits[drafted], counts), logits))
         return self._penalise(logits, state[:, None]).at[drafted].set(own, **_PADDED)

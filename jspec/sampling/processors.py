@@ -18,12 +18,19 @@ class Text(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """What logits are for: `logits[:, i]` follows a row's text and its first `steps[i]` drafts."""
+    """What logits are for: `logits[:, i]` follows a row's text and the drafts `paths[:, i]`."""
 
     lengths: Int[Array, " rows"]
-    drafts: Int[Array, "rows drafts"]
-    steps: Int[Array, " width"]
+    paths: Int[Array, "rows width depth"]
+    """Token ids in order, padded with -1."""
     stop_tokens: Int[Array, "rows stops"]
+    columns: Int[Array, "#rows width"]
+    """Where the target's pass has each position, or -1 if that is not yet known."""
+
+    @property
+    def steps(self) -> Int[Array, "rows width"]:
+        """How many drafts precede each position."""
+        return (self.paths >= 0).sum(-1)
 
 
 class LogitsProcessor(Protocol):

@@ -172,7 +172,9 @@ class Sampler:
         steps: Int[Array, " width"],
     ) -> tuple[Float[Array, "rows width vocab"], Peaks]:
         """The logits as the processors leave them, and their peaks."""
-        positions = Positions(self.lengths, drafts, steps, self.inputs.stop_tokens)
+        earlier = jnp.arange(drafts.shape[1])[None, None] < steps[None, :, None]
+        paths = jnp.where(earlier, drafts[:, None], -1)
+        positions = Positions(self.lengths, paths, self.inputs.stop_tokens, steps[None])
         logits, were_finite = process(self.inputs.processors, self.state, logits, positions)
         peaks = find_peaks(logits, kernels=self.kernels)
         return logits, peaks._replace(finite=jnp.where(self._processes, were_finite, peaks.finite))
