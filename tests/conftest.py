@@ -26,6 +26,7 @@ from jspec.decode.burst import burst
 from jspec.engine.buckets import Buckets
 from jspec.engine.dispatch import Dispatcher
 from jspec.engine.draft_lengths import DraftLengths
+from jspec.engine.engine import Engine
 from jspec.executor.compiler import ProgramKey
 from jspec.utils.console import notice
 from tests import mtp, tiny
@@ -59,6 +60,7 @@ def pytest_runtest_setup(item):
         _patches.setattr(DraftLengths, "is_pinned", lambda *_: True)
     if not item.get_closest_marker("background"):  # Or which program runs would.
         _patches.setattr(Dispatcher, "waits", True)
+        _patches.setattr(Engine, "_compile_early", lambda _: None)  # It may never be needed.
     if item.get_closest_marker("as_shipped"):
         return
     # Compiling is most of a test's time. So one program does everything that its batch asks for,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jspec import LLM, RequestError, SamplingParams
+from jspec import LLM, RequestError, SamplingParams, Speculation
 from tests import tiny
 
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -69,8 +69,9 @@ def test_generation_config_gives_end_tokens_and_defaults(make_llm, target, oracl
 def test_dummy_weights_need_only_a_config(target, tmp_path):
     (tmp_path / "config.json").write_bytes((target / "config.json").read_bytes())
     llm = LLM(tmp_path, load_format="dummy", speculative_model=tmp_path, num_speculative_tokens=2)
-    output = tiny.run_one(llm, [1, 2, 3], tiny.params(9))
-    assert (len(set(output.token_ids)) > 1, output.speculation.tokens_per_round) == (True, 3)
+    output = tiny.run_one(llm, [1, 2, 3], tiny.params(10))
+    assert len(set(output.token_ids)) > 1
+    assert output.speculation == Speculation(rounds=4, drafted=6, accepted=6)
     with pytest.raises(RequestError, match="Text needs a tokenizer"):
         llm.generate("abc")
 

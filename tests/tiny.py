@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jspec import SamplingParams
+from jspec.llm import engine_of
 from jspec.plan.summary import summarise
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -253,9 +254,24 @@ def publish(cache, name, folder):
     return shutil.copytree(folder, home / "snapshots" / commit)
 
 
+def engine(llm):
+    """The one way in which tests look inside an `LLM`."""
+    return engine_of(llm)
+
+
+def preemptions(llm):
+    return sum(scheduler.preemptions for scheduler in engine(llm).schedulers)
+
+
+def bursts(llm):
+    """The compiled bursts that have run, by their keys."""
+    ready = engine(llm).runner.ready
+    return {key: compiled for key, compiled in ready.items() if key.function.__name__ == "burst"}
+
+
 def assert_idle(llm):
     """Nothing is running, and every page and slot is back."""
-    for scheduler in llm._engine.schedulers:
+    for scheduler in engine(llm).schedulers:
         scheduler.check()
         assert not scheduler.running
         assert not scheduler.waiting

@@ -48,10 +48,12 @@ def seed_of(name):
 def job(speculative, target, tmp_path, monkeypatch):
     """`job(output, *flags)` runs the rows of `job.input`, on an engine that is loaded already."""
     monkeypatch.setattr("jspec.cli.batch.LLM", lambda **_: run.loads.append(1) or speculative)
-    monkeypatch.setattr(speculative, "close", lambda: speculative._engine.cancel(open_sequences()))
+    monkeypatch.setattr(
+        speculative, "close", lambda: tiny.engine(speculative).cancel(open_sequences())
+    )
 
     def open_sequences():
-        [scheduler] = speculative._engine.schedulers
+        [scheduler] = tiny.engine(speculative).schedulers
         return [*scheduler.running, *scheduler.waiting]
 
     def run(output, *flags):
@@ -268,8 +270,8 @@ def test_no_exception_from_one_row_ends_a_job(job, speculative, tmp_path, monkey
     """The last row is the one at fault. The engine knows it by its `max_tokens`."""
     write(job.input, ROWS[:5])
     assert job(tmp_path / "whole", "--seed", "1") == 0
-    [scheduler] = speculative._engine.schedulers
-    owner = type(speculative._engine) if stage == "step" else Plain
+    [scheduler] = tiny.engine(speculative).schedulers
+    owner = type(tiny.engine(speculative)) if stage == "step" else Plain
     working = getattr(owner, stage)
 
     def faulty(self, *given, **options):
@@ -286,7 +288,7 @@ def test_no_exception_from_one_row_ends_a_job(job, speculative, tmp_path, monkey
 
 
 def test_no_row_is_blamed_for_a_broken_engine(job, speculative, tmp_path, monkeypatch):
-    monkeypatch.setattr(type(speculative._engine), "step", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(type(tiny.engine(speculative)), "step", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         job(tmp_path / "out")
     assert not results(tmp_path / "out")

@@ -27,9 +27,7 @@ def test_kernels_give_the_targets_output(make_llm, sibling, oracle, plain, kerne
     assert [output.token_ids for output in mixed] == expected
     assert all(0 < o.speculation.accepted < o.speculation.drafted for o in (outputs[0], mixed[0]))
 
-    programs = [
-        c.as_text() for key, c in llm._engine.runner.ready.items() if key[0].__name__ == "burst"
-    ]
+    programs = [compiled.as_text() for compiled in tiny.bursts(llm).values()]
     for name in ("paged_attention", "acceptance"):
         found = {bool(re.search(f'op_name="[^"]*/{name}[/"]', text)) for text in programs}
         assert found == {kernels != "reference"}
@@ -58,7 +56,7 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     def temporaries(pages):
         llm = make(num_gpu_blocks_override=pages)
         tiny.run_one(llm, PROMPTS[2], tiny.params(2))
-        compiled = llm._engine.runner.ready
+        compiled = tiny.engine(llm).runner.ready
         return {k[0].__name__: c.memory_analysis().temp_size_in_bytes for k, c in compiled.items()}
 
     small, large = temporaries(64), temporaries(512)
@@ -84,6 +82,6 @@ def test_no_round_unpacks_its_weights_or_copies_its_state(
     options = options | {"load_format": "dummy", "dtype": "bfloat16", "max_num_seqs": 4096}
     llm = make_llm("ngram" if model_type == "gpt_oss" else folder, model=folder, **options)
     tiny.run_one(llm, PROMPTS[1], tiny.params(2))
-    [compiled] = [c for k, c in llm._engine.runner.ready.items() if k[0].__name__ == "burst"]
+    [compiled] = tiny.bursts(llm).values()
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 1024 * 2  # One expert's matrix.
     assert llm._plan.memory.parts["target cache"] > 16 * 2**20

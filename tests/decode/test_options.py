@@ -81,13 +81,13 @@ def test_as_shipped_a_new_option_needs_no_new_program(make_llm, sibling, plain, 
     mesh = {"tensor_parallel_size": ways, "data_parallel_size": ways}
     llm = make_llm(sibling, enable_prefix_caching=False, **mesh)
     tiny.run(llm, [PROMPT] * 2, tiny.params())
-    programs = set(llm._engine.runner.ready)
+    programs = set(tiny.engine(llm).runner.ready)
     for params, lean in zip(requests, expected, strict=True):
         beside, output = tiny.run(llm, [PROMPT] * 2, [tiny.params(), params])
         assert beside.token_ids == greedy.token_ids != output.token_ids == lean.token_ids
         assert output.cumulative_logprob == pytest.approx(lean.cumulative_logprob, abs=1e-3)
         assert output.speculation.accepted > 0
-    assert set(llm._engine.runner.ready) == programs
+    assert set(tiny.engine(llm).runner.ready) == programs
 
 
 def test_one_seed_gives_one_text(make_llm, plain, speculative, sibling):

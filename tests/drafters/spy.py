@@ -35,7 +35,7 @@ def draft_logits(make_llm, monkeypatch, texts, at_least=50):
     jax.effects_barrier()
     assert [output.token_ids for output in outputs] == [text[-20:] for text in texts]
     assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
-    assert llm._engine.schedulers[0].preemptions > 0
+    assert tiny.preemptions(llm) > 0
 
     records = [
         (text[:length].tolist(), drafts[:step].tolist(), logits)

@@ -36,7 +36,7 @@ def test_observe_sees_every_committed_position_with_its_hidden_states(make_llm, 
     llm = make_llm(Notebook(tokens, [2, 0, 4]), max_num_batched_tokens=32)
     assert tiny.run_one(llm, prompt, tiny.params()).speculation.accepted > 5
 
-    notes = np.asarray(llm._engine.runner._state.drafter.inner[1])
+    notes = np.asarray(tiny.engine(llm).runner._state.drafter.inner[1])
     with torch.no_grad():
         states = oracle.model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     expected = np.column_stack([*(states[i][0] for i in (1, 0, 2)), tokens[:-1], tokens[1:]])

@@ -47,13 +47,13 @@ def test_draft_logits_after_a_takeover_match_a_fresh_run(
     llm = make_llm(drafter, DRAFTS, model=folder, speculative=keys, **SIZES)
     # Scraps of the answers, so that the corpus and the predictions take over and then give out.
     for answer in answers:
-        llm._engine.runner._responses.add([*answer[9:19], 1])
+        tiny.engine(llm).runner._responses.add([*answer[9:19], 1])
     predictions = [[*answer[:2], 1, *answer[3:8], 1] for answer in answers]
     predictions[1] = None
     outputs = tiny.run(llm, PROMPTS, [tiny.params(LENGTH, prediction=p) for p in predictions])
     jax.effects_barrier()
     assert [output.token_ids for output in outputs] == answers
-    assert llm._engine.schedulers[0].preemptions > 0
+    assert tiny.preemptions(llm) > 0
 
     head = mtp.HeadOracle(folder) if method == "mtp" else None
     head = learned.Restated(drafter, "dspark-glm", folder) if method == "dspark" else head
@@ -124,6 +124,8 @@ def test_taking_over_copies_no_cache_and_no_corpus(make_llm, target):
     make = functools.partial(make_llm, target, dtype="bfloat16", max_num_seqs=1)
     llm = make(speculative={"suffix_decoding_max_tree_depth": 4}, num_gpu_blocks_override=8192)
     tiny.run_one(llm, [5], tiny.params(2, prediction=[5]))
-    [compiled] = [c for k, c in llm._engine.runner.ready.items() if k[0].__name__ == "burst"]
-    smallest = min(a.nbytes for a in jax.tree.leaves(llm._engine.runner._state) if a.size > 999)
+    [compiled] = tiny.bursts(llm).values()
+    smallest = min(
+        a.nbytes for a in jax.tree.leaves(tiny.engine(llm).runner._state) if a.size > 999
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20 < smallest

@@ -25,7 +25,7 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(make_llm, sibling, mo
     llm = make_llm(sibling, 2, max_num_seqs=2, **options)
     outputs = tiny.run(llm, [PROMPT, [7]], tiny.params(45))
     jax.effects_barrier()
-    assert llm._engine.schedulers[0].preemptions > 0
+    assert tiny.preemptions(llm) > 0
     assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
 
     fresh, checked = tiny.Oracle(sibling), 0

@@ -97,7 +97,7 @@ def test_output_is_the_targets_own(
     )
     assert drafted > accepted or kind == "none"
     assert accepted > 0 or kind not in ("scripted", "sibling", "translated")
-    scheduler = llm._engine.schedulers[0]
+    scheduler = tiny.engine(llm).schedulers[0]
     assert scheduler.preemptions > 0
     slides = kind in LEARNED and learned.LAYOUTS[kind].sliding
     assert bool(scheduler.window) == bool(

@@ -90,10 +90,6 @@ def test_an_edit_costs_few_rounds(prediction, answer, lost):
     assert rounds_on_device(answer, prediction) <= 1 + -(-(len(answer) - 1) // (DRAFTS + 1)) + lost
 
 
-def bursts(llm):
-    return [key[2] for key in llm._engine.runner.ready if key[0].__name__ == "burst"]
-
-
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
@@ -106,9 +102,10 @@ def test_predictions_need_no_drafter(make_llm, checkpoint, model_type, options):
     """Beside a plain request, with several samples, and through preemption."""
     llm = make_llm(model=checkpoint(model_type), **TIGHT, **options)
     answers = [output.token_ids for output in tiny.run(llm, PROMPTS, tiny.params(40))]
-    assert bursts(llm) == [llm._plan.settings] and llm._plan.settings.num_drafts == 0
+    assert [key.settings for key in tiny.bursts(llm)] == [llm._plan.settings]
+    assert llm._plan.settings.num_drafts == 0
 
-    before = sum(scheduler.preemptions for scheduler in llm._engine.schedulers)
+    before = tiny.preemptions(llm)
     predictions = [edited(answers[0]), None, edited(answers[2])]
     requests = [tiny.params(40, n=2, prediction=prediction) for prediction in predictions]
     results = llm.generate(PROMPTS, requests)
@@ -117,8 +114,8 @@ def test_predictions_need_no_drafter(make_llm, checkpoint, model_type, options):
         expected = predicted_rounds(answer, prediction, drafts) if prediction else (40, 0, 0)
         assert [(o.token_ids, counts(o)) for o in result.outputs] == [(answer, expected)] * 2
         assert not prediction or expected[0] < 16
-    assert sum(scheduler.preemptions for scheduler in llm._engine.schedulers) > before
-    assert bool(llm._engine.schedulers[0].window) == (model_type == "gpt_oss")
+    assert tiny.preemptions(llm) > before
+    assert bool(tiny.engine(llm).schedulers[0].window) == (model_type == "gpt_oss")
     tiny.assert_idle(llm)
 
 

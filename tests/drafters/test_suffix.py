@@ -73,7 +73,7 @@ def test_no_match_or_draft_runs_across_two_responses():
 def held(llm):
     """The responses in the device's corpus, once a burst has brought it up to date."""
     tiny.run_one(llm, [5], tiny.params(1))
-    corpus = jax.device_get(llm._engine.runner._state.drafter.inner)
+    corpus = jax.device_get(tiny.engine(llm).runner._state.drafter.inner)
     entries = np.roll(corpus.ring, -corpus.start)[: corpus.size]
     return [part[:-1].tolist() for part in np.split(entries, np.flatnonzero(entries < 0) + 1)[:-1]]
 
@@ -82,7 +82,7 @@ def test_each_finished_response_is_kept_once_and_drafted_from(make_llm, plain):
     llm = make_llm("suffix", None, block_size=4, num_gpu_blocks_override=25)
     answers = [output.token_ids for output in tiny.run(plain, PROMPTS, tiny.params(40))]
     assert [o.token_ids for o in tiny.run(llm, PROMPTS, tiny.params(40))] == answers
-    assert llm._engine.schedulers[0].preemptions > 0
+    assert tiny.preemptions(llm) > 0
 
     again = tiny.run_one(llm, PROMPTS[0], tiny.params(40))
     assert again.token_ids == answers[0]
@@ -98,13 +98,13 @@ def test_each_finished_response_is_kept_once_and_drafted_from(make_llm, plain):
     stream = llm.stream(PROMPTS[0], tiny.params(40))
     next(stream)
     stream.close()
-    llm._engine.stepper.start_over()  # As after Ctrl-C.
+    tiny.engine(llm).stepper.start_over()  # As after Ctrl-C.
     assert held(llm) == [*answers, answers[0], stopped.token_ids]
 
 
 def test_other_hosts_accept_the_corpus_and_predictions(make_llm):
     llm, received = make_llm("suffix", None, block_size=4, num_gpu_blocks_override=25), []
-    llm._engine.runner._announce = lambda *call: received.append(
+    tiny.engine(llm).runner._announce = lambda *call: received.append(
         _Unpickler(io.BytesIO(pickle.dumps(call, protocol=4))).load()
     )
     for _ in range(2):

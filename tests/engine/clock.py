@@ -7,7 +7,7 @@ from tests import tiny
 def with_clock(llm, cost):
     """A round takes `cost(drafts, length)` seconds. Gives the list of each round's drafts."""
     llm.warm_up(tiny.params())
-    runner, now, lengths = llm._engine.runner, [0.0], []
+    runner, now, lengths = tiny.engine(llm).runner, [0.0], []
     call = runner._call
 
     def timed(program, inputs):
@@ -18,5 +18,5 @@ def with_clock(llm, cost):
             lengths.extend([drafts] * rounds)
         return outputs
 
-    runner._call, runner.clock, llm._engine.stepper.overlap = timed, lambda: now[0], False
+    runner._call, runner.clock, tiny.engine(llm).stepper.overlap = timed, lambda: now[0], False
     return lengths

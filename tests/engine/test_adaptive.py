@@ -25,7 +25,7 @@ def test_a_draft_model_rests_while_it_is_costly_and_comes_back_right(
     sizes = {"max_model_len": 1024, "max_num_seqs": 1}
     llm = make_llm(folder, 2, model=folder, speculative={"method": "draft_model"}, **sizes)
     lengths = with_clock(llm, lambda drafts, length: 1 + drafts * (2 if length < 250 else 0.1))
-    runner, passes = llm._engine.runner, []
+    runner, passes = tiny.engine(llm).runner, []
     catch_up = runner.catch_up
     runner.catch_up = lambda *given: passes.append(given) or catch_up(*given)
 
@@ -107,7 +107,7 @@ def test_nothing_compiles_after_warm_up(make_llm, sibling, monkeypatch):
     with pytest.raises(RequestError, match="from 1 to max_num_seqs"):
         llm.warm_up(batch_sizes=[3])
     llm.warm_up()
-    started, events = dict(llm._engine.runner.compiler.started), []
+    started, events = dict(tiny.engine(llm).runner.compiler.started), []
 
     def listen(event, *_, **__):
         events.append(event)
@@ -118,7 +118,7 @@ def test_nothing_compiles_after_warm_up(make_llm, sibling, monkeypatch):
         tiny.run(llm, [tiny.prompt(n) for n in (70, 3, 31)], [sampled, tiny.params(9), sampled])
         tiny.run_one(llm, [4], tiny.params(2, temperature=2, top_p=0.5, stop_token_ids=[3]))
         tiny.run_one(llm, PROMPT, tiny.params(speculate=False))
-        assert not events and llm._engine.runner.compiler.started == started
+        assert not events and tiny.engine(llm).runner.compiler.started == started
         jax.jit(lambda: 1)()
         assert events
     finally:

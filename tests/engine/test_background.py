@@ -56,7 +56,7 @@ def test_requests_never_wait_for_a_second_program(make_llm, sibling, oracle, mon
         finally:
             allowed.set()
 
-        compiler = llm._engine.runner.compiler
+        compiler = tiny.engine(llm).runner.compiler
         while not compiler.is_idle or compiler._wishes:
             wait(compiler.started.values())
         launched.clear()

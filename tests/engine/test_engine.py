@@ -58,7 +58,7 @@ def test_preempted_requests_equal_solo_runs(make_llm, sibling, plain):
     llm = make_llm(sibling, num_gpu_blocks_override=6, max_num_batched_tokens=32)
     params = tiny.params(30, temperature=1, seed=8, frequency_penalty=1, prompt_logprobs=0)
     results = llm.generate(IDS, params)
-    assert llm._engine.schedulers[0].preemptions > 0
+    assert tiny.preemptions(llm) > 0
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert result.outputs[0].token_ids == tiny.run_one(plain, prompt, params).token_ids
         assert [next(iter(entry)) for entry in result.prompt_logprobs[1:]] == prompt[1:]
@@ -92,9 +92,9 @@ def test_closing_a_stream_frees_its_pages_and_spares_another(speculative, solo, 
     )
     next(dropped)
     first = next(kept)
-    assert len(speculative._engine.schedulers[0].running) == 4
+    assert len(tiny.engine(speculative).schedulers[0].running) == 4
     dropped.close()
-    assert len(speculative._engine.schedulers[0].running) == 1
+    assert len(tiny.engine(speculative).schedulers[0].running) == 1
     assert tokens_of([first, *kept]) == solo[0]
     tiny.assert_idle(speculative)
 
@@ -218,6 +218,7 @@ def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, m
     tiny.assert_idle(speculative)
 
 
+@pytest.mark.background
 def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
     compiled, compile_, load_weights = threading.Event(), Compiler.compile, engine.load_weights
 

@@ -56,10 +56,11 @@ SESSION = [
 import asyncio, signal, jax
 from jspec import LLM, SamplingParams
 from jspec.__main__ import main
+from jspec.llm import engine_of
 
 def held(*unclosed):
     for each in unclosed:  # A burst that was launched ahead may still be on its way back.
-        each._engine.runner._reader.submit(int).result()
+        engine_of(each).runner._reader.submit(int).result()
     return sum(array.nbytes for array in jax.live_arrays())
 
 short, long = (SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (8, 500))
@@ -70,7 +71,7 @@ assert main(["convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "converted"]) == 
     MAKE,
     "assert llm is not first and llm.generate('abc', short) == expected and held(llm) == once > 0",
     """
-launch, due = llm._engine.runner.launch, iter([False] * 4 + [True])
+launch, due = engine_of(llm).runner.launch, iter([False] * 4 + [True])
 
 def interrupted(*arguments):
     flight = launch(*arguments)
@@ -78,11 +79,11 @@ def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
     return flight
 
-llm._engine.runner.launch = interrupted
+engine_of(llm).runner.launch = interrupted
 display(llm.stream("abc", long))
 """,
     """
-assert not any(s.running or s.waiting for s in llm._engine.schedulers)
+assert not any(s.running or s.waiting for s in engine_of(llm).schedulers)
 assert await asyncio.to_thread(llm.generate, "abc", short) == expected and held(llm) == once
 assert first.generate("abc", short) == expected and held(first, llm) == 2 * once
 first.close(), llm.close()

@@ -29,7 +29,7 @@ def assert_exact(oracle, results):
 
 
 def count_prefilled(llm, monkeypatch):
-    counts, runner = {"prefill": 0, "catch_up": 0}, llm._engine.runner
+    counts, runner = {"prefill": 0, "catch_up": 0}, tiny.engine(llm).runner
     launch, catch_up = runner.launch, runner.catch_up
 
     def launching(program, batches, rounds):
@@ -72,7 +72,7 @@ def test_what_is_not_reused(make_llm, sibling):
     assert cached(make_llm(sibling, enable_prefix_caching=False)) == [0, 0]
     llm = make_llm(sibling)
     assert cached(llm, prompt_logprobs=0) == [0, 0]
-    llm._engine.forget()
+    tiny.engine(llm).forget()
     assert cached(llm) == [0, 48]
 
 
@@ -122,7 +122,7 @@ def test_warm_logits_equal_cold_ones(
     # A size that no other test uses, so that this is traced with the spy.
     llm = make_llm(drafter, 2, model=folder, speculative=keys, block_size=6, **options)
     _, cold = run(PROMPTS[2])
-    llm._engine.forget()
+    tiny.engine(llm).forget()
     first, second = (run(prompt)[0] for prompt in PROMPTS[:2])
     third, warm = run(PROMPTS[2])
 
@@ -135,7 +135,7 @@ def test_warm_logits_equal_cold_ones(
     for place, logits in cold.items():
         np.testing.assert_allclose(warm[place], logits, atol=1e-4)
 
-    llm._engine.forget()
+    tiny.engine(llm).forget()
     counts = count_prefilled(llm, monkeypatch)
     samples = generate(llm, PROMPTS[2:], n=4)
     assert counts["prefill"] == 62 + 3 * 2

@@ -8,6 +8,7 @@ import uvicorn
 
 from jspec.protocol.dialect import Dialect
 from jspec.server.app import Service
+from tests import tiny
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +18,7 @@ def serve():
     @contextlib.contextmanager
     def start(llm, max_queued=1024, keys=("key",), hosts=(), **dialect):
         service = Service(
-            llm._engine, ["tiny", "alias"], Dialect(**dialect), keys, max_queued, hosts
+            tiny.engine(llm), ["tiny", "alias"], Dialect(**dialect), keys, max_queued, hosts
         )
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
         with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:

@@ -177,7 +177,7 @@ def test_harmless_fields_and_huge_numbers_harm_nothing(client):
 
 
 def test_a_reader_that_stalls_is_sent_one_piece_late_and_then_dropped(llm, monkeypatch):
-    driver, outputs = Driver(llm._engine, Metrics(llm._engine, "m")), queue.SimpleQueue()
+    driver, outputs = Driver(tiny.engine(llm), Metrics(tiny.engine(llm), "m")), queue.SimpleQueue()
     requests = make_requests([Prompt(None, [5])], tiny.params(60), llm._plan, llm._entropy)
     try:
         driver.submit(requests, outputs.put, streamed=True, is_behind=lambda: True)
@@ -265,7 +265,7 @@ def test_a_full_queue_refuses_and_a_dead_engine_fails_all_who_wait(serve, make_l
     def status(_=None):
         return ask(client, "/v1/completions", json.dumps({"prompt": "a"}))[0]
 
-    monkeypatch.setattr(llm._engine, "step", step)
+    monkeypatch.setattr(tiny.engine(llm), "step", step)
     with serve(llm, max_queued=1) as client, ThreadPoolExecutor(5) as pool:
         stream = client.completions.create(prompt="a", stream=True, **GREEDY)
         waiting = [pool.submit(status) for _ in range(5)]

@@ -36,7 +36,7 @@ def mesh(tensor=1, stages=1, experts=False, replicas=1):
 
 def held(llm):
     """The bytes that are really on each device."""
-    runner, sizes = llm._engine.runner, collections.Counter()
+    runner, sizes = tiny.engine(llm).runner, collections.Counter()
     for array in jax.tree.leaves((runner.weights, runner._state)):
         for shard in array.addressable_shards:
             sizes[shard.device] += shard.data.nbytes
@@ -44,9 +44,8 @@ def held(llm):
 
 
 def burst_text(llm):
-    return next(
-        c for k, c in llm._engine.runner.ready.items() if k[0].__name__ == "burst"
-    ).as_text()
+    [compiled] = tiny.bursts(llm).values()
+    return compiled.as_text()
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_replicas_share_out_the_requests(make_llm, sibling, oracle, stages):
     requests = [tiny.params(count, prompt_logprobs=0) for count in (5, 20, 9)]
     stream = llm.stream([{"prompt_token_ids": prompt} for prompt in PROMPTS], requests)
     results = [next(stream)]
-    assert [len(s.running) + len(s.waiting) for s in llm._engine.schedulers] == [2, 1]
+    assert [len(s.running) + len(s.waiting) for s in tiny.engine(llm).schedulers] == [2, 1]
     results += stream
     for index, (prompt, request) in enumerate(zip(PROMPTS, requests, strict=True)):
         own = [r.outputs[0].token_ids for r in results if r.request_id == str(index)]

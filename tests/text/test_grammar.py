@@ -76,11 +76,11 @@ def test_beside_a_grammar_the_others_keep_their_bursts_and_their_overlap(
         bursts.extend([(rounds, any(s.ahead for s in rows), len(rows))] * bool(guided and rows))
         return launch(self, program, batches, rounds)
 
-    [scheduler] = speculative._engine.schedulers
+    [scheduler] = tiny.engine(speculative).schedulers
     monkeypatch.setattr(Runner, "launch", spy)
     monkeypatch.setattr(step, "_AWAITED_BURST", 1e9)  # No round is too slow to overlap.
     monkeypatch.setattr(step.Stepper, "_burst_length", lambda *_: 2)
-    monkeypatch.setattr(speculative._engine.stepper, "_is_slow", False)
+    monkeypatch.setattr(tiny.engine(speculative).stepper, "_is_slow", False)
     requests = [params(DIGITS), tiny.params(80), tiny.params(80)]
     guided, free, _ = tiny.run(speculative, [PROMPT] * 3, requests)
     assert guided.token_ids == expected.token_ids
