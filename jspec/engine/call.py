@@ -42,7 +42,7 @@ class Job:
         if errors:
             logger.warning("%d of the prompts cannot run. Prompt %d: %s", len(errors), *errors[0])
         self._sequences = [sequence for request in self.requests for sequence in request.sequences]
-        self._feed, self._began = RequestQueue(engine), self._clock()
+        self._queue, self._began = RequestQueue(engine), self._clock()
 
     @property
     def size(self) -> int:
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def generated(self) -> int:
-        return self._feed.generated
+        return self._queue.generated
 
     @property
     def seconds(self) -> float:
@@ -60,11 +60,11 @@ class Job:
     def run(self, *, streamed: bool, show_progress: bool) -> Generator[Changes, None, None]:
         """Step until all is finished, yielding what changed. Leaving early cancels the rest."""
         try:
-            self._feed.add(self.requests, streamed=streamed)
-            while self._feed:
-                yield self._feed.step(show_progress=show_progress)
+            self._queue.add(self.requests, streamed=streamed)
+            while self._queue:
+                yield self._queue.step(show_progress=show_progress)
         finally:
-            self._feed.cancel()
+            self._queue.cancel()
 
     def results(self) -> Results:
         return Results(filter(None, (r.report(r.sequences) for r in self.requests)))

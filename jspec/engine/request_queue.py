@@ -1,4 +1,4 @@
-"""One caller's open requests. Several feeds can be open at once, and share the engine's batches."""
+"""One caller's open requests. Several can be open at once, and share the engine's batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable

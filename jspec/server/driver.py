@@ -31,7 +31,7 @@ class _Cancellation(NamedTuple):
 
 class Driver:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics, self._feed = engine, metrics, RequestQueue(engine)
+        self._engine, self._metrics, self._queue = engine, metrics, RequestQueue(engine)
         engine.stepper.expects_arrivals = True
         self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
         self._orders: dict[Request, _Order] = {}
@@ -59,6 +59,7 @@ class Driver:
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        self._engine.stepper.expects_arrivals = False
 
     def _run(self) -> None:
         try:
@@ -77,7 +78,7 @@ class Driver:
 
     def _take_orders(self) -> bool:
         """Wait for one if there is nothing to do. False when told to stop."""
-        while not (self._feed and self._inbox.empty()):
+        while not (self._queue and self._inbox.empty()):
             if (order := self._inbox.get()) is None:
                 return False
             if isinstance(order, _Cancellation):
@@ -86,18 +87,18 @@ class Driver:
             for request in order.requests:
                 self._orders[request] = order
                 self._metrics.arrive(request, order.arrived)
-            self._feed.add(order.requests, streamed=order.streamed)
+            self._queue.add(order.requests, streamed=order.streamed)
         return True
 
     def _step(self) -> None:
         reports = []
-        for request in self._feed.step():
+        for request in self._queue.step():
             self._metrics.progress(request)
             order = self._orders[request]
             if request.finished or (order.streamed and not order.is_behind()):
                 reports.append((request, request.report(request.sequences)))
         # A client may ask for these as soon as it has its answer.
-        self._metrics.refresh(self._feed.generated)
+        self._metrics.refresh(self._queue.generated)
         for request, report in reports:
             order = self._orders.pop(request) if request.finished else self._orders[request]
             if report is not None:

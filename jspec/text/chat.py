@@ -98,18 +98,28 @@ def _plain(given: Mapping[str, Any]) -> Message:
 
 
 def _forms(messages: list[Message], template: str) -> Iterator[list[Message]]:
-    """Calls' arguments as objects or else as JSON; opening instructions apart or else as one."""
+    """Calls' arguments as objects or else as JSON; opening instructions apart or else as one.
+
+    Failing those, the instructions head the last question. Mistral's templates put them there, but
+    forget them when a tool's result follows it.
+    """
     if not _KNOWS_DEVELOPER.search(template):
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     opening = list(itertools.takewhile(lambda m: m["role"] in _INSTRUCTIONS, messages))
-    layouts = [messages]
+    layouts, rest = [messages], messages[len(opening) :]
     if len(opening) > 1:
-        merged = opening[0] | {"content": "\n\n".join(str(m["content"]) for m in opening)}
-        layouts.append([merged, *messages[len(opening) :]])
+        layouts.append([opening[0] | _joined(opening), *rest])
+    if opening and (asked := [n for n, m in enumerate(rest) if m["role"] == "user"]):
+        *before, question = rest[: asked[-1] + 1]
+        layouts.append([*before, question | _joined([*opening, question]), *rest[asked[-1] + 1 :]])
     for layout in layouts:
         yield [_with_calls(message, _as_object) for message in layout]
         if any(map(_calls, layout)):
             yield [_with_calls(message, _as_json) for message in layout]
+
+
+def _joined(messages: list[Message]) -> Message:
+    return {"content": "\n\n".join(str(message["content"]) for message in messages)}
 
 
 def _calls(message: Mapping[str, Any]) -> Sequence[Any]:

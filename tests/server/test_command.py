@@ -1,12 +1,15 @@
 """`jspec serve`, as a process."""
 
+import contextlib
 import re
+import signal
 import socket
 import subprocess
 import sys
 
 import openai
 import pytest
+import uvicorn
 
 from jspec.__main__ import main
 
@@ -29,6 +32,22 @@ def test_refusals_come_before_loading(flags, message, capsys, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "m", *flags.format(port=taken.getsockname()[1]).split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_sigterm_drains_for_a_limited_time_and_a_second_one_ends_the_process(plain, monkeypatch):
+    handlers, servers = {}, []
+
+    def terminated(server, _):
+        server.handle_exit(signal.SIGTERM, None)
+        servers.append(server)
+
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    monkeypatch.setattr(uvicorn.Server, "run", terminated)
+    monkeypatch.setattr("jspec.cli.serve.LLM", lambda **_: contextlib.nullcontext(plain))
+    assert main(["serve", "m", "--port", "0"]) == 0
+    [server] = servers
+    assert server.should_exit and server.config.timeout_graceful_shutdown == 30
+    assert handlers[signal.SIGTERM] == signal.SIG_DFL
 
 
 @pytest.mark.slow

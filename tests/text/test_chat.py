@@ -23,6 +23,10 @@ ONE_INSTRUCTION = (
     "{% if messages[0].role in ['system', 'developer'] %}[{{ messages[0].content }}]{% endif %}"
     "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
 )
+BESIDE_THE_QUESTION = (
+    "{% for m in messages if m.role != 'system' %}{% if loop.last and m.role == 'user' %}"
+    "{{ messages[0].content }}\n\n{% endif %}{{ m.content }} {% endfor %}"
+)
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
@@ -60,6 +64,12 @@ def render(request):
             "system=s developer=d ",
         ),
         (ONE_INSTRUCTION, [SYSTEM, DEVELOPER, USER], "[s\n\nd]u"),
+        (BESIDE_THE_QUESTION, [SYSTEM, USER, USER], "u s\n\nu "),
+        (
+            BESIDE_THE_QUESTION,
+            [SYSTEM, USER, USER, {"role": "tool", "content": "t"}],
+            "u s\n\nu t ",
+        ),
     ],
 )
 def test_instructions_reach_the_model(render, template, messages, expected):
