@@ -34,10 +34,11 @@ def _engine(experts: int) -> LLM:
         lookup = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 1}
         lookup["adaptive"] = False
         llm = LLM(folder, load_format="dummy", max_model_len=256, speculative_config=lookup)
-    for layer in engine_of(llm).plan.target.layers:
+    weights = engine_of(llm).runner.weights
+    for layer in (modules := weights.modules).target.layers:
         bias = layer.mlp.gate.bias
         bias.set_value(jnp.where(jnp.arange(experts) < _IN_USE, bias.get_value(), -1e4))
-    engine_of(llm).forget()  # And with that, the weights that it had gathered.
+    weights.hold(modules)
     return llm
 
 

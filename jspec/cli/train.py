@@ -64,7 +64,9 @@ def _train(flags: dict[str, Any]) -> int:
         talks = regenerate(llm, plan, entries, options, folder.responses)
         engine_of(llm).forget()  # The cache makes way for training.
         try:
-            course = Course(plan, student, talks, options)
+            course = Course(
+                plan, engine_of(llm).runner.weights.modules.target, student, talks, options
+            )
             count = sum(map(math.prod, student.shapes.values()))
             print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
             course.run(folder)

@@ -66,9 +66,7 @@ def compare(
             bar.update()
             try:
                 own = plan_trial(keywords, plan.hardware, config)
-                with closing(
-                    Engine(replace(own, target=plan.target, borrows_target=True))
-                ) as engine:
+                with closing(Engine(own, lent=plain.runner.weights.modules.target)) as engine:
                     trials.append(Trial.of(name, config, _fastest(engine, requests, repeats), base))
             except Exception as error:  # The others have taken minutes.
                 failures.append(f"{label} failed. {type(error).__name__}: {error}")

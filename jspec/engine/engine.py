@@ -10,9 +10,9 @@ from jspec.engine.tuning import Tuner
 from jspec.executor.cluster import Cluster
 from jspec.executor.programs import use_disk_cache
 from jspec.executor.runner import Runner
+from jspec.models import Model
 from jspec.plan import Plan
 from jspec.plan.hardware import Hardware
-from jspec.plan.load import free_weights, load_weights
 from jspec.scheduler.sequence import Sequence
 from jspec.utils.console import progress
 from jspec.utils.errors import JspecError, SetupError
@@ -22,7 +22,10 @@ _SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may h
 
 
 class Engine:
-    def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
+    def __init__(
+        self, plan: Plan, cluster: Cluster | None = None, *, lent: Model | None = None
+    ) -> None:
+        """A `lent` target is loaded already, and belongs to another engine."""
         self._cluster = cluster
         self._lock = threading.Lock()
         self._closed = self._unloaded = False
@@ -30,24 +33,24 @@ class Engine:
             use_disk_cache()
         tuner = Tuner(plan, cluster)
         self.plan = plan = tuner.plan
-        self.runner = Runner(plan, cluster)
+        self.runner = Runner(plan, cluster, lent)
         self.dispatcher = Dispatcher(plan, self.runner.compiler)
         self.stepper = Stepper(plan, self.runner, self.dispatcher)
         self.schedulers = self.stepper.schedulers
         try:
             if cluster is None:
                 self._compile_early()
-                load_weights(plan)
+                self.runner.weights.load()
             else:  # Other hosts are not listening yet.
                 with cluster.together():
-                    load_weights(plan)
+                    self.runner.weights.load()
             tuner.finish()
             if cluster is None or cluster.leads:
                 self.runner.allocate()
         except BaseException:
             tuner.cancel()
             self.runner.close()
-            free_weights(plan)  # A notebook keeps the traceback, and so would keep the weights.
+            self.runner.weights.free()  # A notebook keeps the traceback, and so would keep them.
             raise
         if cluster is not None and cluster.leads:
             atexit.register(self.close)  # The other hosts wait for it.
@@ -127,7 +130,7 @@ class Engine:
     def _free(self) -> None:
         with uninterrupted():
             self.stepper.start_over()
-            free_weights(self.plan)
+            self.runner.weights.free()
 
     def _reload(self) -> None:
         if not self._unloaded:
@@ -139,11 +142,7 @@ class Engine:
                 "This LLM gave up its memory when the cell that made it ran again, and no longer "
                 "fits. Use the newer LLM, or close() that first."
             )
-        try:
-            load_weights(self.plan)
-        except BaseException:
-            free_weights(self.plan)
-            raise
+        self.runner.weights.load()
         self._unloaded = False
 
     def _check_open(self) -> None:

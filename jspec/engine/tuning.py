@@ -105,9 +105,8 @@ class Tuner:
         self._deadline = self.clock() + _SEARCH_SHARE * _seconds_allowed()
         self._findings = Findings()
         if cluster is None or cluster.leads:
-            survey = Survey(plan)  # Here, before the modules are given their weights.
             self._thread = threading.Thread(
-                target=self._run, args=(survey,), name="jspec-tune", daemon=True
+                target=self._run, args=(Survey(plan),), name="jspec-tune", daemon=True
             )
             self._thread.start()
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
@@ -17,6 +16,7 @@ from jaxtyping import Array, PyTree
 
 from jspec.decode.state import State
 from jspec.drafters import Drafter
+from jspec.executor.weights import flatten
 from jspec.layers import Placement
 from jspec.models import Model
 from jspec.pallas_kernels import compiler_options
@@ -59,11 +59,8 @@ class Programs:
         place: Placement,
         choices: Future[Choices | None] | None = None,
     ) -> None:
-        # Flattened once: walking hundreds of modules would cost more than launching a burst.
-        self.weights, self._structure = jax.tree.flatten((target, drafter))
+        self.weights, self._structure = flatten((target, drafter), place.split)
         self._place, self._choices = place, choices
-        if place.split.mesh.size > 1:
-            self.weights = [_on_mesh(weight, place.split.sharding()) for weight in self.weights]
 
     def lower(
         self, function: Callable[..., Any], state: State | None, *inputs: PyTree, **static: Any
@@ -83,14 +80,6 @@ class Programs:
             return _jit(function, mesh, options).lower(
                 (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
             )
-
-
-def _on_mesh(weight: Any, everywhere: NamedSharding) -> Any:
-    """The arrays of a user's drafter know nothing of the mesh. Every device gets a copy."""
-    if getattr(getattr(weight, "sharding", None), "mesh", None) == everywhere.mesh:
-        return weight
-    values = np.asarray(weight)
-    return jax.make_array_from_callback(values.shape, everywhere, lambda _: values)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Owns the state on the device, and runs programs over it.
+"""Owns the weights and the state on the device, and runs programs over them.
 
 Arguments and results come as one entry for each replica: each share of the requests.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jspec.decode.burst import BurstOutput, burst
 from jspec.decode.state import State
@@ -21,10 +21,11 @@ from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.corpus import HostCorpus
 from jspec.executor.inputs import join_replicas, split_replicas
-from jspec.executor.programs import Programs
 from jspec.executor.sampling_inputs import wants_logprobs
 from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_sequence
+from jspec.executor.weights import DeviceWeights
 from jspec.methods.lookup import corpus_keeper
+from jspec.models import Model
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, PrefillChunk
 from jspec.scheduler.sequence import Sequence
@@ -36,15 +37,17 @@ _MOST_THREADS = 8
 
 
 class Runner:
-    """It can compile at once, and run once the plan's weights have loaded."""
+    """It can compile at once, and run once its weights have loaded."""
 
-    def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
+    def __init__(
+        self, plan: Plan, cluster: Cluster | None = None, lent: Model | None = None
+    ) -> None:
         self._plan, self._memory = plan, plan.memory
         self._replicas, self._cluster = plan.config.data_parallel_size, cluster
         # Hosts tune kernels together, so they have to compile in the same order.
         self.compiler = Compiler(plan, 1 if cluster else min(os.cpu_count() or 1, _MOST_THREADS))
         self.ready: dict[ProgramKey, jax.stages.Compiled] = {}
-        self.weights: list[Array] = []
+        self.weights = DeviceWeights(plan, lent)
         self._state: State | None = None
         self._blanks = Blanks(plan.place.split.sharding())
         self._reader = ThreadPoolExecutor(1, "jspec-read")
@@ -98,7 +101,7 @@ class Runner:
         if self._cluster is not None:  # No host may leave while another needs it for a collective.
             with contextlib.suppress(JspecError):
                 self.wait()
-        state, self._state, self.weights = self._state, None, []
+        state, self._state = self._state, None
         self._blanks.clear()
         if self._responses is not None:
             self._responses.resend()
@@ -173,9 +176,6 @@ class Runner:
                 jax.block_until_ready(previous)  # One behind, as the first host is.
             previous = outputs
 
-    def _flat_weights(self) -> list[Array]:
-        return Programs(self._plan.target, self._plan.drafting.drafter, self._plan.place).weights
-
     def _only_in(self, replica: int, slot: int) -> list[np.int32]:
         """The other replicas get a slot past the end, to which writes are dropped."""
         nowhere = self._memory.layout.num_slots
@@ -190,8 +190,8 @@ class Runner:
         # A host that stopped between these two would leave the others in a collective.
         with self._across_hosts(), uninterrupted() if self._cluster else contextlib.nullcontext():
             self._announce("call", program, inputs)
-            self.weights = self.weights or self._flat_weights()
-            self._state, outputs = compiled(self.weights, self._state, *self._blanks.fill(inputs))
+            arguments = self.weights.arrays, self._state, *self._blanks.fill(inputs)
+            self._state, outputs = compiled(*arguments)
         return outputs
 
     def wait(self) -> None:

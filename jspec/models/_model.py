@@ -54,8 +54,16 @@ class Model(StoredModule):
         """The head that checkpoints of this architecture come with, if they do."""
         return None
 
+    def cache_owner(self, index: int) -> int:
+        """The layer whose cache layer `index` is given: itself, or an earlier one."""
+        return index
+
     def init_cache(self, layout: CacheLayout) -> PyTree:
-        return [layer.init_cache(layout) for layer in self.layers]
+        """An entry for each layer. It is None if the layer is given another's."""
+        return [
+            layer.init_cache(layout) if self.cache_owner(index) == index else None
+            for index, layer in enumerate(self.layers)
+        ]
 
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return self.embed_tokens(tokens)
@@ -100,11 +108,13 @@ class Model(StoredModule):
             run = functools.partial(self.pipeline, list(self.layers), taps)
             stream, cache = block.mix(run, cache, self.enter(block))
             return Output(self.leave(stream.x), stream.taps, cache)
-        x, new_cache = self.enter(block), []
-        streams, update = [x], jnp.zeros_like(x)
-        for layer, held in zip(self.layers, cache, strict=True):
-            x, (update, held, selection) = run_deferring(layer, x, update, block, held)
+        x, cache = self.enter(block), list(cache)
+        streams, update = {0: x}, jnp.zeros_like(x)
+        for index, layer in enumerate(self.layers):
+            owner = self.cache_owner(index)
+            x, output = run_deferring(layer, x, update, block, cache[owner])
+            update, cache[owner], selection = output
             block = replace(block, selection=selection)
-            streams.append(x + update)  # XLA drops the sums that nothing reads.
-            new_cache.append(held)
-        return Output(self.leave(streams[-1]), tuple(streams[tap] for tap in taps), new_cache)
+            if index + 1 in (*taps, len(cache)):
+                streams[index + 1] = x + update
+        return Output(self.leave(streams[len(cache)]), tuple(streams[tap] for tap in taps), cache)

@@ -1,10 +1,10 @@
-"""Carries out a plan: gives its modules their values."""
+"""Carries out a plan: reads the values of its modules. The plan itself keeps only shapes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jspec.convert import Quantized, Stored, Tensor
+from jspec.drafters import Drafter
 from jspec.layers import Weight
 from jspec.layers.fusion import declared_names, output_axis
 from jspec.loader.random_weights import random_weight
 from jspec.loader.weight_mapping import ParameterTensors, parameters
 from jspec.loader.weights import Weights
-from jspec.models import StoredModule
+from jspec.models import Model, StoredModule
 from jspec.pallas_kernels import Packed, unpack
 from jspec.plan.memory import size_of
 from jspec.plan.plan import Plan
@@ -31,43 +32,48 @@ Stages = Sequence[Sequence[Tensor]]
 """For each stage that has its own values: one tensor, or one for each expert."""
 
 
-def load_weights(plan: Plan) -> None:
-    """Fill in the plan's modules, in place. Host memory holds one parameter at a time."""
-    modules = _modules(plan)
-    with as_setup_error():
-        for _, weights in modules:
-            weights.fetch()
-
-        total = sum(size_of(module) for module, _ in modules)
-        with progress("Loading", total=total, unit="B", unit_scale=True) as bar:
-            for module, weights in modules:
-                for name, weight in parameters(module).items():
-                    if weights.checkpoint is None:
-                        weight.set_value(random_weight(name, weight))
-                    else:
-                        stored = [weights.by_parameter[n] for n in declared_names(name, weight)]
-                        weight.set_value(_read(stored, weight))
-                    bar.update(size_of(weight))
+class Modules(NamedTuple):
+    target: Model
+    drafter: Drafter
 
 
-def free_weights(plan: Plan) -> None:
-    """Undo `load_weights`, even while something still refers to what it allocated."""
+def load_weights(plan: Plan, target: Model | None = None) -> Modules:
+    """Copies of the plan's modules, with values. A loaded `target` is taken as it is.
 
-    def freed(leaf: Any) -> jax.ShapeDtypeStruct:
-        like = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
-        if isinstance(leaf, jax.Array):
-            leaf.delete()
-        return like
+    Host memory holds one parameter at a time.
+    """
+    parts = [(plan.target, plan.weights)] * (target is None)
+    if plan.drafting.module is not None and plan.drafting.weights is not None:
+        parts.append((plan.drafting.module, plan.drafting.weights))
+    loaded: dict[int, Weight] = {}
+    try:
+        with as_setup_error():
+            for weight, value in _values(parts):
+                loaded[id(weight)] = weight.replace(value)
+    except BaseException:
+        for array in jax.tree.leaves(loaded):  # A notebook keeps the traceback, and so these.
+            array.delete()
+        raise
+    return jax.tree.map(
+        lambda weight: loaded.get(id(weight), weight),
+        Modules(plan.target if target is None else target, plan.drafting.drafter),
+        is_leaf=lambda part: isinstance(part, Weight),
+    )
 
-    for module, _ in _modules(plan):
-        for weight in parameters(module).values():
-            weight.set_value(jax.tree.map(freed, weight.get_value()))
 
-
-def _modules(plan: Plan) -> list[tuple[StoredModule, Weights]]:
-    module, weights = plan.drafting.module, plan.drafting.weights
-    drafting = [] if module is None or weights is None else [(module, weights)]
-    return drafting if plan.borrows_target else [(plan.target, plan.weights), *drafting]
+def _values(parts: list[tuple[StoredModule, Weights]]) -> Iterator[tuple[Weight, Array | Packed]]:
+    for _, weights in parts:
+        weights.fetch()
+    total = sum(size_of(module) for module, _ in parts)
+    with progress("Loading", total=total, unit="B", unit_scale=True) as bar:
+        for module, weights in parts:
+            for name, weight in parameters(module).items():
+                if weights.checkpoint is None:
+                    yield weight, random_weight(name, weight)
+                else:
+                    stored = [weights.by_parameter[n] for n in declared_names(name, weight)]
+                    yield weight, _read(stored, weight)
+                bar.update(size_of(weight))
 
 
 def _read(stored: list[tuple[ParameterTensors, ...]], weight: Weight) -> Array | Packed:

@@ -38,8 +38,6 @@ class Plan:
     settings: StepFlags
     memory: Memory
     reuse: Reuse
-    borrows_target: bool = False
-    """The target is loaded already, and belongs to another engine."""
     choices: Future[Choices | None] | None = None
     """Of kernels, once an engine has begun to settle them."""
 

@@ -30,9 +30,9 @@ class Teacher:
     """States are kept for later epochs while they fit in half of the host's free memory."""
 
     def __init__(
-        self, plan: Plan, taps: tuple[int, ...], rows: list[list[Turn]], length: int
+        self, plan: Plan, target: Model, taps: tuple[int, ...], rows: list[list[Turn]], length: int
     ) -> None:
-        self._programs = Programs(plan.target, NoDrafter(), plan.place)
+        self._programs = Programs(target, NoDrafter(), plan.place)
         self._rows, self._length = rows, length
         self._replicas = plan.config.data_parallel_size
         self._program = self._programs.lower(

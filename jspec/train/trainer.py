@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 from jspec.api.outputs import Speculation, count_rounds
 from jspec.convert.drafters.speculators import TRAINED_TOKENS
 from jspec.methods.learned import ENOUGH_TOKENS
+from jspec.models import Model
 from jspec.plan import Plan
 from jspec.train.folder import Folder
 from jspec.train.options import TrainConfig
@@ -32,7 +33,12 @@ class Course:
     """A step's rows and anchors follow from the seed and its number, so resuming is exact."""
 
     def __init__(
-        self, plan: Plan, student: Student, talks: list[list[Turn]], options: TrainConfig
+        self,
+        plan: Plan,
+        target: Model,
+        student: Student,
+        talks: list[list[Turn]],
+        options: TrainConfig,
     ) -> None:
         self._plan, self._student, self._options = plan, student, options
         talks = [talk for talk in talks if talk]
@@ -45,7 +51,7 @@ class Course:
         length = math.ceil(min(plan.memory.max_model_len, 8 * longest) / PIECE) * PIECE
         rows, held_rows = pack(used, length), pack(held, length)
         self._rows, self._held = len(rows), range(len(rows), len(rows) + len(held_rows))
-        self._teacher = Teacher(plan, student.drafter.taps, rows + held_rows, length)
+        self._teacher = Teacher(plan, target, student.drafter.taps, rows + held_rows, length)
 
         answers = np.concatenate([response for _, response in used])
         self.tokens = len(answers)
@@ -54,7 +60,7 @@ class Course:
         self._epoch = math.ceil(len(rows) / self._batch)
         self.steps = options.epochs * self._epoch
         self._frozen = student.frozen(
-            plan.target, np.bincount(answers, minlength=plan.target.vocab_size)
+            target, np.bincount(answers, minlength=plan.target.vocab_size)
         )
         rate = options.learning_rate or 6e-4 * math.sqrt(4096 / plan.target.hidden_size)
         devices = (plan.hardware.devices or [plan.hardware.device])[: plan.config.num_devices]

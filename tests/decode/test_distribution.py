@@ -110,9 +110,9 @@ def test_so_do_those_whose_drafts_dspark_cuts_short(p_value, checkpoint, tmp_pat
 def test_so_do_those_of_a_drafter_with_another_vocabulary(p_value, checkpoint):
     """Two of the target's tokens are the same to it, and it cannot draft one of them."""
     keywords = {"model": checkpoint(**SMALL, noise=0.6), "skip_tokenizer_init": True}
-    load_weights(plan := make_plan(EngineConfig.from_keywords(keywords)))
+    model = load_weights(make_plan(EngineConfig.from_keywords(keywords))).target
     own_tokens, shared = np.array([0, 2, 1, 4, 4]), np.array([1, 1, 1, 0, 1], bool)
-    assert p_value(model=TranslatedDraftModel(plan.target, 16, own_tokens, shared)) > LEVEL
+    assert p_value(model=TranslatedDraftModel(model, 16, own_tokens, shared)) > LEVEL
 
 
 @pytest.fixture

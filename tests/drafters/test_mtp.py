@@ -72,8 +72,8 @@ def plan(target, **speculative):
 
 
 def head_values(planned):
-    load_weights(planned)
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(planned.drafting.drafter)])
+    leaves = jax.tree.leaves(load_weights(planned).drafter)
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
 @pytest.mark.parametrize(

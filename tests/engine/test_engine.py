@@ -10,11 +10,12 @@ import jax
 import pytest
 
 from jspec import JspecError, RequestError
-from jspec.engine import engine, step
+from jspec.engine import step
 from jspec.engine.output_processor import OutputProcessor
 from jspec.executor import runner
 from jspec.executor.compiler import Compiler
 from jspec.executor.runner import Runner
+from jspec.executor.weights import DeviceWeights
 from jspec.plan import load
 from jspec.scheduler.sequence import Sequence
 from tests import tiny
@@ -220,7 +221,7 @@ def test_the_next_burst_is_launched_before_this_one_is_read(speculative, solo, m
 
 @pytest.mark.background
 def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
-    compiled, compile_, load_weights = threading.Event(), Compiler.compile, engine.load_weights
+    compiled, compile_, load = threading.Event(), Compiler.compile, DeviceWeights.load
 
     def spy(self, program):
         result = compile_(self, program)
@@ -229,9 +230,7 @@ def test_programs_compile_while_weights_load(make_llm, sibling, monkeypatch):
         return result
 
     monkeypatch.setattr(Compiler, "compile", spy)
-    monkeypatch.setattr(
-        engine, "load_weights", lambda plan: compiled.wait(300) and load_weights(plan)
-    )
+    monkeypatch.setattr(DeviceWeights, "load", lambda self: compiled.wait(300) and load(self))
     make_llm(sibling).close()
     assert compiled.is_set()
 

@@ -25,8 +25,7 @@ from tests.quantizers import quantize_checkpoint
 
 def loaded(folder, **options):
     plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
-    load_weights(plan)
-    return plan.target
+    return load_weights(plan).target
 
 
 def by_device(array):

@@ -17,7 +17,6 @@ TOKENS = tiny.prompt(46)
 def paged_logits(folder, quick=True, **options):
     """Logits for TOKENS: 36 in one block, then 5 and 5, with a rejected block in between."""
     plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
-    load_weights(plan)
     table = jnp.asarray(np.random.default_rng(0).permutation(20)[None, :12])
 
     def run(model):
@@ -36,13 +35,12 @@ def paged_logits(folder, quick=True, **options):
 
     platform = plan.hardware.platform
     options = tiny.UNOPTIMISED if quick and platform == "cpu" else compiler_options(platform)
-    return jax.jit(run, compiler_options=options)(plan.target)
+    return jax.jit(run, compiler_options=options)(load_weights(plan).target)
 
 
 def packed_logits(folder, **options):
     """Logits for TOKENS[:38] in one packed pass, beside another sequence and some padding."""
     plan = make_plan(EngineConfig.from_keywords({"model": folder, **options}))
-    load_weights(plan)
     tables = jnp.asarray(np.random.default_rng(0).permutation(24).reshape(2, 12))
 
     def block(width, *rows):
@@ -58,4 +56,4 @@ def packed_logits(folder, **options):
         return jnp.concatenate([prompt[1], prompt[2], prompt[3, :3], last[1, :3]])
 
     options = tiny.UNOPTIMISED if plan.hardware.platform == "cpu" else {}
-    return jax.jit(run, compiler_options=options)(plan.target)
+    return jax.jit(run, compiler_options=options)(load_weights(plan).target)

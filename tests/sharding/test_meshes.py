@@ -37,7 +37,7 @@ def mesh(tensor=1, stages=1, experts=False, replicas=1):
 def held(llm):
     """The bytes that are really on each device."""
     runner, sizes = tiny.engine(llm).runner, collections.Counter()
-    for array in jax.tree.leaves((runner.weights, runner._state)):
+    for array in jax.tree.leaves((runner.weights.arrays, runner._state)):
         for shard in array.addressable_shards:
             sizes[shard.device] += shard.data.nbytes
     return sizes
