@@ -1,6 +1,13 @@
 """Speculative decoding in JAX: the target's own output, sooner."""
 
-from jspec.api.outputs import CompletionOutput, Logprob, RequestOutput, Results, Speculation
+from jspec.api.outputs import (
+    ChoiceOutput,
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+    Results,
+    Speculation,
+)
 from jspec.api.sampling_params import SamplingParams
 from jspec.api.structured import StructuredOutputsParams
 from jspec.comparison.measure import compare
@@ -10,6 +17,7 @@ from jspec.layers import Block, CacheLayout
 from jspec.llm import LLM
 from jspec.plan.dry_run import dry_run
 from jspec.plan.summary import PlanSummary
+from jspec.sampling.custom import LogitsContext
 from jspec.utils.errors import JspecError, RequestError, SetupError
 
 __version__ = "0.2.0"
@@ -17,11 +25,13 @@ __all__ = [
     "LLM",
     "Block",
     "CacheLayout",
+    "ChoiceOutput",
     "Comparison",
     "CompletionOutput",
     "DraftContext",
     "Drafter",
     "JspecError",
+    "LogitsContext",
     "Logprob",
     "Observation",
     "PlanSummary",

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from jspec.api.config import EngineConfig
-from jspec.api.outputs import RequestOutput, Results
+from jspec.api.outputs import ChoiceOutput, RequestOutput, Results
 from jspec.api.sampling_params import SamplingParams, one_each
 from jspec.engine.call import Job
+from jspec.engine.choices import check_choices, choice_output, choice_sequences
 from jspec.engine.engine import Engine
 from jspec.engine.ray import spread_on_ray
 from jspec.engine.request import make_sequences
@@ -108,6 +109,22 @@ class LLM:
         options = {"tools": tools, **(chat_template_kwargs or {})}
         read = functools.partial(self._reader.either, **options)
         return Stream(self._stream(self._job(as_list(prompts), read, sampling_params), use_tqdm))
+
+    def choose(
+        self,
+        prompts: PromptInput | Conversation | Iterable[PromptInput | Conversation],
+        choices: Iterable[str],
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ChoiceOutput]:
+        """How likely each choice is to continue each prompt, or to answer each conversation."""
+        choices = check_choices(choices)
+        read = functools.partial(self._reader.either, **(chat_template_kwargs or {}))
+        inputs = ((functools.partial(read, prompt), choices) for prompt in as_list(prompts))
+        job = Job(self._engine, inputs, self._entropy, choice_sequences)
+        self._complete(job, use_tqdm)
+        return [choice_output(request.sequences, choices) for request in job.requests]
 
     def warm_up(
         self,

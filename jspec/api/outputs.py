@@ -1,5 +1,6 @@
 """What generation returns."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,7 +15,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Under the target's own distribution, before temperature, penalties or bias."""
+    """By default under the target's own distribution. `logprobs_mode` chooses another."""
 
     logprob: float
     rank: int
@@ -91,8 +92,29 @@ class CompletionOutput:
     reasoning: str = ""
     """What a model that answers in channels, as gpt-oss does, has written before its `text`."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
     def _repr_html_(self) -> str:
         return html.completion(self)
+
+
+@dataclass(frozen=True)
+class RequestMetrics:
+    """Of a request's first sample. A `_ts` is by `time.monotonic`, or 0 if it is yet to come."""
+
+    arrival_time: float
+    """By `time.time`."""
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    num_generation_tokens: int
+    num_preemptions: int
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts and self.first_token_ts - self.queued_ts
 
 
 @dataclass(frozen=True)
@@ -108,9 +130,32 @@ class RequestOutput:
     """Why a sample has the finish reason "error"."""
     num_cached_tokens: int = 0
     """How many of the prompt's tokens were in the prefix cache."""
+    metrics: RequestMetrics | None = field(default=None, compare=False, repr=False)
 
     def _repr_html_(self) -> str:
         return html.results([self])
+
+
+@dataclass(frozen=True)
+class ChoiceOutput:
+    """How likely each choice is to follow one prompt."""
+
+    logprobs: dict[str, float]
+    """Each is the sum over all of the choice's tokens. There are none if there is an `error`."""
+    error: str | None = None
+
+    @property
+    def choice(self) -> str | None:
+        """The most likely."""
+        return max(self.logprobs, key=self.logprobs.__getitem__, default=None)
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Scaled to add up to 1."""
+        best = max(self.logprobs.values(), default=0)
+        weights = {choice: math.exp(value - best) for choice, value in self.logprobs.items()}
+        total = sum(weights.values())
+        return {choice: weight / total for choice, weight in weights.items()}
 
 
 class Results(list[RequestOutput]):

@@ -1,12 +1,14 @@
 """How one request is sampled, and when it stops."""
 
+import copy
+import enum
 import math
 import numbers
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from jspec.api.config.options import (
     FRACTION,
@@ -19,12 +21,20 @@ from jspec.api.config.options import (
     option,
 )
 from jspec.api.structured import StructuredOutputsParams
-from jspec.sampling.logprobs import MAX_LOGPROBS
 from jspec.sampling.state import MAX_BIASED_TOKENS
 from jspec.utils.errors import RequestError
 
 MAX_SAMPLES = 16384
+MAX_BAD_WORD_CHARACTERS = 2**16
 _GREEDY_BELOW = 1e-5
+
+
+class RequestOutputKind(enum.Enum):
+    """What each result of a stream holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 class DefaultLimit(int):
@@ -58,10 +68,22 @@ class SamplingParams:
     frequency_penalty: float = option(0.0, "subtracted per use in the output", between(-2, 2))
     presence_penalty: float = option(0.0, "subtracted once a token is output", between(-2, 2))
     logit_bias: Mapping[int, float] | None = option(None, "added to the logits of these token ids")
-    logprobs: int | None = option(
-        None, "report each output token's logprob and this many best", between(0, MAX_LOGPROBS)
+    allowed_token_ids: Sequence[int] | None = option(None, "choose only among these tokens")
+    bad_words: str | Sequence[str] | None = option(
+        None, "never write this word or phrase; repeat the flag for several"
     )
-    prompt_logprobs: int | None = option(None, "likewise for the prompt", between(0, MAX_LOGPROBS))
+    extra_args: Mapping[str, Any] | None = option(None, "arguments for the logits processors")
+    logprobs: int | None = option(
+        None, "report each output token's logprob and this many best (-1: all)", at_least(-1)
+    )
+    prompt_logprobs: int | None = option(None, "likewise for the prompt", at_least(-1))
+    truncate_prompt_tokens: int | None = option(
+        None,
+        "keep only this many of the prompt's last tokens (-1: as many as leave room for output)",
+        Rule(lambda value: value == -1 or value > 0, "at least 1, or -1"),
+    )
+    detokenize: bool = option(True, "give text as well as token ids")
+    output_kind: RequestOutputKind | None = option(None, "what each result of a stream holds")
     prediction: str | Sequence[int] | Mapping[str, Any] | None = option(
         None, "what the output will resemble, such as the file to edit; it changes only speed"
     )
@@ -77,8 +99,11 @@ class SamplingParams:
         if problems := problems + (list(check_fields(self)) or list(self._conflicts())):
             raise RequestError(" ".join(problems))
 
-        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        self.stop = list(_texts(self.stop))
         self.stop_token_ids = [int(token) for token in self.stop_token_ids or ()]
+        self.bad_words = list(_texts(self.bad_words))
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = list(map(int, self.allowed_token_ids))
         if self.logit_bias is not None:
             self.logit_bias = {int(token): float(bias) for token, bias in self.logit_bias.items()}
         if isinstance(self.prediction, Mapping):
@@ -91,15 +116,27 @@ class SamplingParams:
         if self.seed == -1:
             self.seed = None
 
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one."""
+        return copy.deepcopy(self)
+
     def _conflicts(self) -> Iterator[str]:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        if not all(isinstance(stop, str) and stop for stop in stops):
+        if not all(isinstance(stop, str) and stop for stop in _texts(self.stop)):
             yield f"stop is {self.stop!r:.80}, but must be non-empty strings."
+        if self.stop and not self.detokenize:
+            yield "Stop strings need the text. Drop detokenize=False, or use stop_token_ids."
+        if not all(map(_is_word, words := _texts(self.bad_words))):
+            yield f"bad_words is {self.bad_words!r:.80}, but must be valid text that is not blank."
+        elif sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
+            yield f"bad_words is too long. Give at most {MAX_BAD_WORD_CHARACTERS:,} characters."
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             yield "max_tokens is 0, but must be at least 1 unless prompt_logprobs is given."
-        kinds = set(map(type, self.stop_token_ids or ()))
-        if not all(issubclass(kind, numbers.Integral) for kind in kinds):
-            yield f"stop_token_ids is {self.stop_token_ids!r:.80}, but must be integers."
+        for name in "stop_token_ids", "allowed_token_ids":
+            kinds = set(map(type, getattr(self, name) or ()))
+            if not all(issubclass(kind, numbers.Integral) for kind in kinds):
+                yield f"{name} is {reprlib.repr(getattr(self, name))}, but must be integers."
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            yield "allowed_token_ids is empty. Give at least one token, or leave it out."
         limited = self.max_tokens is not None and not isinstance(self.max_tokens, DefaultLimit)
         if limited and self.min_tokens > (self.max_tokens or 0):
             yield f"min_tokens is {self.min_tokens}, above max_tokens. Lower it."
@@ -120,6 +157,18 @@ class SamplingParams:
                 f"prediction is {reprlib.repr(self.prediction)}, but must be text, a list of token "
                 'ids, or {"type": "content", "content": text}.'
             )
+
+
+def _texts(given: str | Sequence[str] | None) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given or ()
+
+
+def _is_word(value: Any) -> bool:
+    """It is not blank, and has no half of a surrogate pair."""
+    return (
+        isinstance(value, str)
+        and "" != value.strip() == value.strip().encode(errors="replace").decode()
+    )
 
 
 def _is_token_id(value: Any) -> bool:
@@ -151,21 +200,32 @@ def _content(prediction: Mapping[str, Any]) -> str | None:
 _KEYS = Keys(
     "SamplingParams",
     honoured=field_names(SamplingParams),
+    meaningless=frozenset(
+        {"flat_logprobs", "skip_clone", "spaces_between_special_tokens", "stream_interval"}
+    ),
     unsupported={
-        "guided_decoding": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "extra_args": ({},),
-        "output_kind": (),
         "best_of": (1,),
         "logits_processors": ([],),
-        "truncate_prompt_tokens": (),
-        "detokenize": (True,),
-        "spaces_between_special_tokens": (True,),
+        "skip_reading_prefix_cache": (False,),
+        "watermarking": (False,),
+        **dict.fromkeys(
+            """guided_decoding logprob_token_ids prompt_logprob_start prompt_logprob_token_ids
+            repetition_detection thinking_token_budget trace_decode_token_ids""".split(),
+            (),
+        ),
+    },
+    remedies={
+        "guided_decoding": "Use structured_outputs.",
+        "logits_processors": "Give them to LLM, and each request's arguments in extra_args.",
+        "skip_reading_prefix_cache": "Give the prompt a cache_salt of its own.",
+        **dict.fromkeys(
+            ["logprob_token_ids", "prompt_logprob_token_ids", "trace_decode_token_ids"],
+            "Score given tokens with LLM.choose or prompt_logprobs.",
+        ),
     },
 )
-SAMPLING_KEYS = _KEYS.honoured | _KEYS.unsupported.keys()
-"""All that `SamplingParams` honours, or refuses by name."""
+SAMPLING_KEYS = _KEYS.honoured | _KEYS.meaningless | _KEYS.unsupported.keys()
+"""All that `SamplingParams` honours, ignores, or refuses by name."""
 
 
 def one_each(

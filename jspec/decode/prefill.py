@@ -65,16 +65,18 @@ def commit_chunks(
         state = _show(target, drafter, state, chunks, output.hidden, output.taps, flags)
 
     def of_row(row: Array | int) -> Logprobs:
-        return logprobs_of(next_tokens[row], target.logits(output.hidden[row]))
+        logits = target.logits(output.hidden[row])
+        return logprobs_of(next_tokens[row], logits, flags.sampling.max_logprobs)
 
-    def fill(row: Array, held: Logprobs) -> Logprobs:
+    def fill(index: Array, held: Logprobs) -> Logprobs:
+        row = (chunks.scored.cumsum() <= index).sum()
         return jax.tree.map(lambda all, one: all.at[row].set(one), held, of_row(row))
 
     # Row by row, since logits for a whole pass could outgrow the weights.
     blank = jax.tree.map(
         lambda one: jnp.zeros((len(next_tokens), *one.shape), one.dtype), jax.eval_shape(of_row, 0)
     )
-    return state, lax.fori_loop(0, chunks.num_scored, fill, blank)
+    return state, lax.fori_loop(0, chunks.scored.sum(), fill, blank)
 
 
 def catch_up(

@@ -54,8 +54,8 @@ class PrefillBatch:
     counts: Int[Array, " chunks"]
     page_table: Int[Array, "chunks max_pages"]
     window_table: Int[Array, "chunks max_pages"] | None
-    num_scored: Int[Array, ""]
-    """How many of the first rows need their tokens' log-probabilities."""
+    scored: Bool[Array, " chunks"]
+    """The rows that need their tokens' log-probabilities."""
     width: int = field(metadata={"static": True})
     num_tokens: int = field(metadata={"static": True})
     """The size of the whole pass, which the rows that decode share."""

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Generator, Iterable
+from typing import Any
 
 import numpy as np
 
 from jspec.api.outputs import Results, Speculation
-from jspec.api.sampling_params import SamplingParams
 from jspec.engine.engine import Engine
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.request_queue import Changes, RequestQueue
@@ -20,10 +20,14 @@ class Job:
     def __init__(
         self,
         engine: Engine,
-        inputs: Iterable[tuple[Callable[[], Prompt], SamplingParams]],
+        inputs: Iterable[tuple[Callable[[], Prompt], Any]],
         entropy: np.random.Generator,
+        make: Callable[..., list[Sequence]] = make_sequences,
     ) -> None:
-        """A request that cannot run fails alone. If none can, the first error is raised."""
+        """`inputs` are what reads each prompt, and the options for `make`.
+
+        A request that cannot run fails alone. If none can, the first error is raised.
+        """
         self._engine = engine
         self.requests: list[Request] = []
         errors = []
@@ -31,7 +35,7 @@ class Job:
             prompt = Prompt(None, [])
             try:
                 prompt = read()
-                sequences = make_sequences(prompt, params, engine.plan, entropy)
+                sequences = make(prompt, params, engine.plan, entropy)
             except RequestError as error:
                 errors.append((index, error))
                 sequences = [Sequence(tokens=[], prompt_length=0, max_length=0)]

@@ -1,6 +1,5 @@
 """Writes what the device returned into the sequences."""
 
-import jax
 import numpy as np
 
 from jspec.api.outputs import Logprob, count_rounds
@@ -64,7 +63,7 @@ class OutputProcessor:
                     rounds.append((drafted[row][step], taken - 1))
                     sequence.from_drafter[-taken:-1] = [True] * (taken - 1)
                 if failed[row][step] and not sequence.finished:
-                    sequence.fail(_NOT_FINITE)
+                    sequence.fail(_failure(sequence))
             speculation = count_rounds(rounds)
             sequence.speculation += speculation
             if not sequence.prediction:  # A poor one is no fault of the drafter's.
@@ -82,10 +81,12 @@ class OutputProcessor:
         """The chosen token, and the `count` most likely."""
         if logprobs is None or count is None:
             return None
-        chosen, rank, top, top_tokens = jax.tree.map(lambda array: array[at].tolist(), logprobs)
-        ranked = {token: (chosen, rank)}
-        ranked |= {other: (top[i], i + 1) for i, other in enumerate(top_tokens[:count])}
-        if self._tokenizer is None:
+        chosen, rank, lse = (array[at].item() for array in logprobs[:3])
+        top, top_tokens = (array[at][:count].tolist() for array in logprobs[3:])
+        shift = lse if sequence.reports_logits else 0
+        ranked = {token: (chosen + shift, rank)}
+        ranked |= {other: (top[i] + shift, i + 1) for i, other in enumerate(top_tokens)}
+        if self._tokenizer is None or not sequence.params.detokenize:
             return {other: Logprob(*values, None) for other, values in ranked.items()}
         spelling, is_last = spelling_of(self._tokenizer), position + 1 == sequence.max_length
         first = sequence.prompt_length * (position >= sequence.prompt_length)
@@ -94,3 +95,22 @@ class OutputProcessor:
             other: Logprob(*values, spelling.text(other, begun, is_last=is_last))
             for other, values in ranked.items()
         }
+
+
+def _failure(sequence: Sequence) -> str:
+    """The device does not say which of the two causes it was."""
+    if sequence.grammar and sequence.grammar.problem:
+        return (
+            f"Cannot follow structured_outputs ({sequence.grammar.problem}). Simplify the request."
+        )
+    options = {
+        "structured_outputs": sequence.grammar,
+        "allowed_token_ids": sequence.params.allowed_token_ids,
+        "bad_words": sequence.params.bad_words,
+        "logit_bias": sequence.params.logit_bias,
+        "logits_processors": sequence.arguments,
+    }
+    if not (named := ", ".join(name for name, value in options.items() if value)):
+        return _NOT_FINITE
+    cause = f"After {named}, no token was left with a finite logit. Rule out fewer."
+    return f"{cause} Or else: {_NOT_FINITE}"

@@ -2,29 +2,35 @@
 
 import dataclasses
 import hashlib
+import time
 from array import array
 from collections.abc import Iterator
 
 import numpy as np
 
-from jspec.api.outputs import CompletionOutput, RequestOutput
+from jspec.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from jspec.api.sampling_params import DefaultLimit, SamplingParams
 from jspec.api.structured import StructuredOutputsParams
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
+from jspec.plan.processors import arguments_for
 from jspec.sampling.state import MAX_STOP_TOKENS
 from jspec.scheduler.sequence import Sequence
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
 from jspec.text.prompts import Prompt, read_prediction
 from jspec.text.reasoning import Channels
+from jspec.text.restrictions import restrictions_of
 from jspec.utils.console import notice
 from jspec.utils.errors import RequestError
 
 
 class Request:
     def __init__(self, request_id: str, prompt: Prompt, sequences: list[Sequence]) -> None:
+        if sequences[0].params.truncate_prompt_tokens:
+            prompt = prompt._replace(tokens=sequences[0].tokens[: sequences[0].prompt_length])
         self.request_id, self.prompt, self.sequences = request_id, prompt, sequences
+        self.arrived_at, self._arrival_time = time.monotonic(), time.time()
         self._index = {sequence: index for index, sequence in enumerate(sequences)}
         self._reported = dict.fromkeys(sequences, (0, 0, 0))  # Text, reasoning and tokens.
         self._unreported = set(sequences)  # Those whose end has not been reported.
@@ -48,6 +54,19 @@ class Request:
             finished=finished,
             error=next((s.error for s in sequences if s.error), None),
             num_cached_tokens=self.sequences[0].reused,
+            metrics=self._metrics(),
+        )
+
+    def _metrics(self) -> RequestMetrics:
+        first = self.sequences[0]
+        return RequestMetrics(
+            arrival_time=self._arrival_time,
+            queued_ts=self.arrived_at,
+            scheduled_ts=first.admitted_at,
+            first_token_ts=first.first_token_at,
+            last_token_ts=first.last_token_at,
+            num_generation_tokens=first.generated,
+            num_preemptions=first.preemptions,
         )
 
     def _report(self, sequence: Sequence) -> CompletionOutput:
@@ -90,7 +109,11 @@ def make_sequences(
 ) -> list[Sequence]:
     """The `n` samples of a request. Raises `RequestError` if it cannot run."""
     params = dataclasses.replace(params)  # Checked again, and safe from the caller's later edits.
-    tokenizer, length = plan.text.tokenizer, len(prompt.tokens)
+    if kept := kept_tokens(params, plan.memory.max_model_len):
+        prompt = prompt._replace(tokens=prompt.tokens[-kept:])
+    tokenizer, length, vocab = plan.text.tokenizer, len(prompt.tokens), plan.target.vocab_size
+    params.logprobs = vocab if params.logprobs == -1 else params.logprobs
+    params.prompt_logprobs = vocab if params.prompt_logprobs == -1 else params.prompt_logprobs
     stop_tokens = frozenset(params.stop_token_ids or ())
     if not params.ignore_eos:
         stop_tokens |= plan.text.end_tokens
@@ -101,6 +124,11 @@ def make_sequences(
     if is_cut:
         notice(f"A prediction is too long, and is cut to at most {most:,} tokens.")
     prediction = array("i", predicted)
+    restrictions = restrictions_of(params, tokenizer, vocab)
+    arguments = arguments_for(plan.settings.sampling.functions, params.extra_args or {})
+    has_text = tokenizer is not None and params.detokenize
+    reports_logits = plan.config.logprobs_mode.endswith("logits") and prompt.scored_from is None
+    unscored: list[dict[int, Logprob] | None] = [None] * (prompt.scored_from or 1)
     form = params.structured_outputs
     grammar = Grammar(form, plan, prompt) if isinstance(form, StructuredOutputsParams) else None
 
@@ -120,14 +148,24 @@ def make_sequences(
             stop_tokens=stop_tokens,
             prediction=prediction,
             grammar=grammar and grammar.fork(),
+            restrictions=restrictions,
+            arguments=arguments,
+            reports_logits=reports_logits,
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             coupled=params.seed is not None or plan.config.couples_samples,
             cache_salt=salt,
-            detokenizer=None if tokenizer is None else _detokenizer(tokenizer, prompt, params),
-            prompt_logprobs=None if index or params.prompt_logprobs is None else [None],
+            detokenizer=_detokenizer(tokenizer, prompt, params) if has_text else None,
+            prompt_logprobs=None if index or params.prompt_logprobs is None else unscored,
         )
         for index in range(params.n)
     ]
+
+
+def kept_tokens(params: SamplingParams, max_model_len: int) -> int | None:
+    """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+    if params.truncate_prompt_tokens != -1:
+        return params.truncate_prompt_tokens
+    return max(max_model_len - (params.max_tokens or 1), 1)
 
 
 def _detokenizer(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> Detokenizer:
@@ -157,11 +195,15 @@ def _problems(
         ("The prompt", prompt.tokens),
         ("stop_token_ids", params.stop_token_ids),
         ("logit_bias", params.logit_bias),
+        ("allowed_token_ids", params.allowed_token_ids),
         ("prediction", prediction),
     ):
         for token in tokens or ():
             if not 0 <= token < vocab:
                 yield f"{name} has token id {token}. Use this model's ids, 0 to {vocab - 1}."
+    most = plan.settings.sampling.max_logprobs
+    if min(asked := max(params.logprobs or 0, params.prompt_logprobs or 0), vocab) > most:
+        yield f"{asked:,} logprobs are more than max_logprobs={most}. Ask for fewer, or raise that."
     if len(stop_tokens) > MAX_STOP_TOKENS:
         yield f"There are {len(stop_tokens)} stop tokens. Give at most {MAX_STOP_TOKENS}."
     if params.stop and plan.text.tokenizer is None:

@@ -14,6 +14,7 @@ from jax._src.xla_bridge import backends_are_initialized
 from jspec.api.config import EngineConfig
 from jspec.plan import Plan, make_plan
 from jspec.plan.hardware import Hardware, claim_memory
+from jspec.sampling.custom import UserFunction
 from jspec.sharding import Channel, join
 from jspec.utils.errors import JspecError, SetupError
 
@@ -24,6 +25,8 @@ _SHIPPED = {
     "jspec.decode.prefill": {"catch_up"},
     "jspec.decode.state": {"DecodeBatch", "PrefillBatch", "StepFlags"},
     "jspec.drafters.base": {"Proposal"},
+    "jspec.sampling.bans": {"Bans"},
+    "jspec.sampling.custom": {"Custom"},
     "jspec.sampling.masks": {"GrammarMasks"},
     "jspec.sampling.penalties": {"Penalties"},
     "jspec.sampling.state": {"SamplingFlags", "SamplingInputs", "SamplingTensors"},
@@ -43,6 +46,7 @@ class Cluster:
     def __init__(self, joined_here: bool) -> None:
         self._channel, self._joined_here = Channel(), joined_here
         self.leads = self._channel.rank == 0
+        self._functions: tuple[UserFunction, ...] = ()
 
     def plan(self, config: EngineConfig) -> Plan:
         """One plan for all: within the least memory that any host has."""
@@ -58,6 +62,7 @@ class Cluster:
             > 1
         ):
             raise SetupError("The hosts' plans differ. Give them all the same arguments and files.")
+        self._functions = plan.settings.sampling.functions
         return plan
 
     @contextlib.contextmanager
@@ -79,7 +84,8 @@ class Cluster:
 
     def announce(self, *call: Any) -> None:
         if self.leads:
-            self._channel.send(pickle.dumps(call, protocol=4))
+            _Pickler(message := io.BytesIO(), self._functions).dump(call)
+            self._channel.send(message.getvalue())
 
     def leave(self) -> None:
         """All part at once. Otherwise JAX would take a host that had finished for a dead one."""
@@ -89,11 +95,29 @@ class Cluster:
 
     def calls(self) -> Iterator[tuple[Any, ...]]:
         """What the first host announces, until that is nothing."""
-        while call := _Unpickler(io.BytesIO(self._channel.receive(0))).load():
+        while call := _Unpickler(io.BytesIO(self._channel.receive(0)), self._functions).load():
             yield call
 
 
+class _Pickler(pickle.Pickler):
+    """A user's logits processor goes by its number, since every host has its own copy."""
+
+    def __init__(self, file: io.BytesIO, functions: tuple[UserFunction, ...]) -> None:
+        super().__init__(file, protocol=4)
+        self._functions = functions
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self._functions.index(obj) if isinstance(obj, UserFunction) else None
+
+
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, functions: tuple[UserFunction, ...] = ()) -> None:
+        super().__init__(file)
+        self._functions = functions
+
+    def persistent_load(self, pid: int) -> UserFunction:
+        return self._functions[pid]
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _SHIPPED.get(module, ()):
             raise JspecError(f"The first host sent {module}.{name}. Run one version on all hosts.")

@@ -63,12 +63,10 @@ class InputBuilder:
 
     def prefill(self, chunks: list[PrefillChunk], capacity: Capacity) -> PrefillBatch:
         pad, sequences = Padding(capacity.chunks), [chunk.sequence for chunk in chunks]
-        scored = (row + 1 for row, s in enumerate(sequences) if s.prompt_logprobs is not None)
-        num_scored: Any = np.int32(max(scored, default=0))
         return PrefillBatch(
             starts=pad.column((chunk.start for chunk in chunks), 0),
             counts=pad.column((chunk.size for chunk in chunks), 0),
-            num_scored=num_scored,
+            scored=pad.column((s.unscored <= start + size for s, start, size in chunks), False),
             width=capacity.width,
             num_tokens=capacity.tokens,
             **self._places(pad, sequences),

@@ -10,6 +10,8 @@ from jaxtyping import PyTree
 
 from jspec.executor.blanks import Blank, blank_like
 from jspec.executor.padding import Padding
+from jspec.sampling.bans import MAX_PHRASE_TOKENS, Bans
+from jspec.sampling.custom import Custom, UserFunction
 from jspec.sampling.masks import GrammarMasks
 from jspec.sampling.penalties import Penalties
 from jspec.sampling.processors import LogitsProcessor
@@ -21,6 +23,7 @@ from jspec.sampling.state import (
     SamplingTensors,
 )
 from jspec.scheduler.sequence import Sequence
+from jspec.text.restrictions import Restrictions
 
 COMPILE_EVERY_OPTION = True
 """If not, a program has only the options of its batch. Tests, which compile many, turn it off."""
@@ -32,7 +35,9 @@ _NOT_GIVEN: Any = blank_like(_GIVEN)
 def sampling_flags(sequences: list[Sequence], base: SamplingFlags) -> SamplingFlags:
     """Every batch gets the same, so that no request's options compile anything."""
     if COMPILE_EVERY_OPTION:
-        return replace(base, sampled=True, adjusted=True, masked=True, logprobs=True)
+        return replace(
+            base, sampled=True, adjusted=True, restricted=True, masked=True, logprobs=True
+        )
     return _in_use(sequences, base)
 
 
@@ -58,10 +63,16 @@ def sampling_inputs(
     elif flags.masked and words:
         blank: Any = Blank((pad.rows, num_drafts + 1, words), np.dtype(np.uint32))
         processors.append(GrammarMasks(_NOT_GIVEN, blank))
+    if flags.restricted:
+        processors.append(
+            _bans(rows, sequences, words) if used.restricted else _blank(_bans, rows, words)
+        )
     if flags.adjusted:
         processors.append(
             _penalties(rows, sequences) if used.adjusted else _blank(_penalties, rows)
         )
+    if flags.functions:
+        processors.append(_custom(rows, sequences, flags.functions))
     randomness = (
         _randomness(rows, sequences, coupled) if used.sampled else _blank(_randomness, rows)
     )
@@ -91,14 +102,15 @@ def _in_use(sequences: list[Sequence], base: SamplingFlags) -> SamplingFlags:
             or p.min_tokens
             for p in options
         ),
+        restricted=any(sequence.restrictions for sequence in sequences),
         masked=any(sequence.grammar for sequence in sequences),
         logprobs=wants_logprobs(sequences),
     )
 
 
 @functools.cache
-def _blank(pack: Callable[[Padding, list[Sequence]], PyTree], pad: Padding) -> PyTree:
-    return blank_like(pack(pad, []))
+def _blank(pack: Callable[..., PyTree], pad: Padding, *sizes: int) -> PyTree:
+    return blank_like(pack(pad, [], *sizes))
 
 
 def _randomness(pad: Padding, sequences: list[Sequence], coupled: bool = False) -> SamplingTensors:
@@ -128,3 +140,26 @@ def _penalties(pad: Padding, sequences: list[Sequence]) -> Penalties:
         bias_tokens=pad.table(biases, MAX_BIASED_TOKENS, -1),
         bias_values=pad.table((bias.values() for bias in biases), MAX_BIASED_TOKENS, 0.0),
     )
+
+
+def _bans(pad: Padding, sequences: list[Sequence], words: int) -> Bans:
+    each = [sequence.restrictions or Restrictions() for sequence in sequences]
+    return Bans(
+        given=_GIVEN,
+        banned=pad.table((own.banned for own in each), words, np.uint32(0)),
+        phrases=pad.table((own.phrases for own in each), MAX_PHRASE_TOKENS, -1),
+        distances=pad.table((own.distances for own in each), MAX_PHRASE_TOKENS, 0),
+        prompt_lengths=pad.column((s.prompt_length for s in sequences), 0),
+    )
+
+
+def _custom(pad: Padding, sequences: list[Sequence], functions: tuple[UserFunction, ...]) -> Custom:
+    def column(index: int, name: str, default: np.ndarray) -> Any:
+        values = [s.arguments[index][name] if s.arguments else default for s in sequences]
+        return np.stack(values + [default] * (pad.rows - len(values)))
+
+    arguments = tuple(
+        {name: column(index, name, default) for name, default in function.defaults.items()}
+        for index, function in enumerate(functions)
+    )
+    return Custom(functions, arguments, pad.column((s.prompt_length for s in sequences), 0))

@@ -10,12 +10,14 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from jspec.api.config import EngineConfig
+from jspec.decode.burst import MAX_ROUNDS
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
 from jspec.layers import CacheLayout, Recurrence, Weight
 from jspec.methods.base import DrafterPlan
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
 from jspec.plan.hardware import Hardware
+from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.console import format_bytes, memory_table, notice
 from jspec.utils.errors import SetupError
 
@@ -108,6 +110,8 @@ class _Sizer:
         self.weights = size_of(target), size_of(self.drafter)
         self.widest, self.largest = _extremes([target.layers, self.drafter])
         self.activations = 4 * (self.widest * _ACTIVATION_COPIES + 2 * target.hidden_size)
+        wider = max(config.most_logprobs(target.vocab_size) - MAX_LOGPROBS, 0)
+        self.activations += 8 * wider * MAX_ROUNDS  # A burst keeps every round's logprobs.
         self.scoring = self.activations + 4 * target.vocab_size * _LOGIT_COPIES  # Per token too.
         self.predicted_drafts = num_drafts or _drafts_for_free(target, self.on_cpu)
 

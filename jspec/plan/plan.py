@@ -21,6 +21,7 @@ from jspec.pallas_kernels.tuning import Choices
 from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.prefixes import Reuse, plan_reuse
+from jspec.plan.processors import plan_processors
 from jspec.sampling.state import SamplingFlags
 from jspec.sharding import Sharding, make_mesh
 from jspec.utils.problems import Problems
@@ -87,6 +88,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         with problems.collect():
             num_drafts = count_drafts(config.speculative_config, drafting)
             memory = plan_memory(config, hardware, target.model, drafting, num_drafts)
+            functions = plan_processors(config, target.model.vocab_size, memory.max_model_len)
     problems.refuse_if_any()
 
     assert target is not None and text is not None and drafting is not None
@@ -98,6 +100,9 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
             rule=speculative.rule if speculative else "block",
             greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
             uncoupled=speculative is not None and not config.couples_samples,
+            max_logprobs=config.most_logprobs(target.model.vocab_size),
+            processed_logprobs=config.logprobs_mode.startswith("processed"),
+            functions=functions,
         ),
         deferred_prefill=can_lag(drafting.drafter, memory.window > 0),
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,

@@ -17,7 +17,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 
-_SAMPLING = field_names(SamplingParams) - {"logprobs"}
+_SAMPLING = field_names(SamplingParams) - {"logprobs", "detokenize", "output_kind"}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _COMMON = {"model": str, "stream": bool, "stream_options": dict, "response_format": dict}
 _COMMON |= {"return_token_ids": bool, "add_special_tokens": bool, "cache_salt": str}

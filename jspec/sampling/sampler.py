@@ -29,7 +29,7 @@ from jspec.pallas_kernels.acceptance import (
     accept_sampled,
     find_peaks,
 )
-from jspec.sampling.logprobs import Logprobs, logprobs_of, no_logprobs
+from jspec.sampling.logprobs import Logprobs, as_sampled, logprobs_of, no_logprobs
 from jspec.sampling.processors import Positions, Text, any_active, process
 from jspec.sampling.state import SamplingFlags, SamplingInputs
 from jspec.sampling.truncation import truncate
@@ -47,7 +47,7 @@ class Judgement(NamedTuple):
     token: Int[Array, " rows"]
     """The target's own, which follows them."""
     broken: Bool[Array, "rows width"]
-    """The positions whose logits are not finite."""
+    """The positions whose logits are not finite, or where no token is left."""
     logprobs: Logprobs | None
     """Of those tokens. They are zeros if no row asked for them."""
 
@@ -115,7 +115,8 @@ class Sampler:
         draft_probs: Float[Array, "rows drafts vocab"] | None,
     ) -> Judgement:
         wants_logprobs, steps = self.inputs.logprobs, jnp.arange(hidden.shape[1])
-        blank = no_logprobs(*hidden.shape[:2], vocab=target.vocab_size)
+        top = self.flags.max_logprobs
+        blank = no_logprobs(*hidden.shape[:2], vocab=target.vocab_size, count=top)
 
         def by_best_tokens() -> Judgement:
             choices, finite = target.best_tokens(hidden)
@@ -129,11 +130,13 @@ class Sampler:
                 return Judgement(accepted, token, ~peaks.finite, None)
 
             def report() -> Logprobs:
-                raw, padded = logits, jnp.pad(drafts, ((0, 0), (0, 1)))
-                if self.inputs.processors:  # They wrote over the logits, to save a copy.
-                    raw = lax.cond(self._processes, lambda: target.logits(hidden), lambda: logits)
+                shown, padded = logits, jnp.pad(drafts, ((0, 0), (0, 1)))
+                if self.flags.processed_logprobs:
+                    shown = as_sampled(logits, peaks, self.inputs.randomness, self._samples)
+                elif self.inputs.processors:  # They wrote over the logits, to save a copy.
+                    shown = lax.cond(self._processes, lambda: target.logits(hidden), lambda: logits)
                 tokens = jnp.where(steps[None] < accepted[:, None], padded, token[:, None])
-                return logprobs_of(tokens, raw)
+                return logprobs_of(tokens, shown, top)
 
             logprobs = lax.cond(wants_logprobs, report, lambda: blank)
             return Judgement(accepted, token, ~peaks.finite, logprobs)
@@ -177,7 +180,8 @@ class Sampler:
         positions = Positions(self.lengths, paths, self.inputs.stop_tokens, steps[None])
         logits, were_finite = process(self.inputs.processors, self.state, logits, positions)
         peaks = find_peaks(logits, kernels=self.kernels)
-        return logits, peaks._replace(finite=jnp.where(self._processes, were_finite, peaks.finite))
+        usable = were_finite & jnp.isfinite(peaks.logit)  # They may have ruled out every token.
+        return logits, peaks._replace(finite=jnp.where(self._processes, usable, peaks.finite))
 
     def _verify(
         self,

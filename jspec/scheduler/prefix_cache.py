@@ -43,10 +43,11 @@ class PrefixCache:
         """The key that a request last found in common with others. Its snapshot goes last."""
 
     def match(self, sequence: Sequence) -> Match:
-        scored = sequence.prompt_logprobs
-        if not self._reuse or (scored is not None and len(scored) < sequence.prompt_length):
+        if not self._reuse:
             return Match([])
-        keys, pages = self._keys(sequence, self._most(sequence)), []
+        # A token's logprobs come from a pass over the token before it.
+        before = int(min(sequence.unscored, len(sequence.tokens))) - 1
+        keys, pages = self._keys(sequence, min(self._most(sequence), before // self._page_size)), []
         for key in keys:
             if key not in self._pool.by_key:
                 break

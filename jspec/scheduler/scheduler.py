@@ -1,6 +1,7 @@
 """Who runs next: first come, first served, within the slots and pages there are."""
 
 import itertools
+import time
 from collections import Counter, deque
 
 from jspec.layers import CacheLayout
@@ -56,6 +57,7 @@ class Scheduler:
                 if match.snapshot:
                     self.copies.append((match.snapshot.slot, sequence.slot))
                 self.running.append(sequence)
+                sequence.admitted_at = sequence.admitted_at or time.monotonic()
                 self.prefixes.plan(sequence, match, self._idle_slots)
                 admitted.append(sequence)
         return admitted
@@ -144,6 +146,7 @@ class Scheduler:
         self._release(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+        sequence.preemptions += 1
 
     def start_over(self) -> None:
         """The device's state is gone, and every cached prefix with it."""

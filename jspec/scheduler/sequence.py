@@ -1,12 +1,16 @@
 """One sample of one request, from arrival to its last token."""
 
+import math
+import time
 from array import array
 from dataclasses import dataclass, field
 
 from jspec.api.outputs import FinishReason, Logprob, Speculation
 from jspec.api.sampling_params import SamplingParams
+from jspec.plan.processors import Arguments
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
+from jspec.text.restrictions import Restrictions
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,6 +28,11 @@ class Sequence:
     """Drafter and target share their noise, so its text does not depend on what is drafted."""
     detokenizer: Detokenizer | None = None
     grammar: Grammar | None = None
+    restrictions: Restrictions | None = None
+    arguments: Arguments = ()
+    """For the engine's logits processors."""
+    reports_logits: bool = False
+    """In place of logprobs."""
     prediction: "array[int]" = field(default_factory=lambda: array("i"))
     cursor: int = 0
     """How far into `prediction` the output has come. It is kept here to outlast preemption."""
@@ -67,6 +76,11 @@ class Sequence:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: str | None = None
+    preemptions: int = 0
+    # By `time.monotonic`, or 0 until they have happened.
+    admitted_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
 
     @property
     def generated(self) -> int:
@@ -75,6 +89,12 @@ class Sequence:
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def unscored(self) -> float:
+        """The first position of the prompt whose logprobs are still wanted, or infinity."""
+        known = self.prompt_length if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        return known if known < self.prompt_length else math.inf
 
     @property
     def prefilled(self) -> bool:
@@ -100,6 +120,8 @@ class Sequence:
             self.fail(f"Cannot follow structured_outputs ({cause}). Simplify the request.")
             return
         self.tokens.append(token)
+        self.last_token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.last_token_at
         self.from_drafter.append(False)
         self.num_computed_tokens += 1
         self.news[self] = None

@@ -30,6 +30,8 @@ class Prompt(NamedTuple):
     check: Check | None = None
     cache_salt: str = ""
     """Only prompts with one salt share their prefixes."""
+    scored_from: int | None = None
+    """For jspec's own scoring: it gets logprobs in any `logprobs_mode`, from this token on."""
 
 
 def as_list(inputs: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from jspec.sampling.logprobs import MAX_LOGPROBS, logprobs_of
+from jspec.sampling.logprobs import logprobs_of
+from jspec.sampling.state import MAX_LOGPROBS
 
 
 @pytest.mark.parametrize("vocab", [300, 4096, 5003])

@@ -1,7 +1,7 @@
 """The arguments of `LLM`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, Self
@@ -18,7 +18,7 @@ from jspec.api.config.options import (
     option,
 )
 from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
-from jspec.sampling.logprobs import MAX_LOGPROBS
+from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -86,6 +86,17 @@ class EngineConfig:
     kernels: Literal["auto", "pallas", "mosaic_gpu", "reference", "interpret"] = option(
         "auto", "GPU or TPU kernels, Hopper's own attention, plain jnp, or GPU kernels interpreted"
     )
+    max_logprobs: int = option(
+        MAX_LOGPROBS, "most logprobs that a request may ask for (-1: no limit)", at_least(-1)
+    )
+    logprobs_mode: Literal[
+        "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+    ] = option(
+        "raw_logprobs", "processed ones are taken after penalties, temperature and truncation"
+    )
+    logits_processors: str | Sequence[str | Callable[..., Any]] | None = option(
+        None, "a JAX function that changes logits, as module:name; repeat the flag for several"
+    )
     disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
     speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
 
@@ -104,6 +115,9 @@ class EngineConfig:
         if self.seed is None or speculative is None:
             return False
         return speculative.adapts and speculative.rejection_sample_method is None
+
+    def most_logprobs(self, vocab: int) -> int:
+        return vocab if self.max_logprobs < 0 else min(self.max_logprobs, vocab)
 
     def entropy(self) -> np.random.Generator:
         """For the requests that have no seed of their own."""
@@ -184,7 +198,6 @@ ENGINE_KEYS = Keys(
         "hf_overrides": ({},),
         "hf_token": (True,),  # The token comes from `hf auth login` or HF_TOKEN.
         "generation_config": ("auto",),
-        "max_logprobs": (MAX_LOGPROBS,),
         "task": ("auto", "generate"),
         "runner": ("auto", "generate"),
         "use_tqdm_on_load": (True,),

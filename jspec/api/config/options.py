@@ -82,6 +82,8 @@ class Keys:
     """Accepted with a notice."""
     unsupported: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     """Refused, unless None or one of these values, which ask for what jspec does anyway."""
+    remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For some of those, what to do instead."""
 
     def sort(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The honoured keys, and a message for each refused one."""
@@ -98,6 +100,7 @@ class Keys:
                 problems.append(f"{self.where} has no option {key!r:.80}. {suggest(key, known)}")
             elif value is not None and value not in (fine := self.unsupported[key]):
                 remedy = f"Leave it out, or set it to {fine[0]!r}." if fine else "Leave it out."
+                remedy = self.remedies.get(key, remedy)
                 problems.append(f"{key}={value!r:.80} is not supported. {remedy}")
         return kept, problems
 
