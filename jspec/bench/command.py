@@ -13,9 +13,12 @@ import jax
 from jspec.api.config import EngineConfig
 from jspec.api.config.speculative import SPECULATIVE_KEYWORDS
 from jspec.bench.agreement import Disagreement
+from jspec.bench.backend import Job
 from jspec.bench.backends import CHOICES, FORCED, LLAMA_CPP_SECONDS, Entry, choose
 from jspec.bench.bandwidth import measure_read_bandwidth
 from jspec.bench.figures import FORMAT_VERSION, tabulate
+from jspec.bench.fresh import MEASUREMENTS
+from jspec.bench.fresh.setup import Setup
 from jspec.bench.plot import check_plot, draw
 from jspec.bench.report import format_report
 from jspec.bench.runner import Race
@@ -46,7 +49,7 @@ def _parser() -> Parser:
     number: dict[str, Any] = {"type": int, "metavar": "N"}
 
     add = parser.add_argument_group("what to run").add_argument
-    help = "prompts to run one at a time; 0 leaves only the sweeps (default: 4)"
+    help = "prompts to run one at a time; 0 leaves only the other tables (default: 4)"
     add("--num-prompts", default=4, help=help, **number)
     help = f"most tokens for each (default: {_MAX_TOKENS}; {_MAX_EDITED_TOKENS} with --predicted)"
     add("--max-tokens", help=help, **number)
@@ -57,7 +60,11 @@ def _parser() -> Parser:
     add("--context-lengths", nargs="+", help="also time a prompt of each length", **number)
     help = "also time a batch of --max-num-seqs, ten times its requests and ten times its output"
     add("--scaling", action="store_true", help=help)
-    add("--startup", action="store_true", help="also time fresh processes to their first token")
+
+    add = parser.add_argument_group("in new processes, from an empty compile cache").add_argument
+    add("--startup", action="store_true", help="time the way to the first token, twice")
+    for name, measurement in MEASUREMENTS.items():
+        add(f"--{name}", action="store_true", help=measurement.HELP)
 
     add = parser.add_argument_group("contenders").add_argument
     help = f"time only these, and plain: {', '.join(CHOICES)}"
@@ -84,12 +91,16 @@ def _bench(flags: dict[str, Any]) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The contenders share a GPU.
 
     plan, keywords = _plan(flags)
+    given = keywords.keys() & {"model", "speculative_config", *flags}
+    setup = Setup(plan, {key: keywords[key] for key in given}, flags)
+    _check_fresh(setup)
     workloads = make_workloads(plan, flags)
-    keywords.setdefault("max_model_len", context_needed(workloads))
+    example = workloads or make_workloads(plan, flags | {"num_prompts": 1})
+    keywords.setdefault("max_model_len", context_needed(example))
     with tempfile.TemporaryDirectory(prefix="jspec-bench-") as scratch:
         entries = choose(plan, keywords, flags, Path(scratch))
         try:
-            report = _measure(plan, entries, workloads, flags)
+            report = _measure(setup, entries, workloads, example[0].jobs[0])
         except Disagreement as error:
             print(f"jspec: no timings, because the outputs disagree. {error}", file=sys.stderr)
             return 1
@@ -107,11 +118,22 @@ def _check_numbers(flags: dict[str, Any]) -> None:
         if (lowest := min(given) if isinstance(given, list) else given) < least:
             raise SetupError(f"--{name.replace('_', '-')} is {lowest}. Give at least {least}.")
     swept = {"batch_sizes", "context_lengths"} & flags.keys()
-    alone = (swept or ("scaling" in flags and "plot" not in flags)) and "predicted" not in flags
-    if not flags["num_prompts"] and not alone:
-        raise SetupError("Timing needs at least --num-prompts 1. Only a sweep can do without.")
+    scales = "scaling" in flags and "plot" not in flags
+    starts = {"startup", *MEASUREMENTS} & flags.keys() and not {"plot", "trace"} & flags.keys()
+    if not flags["num_prompts"] and ("predicted" in flags or not (swept or scales or starts)):
+        raise SetupError("That needs at least --num-prompts 1. Raise it, or ask for another table.")
     if "max_prompt_tokens" in flags and not {"batch_sizes", "scaling"} & flags.keys():
         raise SetupError("--max-prompt-tokens applies to batches. Add --batch-sizes or --scaling.")
+
+
+def _check_fresh(setup: Setup) -> None:
+    plan, keywords, flags = setup
+    if (compared := {"cold", "command"} & flags.keys()) and "speculative_config" not in keywords:
+        raise SetupError(f"--{min(compared)} needs a drafter. Add --spec-model or --spec-method.")
+    if "command" in flags and plan.text.tokenizer is None:
+        raise SetupError("--command needs a tokenizer. Name one with --tokenizer.")
+    if "waits" in flags and keywords.get("max_num_seqs") == 1:
+        raise SetupError("--waits runs requests beside a stream. Raise --max-num-seqs.")
 
 
 def _check_files(flags: dict[str, Any]) -> None:
@@ -148,13 +170,13 @@ def _plan(flags: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
 
 
 def _measure(
-    plan: Plan, entries: list[Entry], workloads: list[Workload], flags: dict[str, Any]
+    setup: Setup, entries: list[Entry], workloads: list[Workload], first_job: Job
 ) -> dict[str, Any]:
+    plan, flags, extras = setup.plan, setup.flags, dict[str, Any]()
     forced = getattr(plan.config.speculative_config, FORCED, None)
-    first_job, extras = workloads[0].jobs[0], dict[str, Any]()
     with Worker() as worker:
         bandwidth = worker.evaluate(measure_read_bandwidth)
-    with Race(entries) as race:
+    with Race(entries if workloads else []) as race:
         race.warm_up(workloads)
         timed = [(workload, race.time(workload)) for workload in workloads]
         for workload, results in () if forced else timed:  # Last, as it adds to the peak memory.
@@ -163,8 +185,8 @@ def _measure(
             extras["traces"] = race.trace(first_job, flags["trace"])
     if "startup" in flags:
         prompt = first_job.requests[0].prompt
-        raced = [entry for entry in entries if any(map(entry.takes, workloads))]
-        extras["startup"] = time_starts(raced, prompt, plan.text.tokenizer is not None)
+        extras["startup"] = time_starts(entries, prompt, plan.text.tokenizer is not None)
+    extras |= {name: each.measure(setup) for name, each in MEASUREMENTS.items() if name in flags}
     if "predicted" in flags:
         extras["predicted_drafts"] = plan.memory.predicted_drafts
     return {

@@ -17,7 +17,7 @@ def _jspec(prompt: list[int], keywords: dict[str, Any]) -> None:
     keep_torch_out()
     llm = LLM(**keywords)
     for _ in llm.stream({"prompt_token_ids": prompt}, SamplingParams(temperature=0)):
-        _announce(engine_of(llm).runner.compile_seconds)
+        _announce(engine_of(llm).compile_seconds)
         break
 
 

@@ -1,12 +1,11 @@
 """jspec as a contender."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 from flax import nnx
@@ -17,12 +16,15 @@ from jspec.bench.backend import Contender, Job, Mark, Request, Run, peak_residen
 from jspec.bench.trace import idle_share, mark_decoding, tracing
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.medusa import Medusa
+from jspec.engine import call
+from jspec.engine.engine import Engine
+from jspec.engine.request import make_sequences
 from jspec.layers import MoE
-from jspec.llm import LLM, engine_of
 from jspec.loader.hf import keep_torch_out
 from jspec.models import Model
 from jspec.plan import Plan, make_plan
 from jspec.plan.memory import size_of
+from jspec.text.prompts import Prompt
 from jspec.utils.errors import JspecError
 
 
@@ -36,44 +38,45 @@ class Jspec(Contender):
         one_round: bool = False,
     ) -> None:
         keep_torch_out()
-        spoiled = mock.patch("jspec.engine.start.make_plan", _plan_with_random_drafter)
-        with spoiled if wrong else contextlib.nullcontext():
-            self._llm = LLM(**keywords)
-        self._engine = engine_of(self._llm)
-        self._plan, self._predicted = self._engine.plan, predicted
-        if one_round:
-            self._engine.stepper.max_rounds, self._engine.stepper.overlap = 1, False
-        self._target_bytes = _bytes_per_pass(self._plan.target)
-        self._drafter_bytes = _bytes_per_pass(self._plan.drafting.drafter)
+        plan = make_plan(EngineConfig.from_keywords(keywords))
+        self._engine = Engine(_with_random_drafter(plan) if wrong else plan, bursts=not one_round)
+        self._plan, self._predicted, self._entropy = plan, predicted, plan.config.entropy()
+        self._target_bytes = _bytes_per_pass(plan.target)
+        self._drafter_bytes = _bytes_per_pass(plan.drafting.drafter)
 
     def warm_up(self, jobs: list[Job]) -> None:
         """A batch shrinks as its requests end, so every smaller size is compiled too."""
-        rows = min(max(len(job.requests) for job in jobs), self._plan.memory.layout.num_slots)
-        self._llm.warm_up(self._params(jobs[0].requests[0]), batch_sizes=range(1, rows + 1))
-        for job in jobs if self._predicted else jobs[:1]:  # Predictions have programs by length.
-            self.run(Job([job.requests[0].brief]))
+        rows = min(max(len(job.requests) for job in jobs), self.max_num_seqs())
+        params = self._params(jobs[0].requests[0])
+        kinds = make_sequences(Prompt(None, [0]), params, self._plan, self._entropy)
+        self._engine.warm_up(kinds, range(1, rows + 1), show_progress=True)
+        super().warm_up(jobs)
+
+    def max_num_seqs(self) -> int:
+        return self._plan.memory.layout.num_slots
+
+    def is_compiling(self) -> bool:
+        return self._engine.is_compiling
 
     def run(self, job: Job, on_first: Callable[[], None] = lambda: None) -> Run:
         """Takes the steps of `LLM.stream` or `LLM.generate`, and notes the first tokens' time."""
-        llm, engine = self._llm, self._engine
-        compiled, began = engine.runner.compile_seconds, time.perf_counter()
-        prompts = [request.prompt for request in job.requests]
-        work = llm._job(prompts, llm._reader.completion, list(map(self._params, job.requests)))
+        engine, compiled, began = self._engine, self._engine.compile_seconds, time.perf_counter()
+        work = self._submit([(request.prompt, self._params(request)) for request in job.requests])
         sequences = [sequence for request in work.requests for sequence in request.sequences]
+        admitted = sequences[: self.max_num_seqs()]
 
         def mark() -> Mark:
-            seconds = time.perf_counter() - began - (engine.runner.compile_seconds - compiled)
+            seconds = time.perf_counter() - began - (engine.compile_seconds - compiled)
             longest = max((s.speculation for s in sequences), key=lambda s: s.rounds)
             at_once = isinstance(self._plan.drafting.module, DFlash | Medusa)
             passes = sum(longest.drafted_by_position[:1]) if at_once else longest.drafted
             read = longest.rounds * self._target_bytes + passes * self._drafter_bytes
             return Mark(seconds, work.generated, longest.rounds, read)
 
-        # The first burst is one round, or much of decoding would count as prefill.
-        first, usual_rounds, engine.stepper.max_rounds = None, engine.stepper.max_rounds, 1
+        first = None
         for _ in work.run(streamed=job.streamed, show_progress=False):
-            if first is None and work.generated:
-                first, engine.stepper.max_rounds = mark(), usual_rounds
+            if first is None and all(sequence.generated for sequence in admitted):
+                first = mark()
                 on_first()
         last = mark()
         if error := next((sequence.error for sequence in sequences if sequence.error), None):
@@ -84,7 +87,7 @@ class Jspec(Contender):
             first,
             last,
             sum(sequence.speculation.rounds for sequence in sequences),
-            engine.runner.compile_seconds - compiled,
+            engine.compile_seconds - compiled,
         )
 
     def trace(self, job: Job, folder: Path) -> float | None:
@@ -104,10 +107,15 @@ class Jspec(Contender):
         }
 
     def next_logprobs(self, tokens: list[int]) -> dict[int, float]:
-        params = SamplingParams(temperature=0, max_tokens=1, logprobs=20)
-        [result] = self._llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
-        [entries] = result.outputs[0].logprobs or [{}]
+        work = self._submit([(tokens, SamplingParams(temperature=0, max_tokens=1, logprobs=20))])
+        for _ in work.run(streamed=False, show_progress=False):
+            pass
+        [entries] = work.results()[0].outputs[0].logprobs or [{}]
         return {token: entry.logprob for token, entry in entries.items()}
+
+    def _submit(self, requests: list[tuple[list[int], SamplingParams]]) -> call.Job:
+        inputs = [(partial(Prompt, None, tokens), params) for tokens, params in requests]
+        return call.Job(self._engine, inputs, self._entropy)
 
     def _params(self, request: Request) -> SamplingParams:
         return SamplingParams(
@@ -118,9 +126,8 @@ class Jspec(Contender):
         )
 
 
-def _plan_with_random_drafter(config: EngineConfig) -> Plan:
+def _with_random_drafter(plan: Plan) -> Plan:
     """It runs the real drafter's programs at the same cost, and is right only by chance."""
-    plan = make_plan(config)
     assert plan.drafting.weights is not None
     weights = replace(plan.drafting.weights, checkpoint=None)
     return replace(plan, drafting=replace(plan.drafting, weights=weights, suspects=None))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jspec.bench.backends import PLAIN, SPECULATIVE, TRANSFORMERS
+from jspec.bench.fresh import MEASUREMENTS
 from jspec.utils.console import align, format_bytes
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -27,6 +28,7 @@ def format_report(report: dict[str, Any]) -> str:
         *(_table(table) for table in tables if table["results"]),
         _scaling(report.get("scaling")),
         _startup(report.get("startup")),
+        *(each.lines(report[name]) for name, each in MEASUREMENTS.items() if name in report),
         _traces(report.get("traces")),
         _edits(report.get("edits")),
         list(_notes(report, [*tables, *report.get("scaling", ())])),
@@ -138,7 +140,7 @@ def _edits(edits: list[dict[str, Any]] | None) -> list[str]:
 def _notes(report: dict[str, Any], tables: list[dict[str, Any]]) -> Iterator[str]:
     if report["forced_acceptance_length"]:
         yield "Forced acceptance changes the output, so it was not checked."
-    else:
+    elif any(table["results"] for table in tables):
         yield "Outputs that are not the same as plain's first differ at a near-tie."
     for table in tables:
         for name, figures in table["results"].items():

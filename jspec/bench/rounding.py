@@ -10,7 +10,6 @@ from pydoc_data.topics import topics
 
 from jspec import LLM, SamplingParams
 from jspec.cli.flags import DEFAULT_TARGET
-from jspec.llm import engine_of
 from jspec.utils.console import format_bytes
 
 _PASSAGES = ("execmodel", "objects", "exceptions")
@@ -42,10 +41,9 @@ def main(model: str = DEFAULT_TARGET) -> None:
     engines = {kind: LLM(model, quantization=kind, **options) for kind in (None, "int8", "fp8")}
     turns = [{kind: _tokens_per_second(llm) for kind, llm in engines.items()} for _ in range(4)]
     for kind, llm in engines.items():
-        plan, speed = engine_of(llm).plan, max(turn[kind] for turn in turns)
-        size = plan.memory.parts["target weights"]
+        size, speed = llm.plan.memory["target weights"], max(turn[kind] for turn in turns)
         print(
-            f"{kind or plan.place.dtype}: {format_bytes(size)}, {speed:.1f} tokens/s, "
+            f"{kind or 'unquantised'}: {format_bytes(size)}, {speed:.1f} tokens/s, "
             f"perplexity {_perplexity(llm):.3f}"
         )
 

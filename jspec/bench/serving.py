@@ -1,14 +1,16 @@
 """Time the server against `LLM.generate`, and a cached prefix against a new one."""
 
+import contextlib
 import json
+import secrets
 import socket
 import statistics
 import sys
-import threading
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -37,58 +39,65 @@ def _bench(flags: dict[str, Any]) -> int:
     count, length = flags["requests"], flags["prefix"] + _ENDING
     sizes = {"max_num_seqs": count, "max_model_len": max(length + 8, flags["max_tokens"] + 256)}
     options = {"temperature": 0, "max_tokens": flags["max_tokens"], "ignore_eos": True}
-    with (
-        LLM(**sizes | engine_keywords(flags)) as llm,
-        socket.create_server(("127.0.0.1", 0)) as port,
-    ):
-        llm.warm_up(SamplingParams(**options))
-        service = Service(engine := engine_of(llm), ["model"], Dialect(), [], count)
-        server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
-        threading.Thread(target=server.run, args=[[port]], daemon=True).start()
+    with LLM(**sizes | engine_keywords(flags)) as llm, ThreadPoolExecutor(count) as clients:
+        llm.warm_up(params := SamplingParams(**options))
+        plan = engine_of(llm).plan
+        prompts = [encode_prompt(plan, PROMPTS[n % len(PROMPTS)][1]) for n in range(count)]
+
+        # Each turn has a salt of its own, and so finds no prefix of another's.
+        def generate() -> float:
+            salt = {"cache_salt": secrets.token_hex()}
+            inputs = [{"prompt_token_ids": prompt, **salt} for prompt in prompts]
+            return _seconds(lambda: llm.generate(inputs, params, use_tqdm=False))
+
+        def serve(*, stream: bool) -> float:
+            body = options | {"stream": stream, "cache_salt": secrets.token_hex()}
+            with _serving(llm, count) as post:
+                return _seconds(lambda: list(clients.map(post, prompts, [body] * count)))
+
+        turns = [
+            {
+                "LLM.generate": generate(),
+                "server": serve(stream=False),
+                "server, streamed": serve(stream=True),
+            }
+            for _ in range(flags["turns"])
+        ]
+        medians = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
+        for name, seconds in medians.items():
+            rate = count * flags["max_tokens"] / seconds
+            print(f"{name:<18}{rate:8.1f} tokens/s  {medians['LLM.generate'] / seconds:.2f}x")
+
+        first, brief = long_prompt(plan, length), options | {"max_tokens": 1}
+        second = first[:-_ENDING] + first[: -_ENDING - 1 : -1]
+        with _serving(llm, count) as post:
+            new, cached = (_seconds(partial(post, prompt, brief)) for prompt in (first, second))
+        print(f"first token: {new:.2f} s new, {cached:.2f} s cached  {new / cached:.1f}x")
+    return 0
+
+
+@contextlib.contextmanager
+def _serving(llm: LLM, max_queued: int) -> Iterator[Callable[[list[int], dict[str, Any]], None]]:
+    """A server on loopback, and the way to post a prompt and its options to it."""
+    service = Service(engine_of(llm), ["model"], Dialect(), [], max_queued)
+    server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with socket.create_server(("127.0.0.1", 0)) as port, ThreadPoolExecutor(1) as thread:
         url = f"http://127.0.0.1:{port.getsockname()[1]}/v1/completions"
 
-        def post(prompt: list[int], **changes: Any) -> None:
-            body = json.dumps({"prompt": prompt, **options, **changes}).encode()
+        def post(prompt: list[int], options: dict[str, Any]) -> None:
+            body = json.dumps({"prompt": prompt, **options}).encode()
             request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request
-            ) as reply:
+            with client.open(request) as reply:
                 reply.read()
 
-        def generate() -> None:
-            engine.stepper.expects_arrivals = False  # As if there were no server.
-            llm.generate(prompts, SamplingParams(**options), use_tqdm=False)
-            engine.stepper.expects_arrivals = True
-
-        def cold(work: Callable[[], object]) -> float:
-            engine.forget()
-            engine.runner.allocate()
-            engine.runner.wait()
-            return _seconds(work)
-
-        prompts = [encode_prompt(engine.plan, PROMPTS[n % len(PROMPTS)][1]) for n in range(count)]
-        with ThreadPoolExecutor(count) as clients:
-            ways: dict[str, Callable[[], object]] = {
-                "LLM.generate": generate,
-                "server": lambda: list(clients.map(post, prompts)),
-                "server, streamed": lambda: list(
-                    clients.map(lambda p: post(p, stream=True), prompts)
-                ),
-            }
-            turns = [list(map(cold, ways.values())) for _ in range(flags["turns"])]
-        medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-        for name, seconds in zip(ways, medians, strict=True):
-            rate = count * flags["max_tokens"] / seconds
-            print(f"{name:<18}{rate:8.1f} tokens/s  {medians[0] / seconds:.2f}x")
-
-        first = long_prompt(engine.plan, length)
-        second = first[:-_ENDING] + first[: -_ENDING - 1 : -1]
-        new = cold(lambda: post(first, max_tokens=1))
-        cached = _seconds(lambda: post(second, max_tokens=1))
-        print(f"first token: {new:.2f} s new, {cached:.2f} s cached  {new / cached:.1f}x")
-        server.should_exit = True
-        service.driver.stop()
-    return 0
+        thread.submit(server.run, [port])
+        try:
+            post([0], {"max_tokens": 1})  # It is up once it has answered.
+            yield post
+        finally:
+            server.should_exit = True
+            service.driver.stop()
 
 
 def _seconds(work: Callable[[], object]) -> float:

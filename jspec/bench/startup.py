@@ -28,7 +28,7 @@ def time_starts(entries: list[Entry], prompt: list[int], has_tokenizer: bool) ->
             turn: _start("jspec", cache, prompt, *arguments[ours]) for turn in ("first", "second")
         }
         bar.update()
-        if TRANSFORMERS in arguments:  # The race was its first start, and has read its files.
+        if TRANSFORMERS in arguments:  # It compiles nothing, and jspec has just read its files.
             setup = *arguments[TRANSFORMERS][:3], has_tokenizer
             starts[TRANSFORMERS] = {"second": _start("transformers", cache, prompt, *setup)}
     return starts

@@ -56,7 +56,8 @@ def make_workloads(plan: Plan, flags: dict[str, Any]) -> list[Workload]:
 
 
 def context_needed(workloads: list[Workload]) -> int:
-    return max(len(r.prompt) + r.max_tokens for workload in workloads for r in workload.requests)
+    requests = [request for workload in workloads for request in workload.requests]
+    return max((len(request.prompt) + request.max_tokens for request in requests), default=0)
 
 
 def encode_prompt(plan: Plan, text: str) -> list[int]:

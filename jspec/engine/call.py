@@ -84,4 +84,4 @@ class Job:
         )
 
     def _clock(self) -> float:
-        return time.perf_counter() - self._engine.runner.compile_seconds
+        return time.perf_counter() - self._engine.compile_seconds

@@ -23,9 +23,17 @@ _SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may h
 
 class Engine:
     def __init__(
-        self, plan: Plan, cluster: Cluster | None = None, *, lent: Model | None = None
+        self,
+        plan: Plan,
+        cluster: Cluster | None = None,
+        *,
+        lent: Model | None = None,
+        bursts: bool = True,
     ) -> None:
-        """A `lent` target is loaded already, and belongs to another engine."""
+        """A `lent` target is loaded already, and belongs to another engine.
+
+        Without `bursts`, each call to the device is one round, and the host waits for it.
+        """
         self._cluster = cluster
         self._lock = threading.Lock()
         self._closed = self._unloaded = False
@@ -36,6 +44,8 @@ class Engine:
         self.runner = Runner(plan, cluster, lent)
         self.dispatcher = Dispatcher(plan, self.runner.compiler)
         self.stepper = Stepper(plan, self.runner, self.dispatcher)
+        if not bursts:
+            self.stepper.max_rounds, self.stepper.overlap = 1, False
         self.schedulers = self.stepper.schedulers
         try:
             if cluster is None:
@@ -54,6 +64,15 @@ class Engine:
             raise
         if cluster is not None and cluster.leads:
             atexit.register(self.close)  # The other hosts wait for it.
+
+    @property
+    def compile_seconds(self) -> float:
+        """Spent waiting for the compiler."""
+        return self.runner.compile_seconds
+
+    @property
+    def is_compiling(self) -> bool:
+        return not self.runner.compiler.is_idle
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         with self._lock:

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,11 @@ from jspec.__main__ import main
 
 class InlineWorker:
     """Holds its contender in this process, where tests share compiled programs."""
+
+    paused = contextlib.nullcontext
+
+    def __init__(self, cache=None):
+        pass
 
     def __enter__(self):
         return self
@@ -20,15 +26,15 @@ class InlineWorker:
     def call(self, method, *arguments):
         return getattr(self.held, method)(*arguments)
 
-    def evaluate(self, function):
-        return function()
+    def evaluate(self, function, *arguments):
+        return function(*arguments)
 
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """`bench(flags)` runs the command with no new processes, and returns its JSON file."""
-    monkeypatch.setattr("jspec.bench.runner.Worker", InlineWorker)
-    monkeypatch.setattr("jspec.bench.command.Worker", InlineWorker)
+    for module in "runner", "command", "fresh.setup", "fresh.cold":
+        monkeypatch.setattr(f"jspec.bench.{module}.Worker", InlineWorker)
     monkeypatch.setattr("jspec.bench.command.measure_read_bandwidth", lambda: 1e9)
 
     def run(flags, *more):

@@ -74,6 +74,10 @@ def test_an_edit_is_counted_as_a_diff_would():
         ("--max-tokens 1", "--max-tokens is 1. Give at least 2"),
         ("--batch-sizes 4 0", "--batch-sizes is 0"),
         ("--num-prompts 0", "at least --num-prompts 1"),
+        ("--num-prompts 0 --waits --trace t", "at least --num-prompts 1"),
+        ("--cold", "--cold needs a drafter"),
+        ("--command --spec-method ngram --skip-tokenizer-init", "--command needs a tokenizer"),
+        ("--waits --max-num-seqs 1", "beside a stream"),
         ("--max-prompt-tokens 8", "applies to batches"),
         ("--batch-sizes 8 --max-num-seqs 2", "Raise --max-num-seqs"),
         ("--context-lengths 1000000000", "needs 1000000064 tokens of context"),
@@ -171,10 +175,11 @@ def test_one_run_serves_every_sweep(bench, roomy, tmp_path, capsys):
 @pytest.mark.slow
 def test_forced_acceptance_is_labelled_and_not_checked(bench, roomy, capsys):
     keys = {"method": "ngram", "synthetic_acceptance_length": 3}
-    flags = f"--model {roomy[0]} --load-format dummy --num-prompts 1 --max-tokens 12"
+    flags = f"--model {roomy[0]} --load-format dummy --num-prompts 1 --max-tokens 13"
     report = bench(f"{flags} --contenders pinned", "-sc", json.dumps(keys))
     figures = report["results"]["jspec pinned K"]
-    assert figures["tokens_per_round"] == 3 and figures["identical_outputs"] is None
+    assert figures["tokens_per_round"] == 13 / 5  # Prefill gives one, and four rounds three each.
+    assert figures["identical_outputs"] is None
     assert "Synthetic: weights are random" in capsys.readouterr().out
 
 
