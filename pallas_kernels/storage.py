@@ -83,3 +83,12 @@ def take(
     stored: Shaped[Array, "entries ..."], indices: Int[Array, "*indices"]
 ) -> Float[Array, "..."]:
     return from_storage(jnp.take(stored, indices, axis=0, mode="clip"))
+
+
+def after(earlier: Shaped[Array, "..."], counts: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """The same `counts`, but known only once `earlier` is.
+
+    XLA copies a whole cache to write to it, unless the write depends on every earlier read. It
+    removes an `optimization_barrier` before it decides that.
+    """
+    return counts + (earlier.ravel()[0].astype(jnp.float32) > jnp.inf)

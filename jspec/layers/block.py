@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.pallas_kernels import Kernels, Selection
+from jspec.pallas_kernels.storage import after
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ class PackedBlock:
         for part, (selection, own) in zip(
             self.parts, self.unpack((self.selection, arrays)), strict=True
         ):
+            if results and self.kernels == "reference":
+                part = replace(part, counts=after(jax.tree.leaves(results[-1])[0], part.counts))
             result, cache = mixer(replace(part, selection=selection), cache, *own)
             results.append(result)
         return self.pack(results), cache
