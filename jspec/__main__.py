@@ -9,6 +9,7 @@ from jspec.loader.hf import keep_torch_out
 
 _COMMANDS = {
     "generate": ("jspec.generate", "answer prompts"),
+    "merge": ("jspec.cli.merge", "join the outputs of a batch job's shards"),
     "serve": ("jspec.cli.serve", "serve a model with OpenAI's API"),
     "convert": ("jspec.cli.convert", "write a model as an Orbax checkpoint"),
     "train": ("jspec.cli.train", "train a drafter for a model"),

@@ -30,7 +30,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--hardware", metavar="16xH100", help="with --dry-run: plan for this, from configs alone"
     )
-    skip = "seed", "logprobs", "prompt_logprobs", "prediction", "detokenize", "output_kind"
+    skip = "seed", "prediction", "detokenize", "output_kind"
     parser.add_fields("sampling", SamplingParams, skip).add_argument(
         "--prediction",
         metavar="TEXT",

@@ -2,7 +2,7 @@
 
 import abc
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,8 +17,6 @@ from jspec.protocol.responses import Json, Reply, finite
 from jspec.text.prompts import Prompt, PromptReader
 from jspec.utils.errors import RequestError
 
-_OPENAI_ID = "batch_req_"
-
 
 @dataclass
 class Task:
@@ -27,17 +25,10 @@ class Task:
     answer: Callable[[list[RequestOutput]], Json]
 
 
-def read_outcome(result: Json) -> tuple[int, bool]:
-    """Which row a line of output answers, and whether it is an error."""
-    number = result["row"] if "row" in result else result["id"].removeprefix(_OPENAI_ID)
-    return int(number), result.get("error") is not None
-
-
 class Layout(abc.ABC):
     """`flags` are the command's: sampling options, `raw`, `system` and the job's `seed`."""
 
-    def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect, has_ids: bool) -> None:
-        self._has_ids = has_ids
+    def __init__(self, plan: Plan, flags: dict[str, Any], dialect: Dialect) -> None:
         self._plan, self._flags, self._dialect = plan, flags, dialect
         self._reader = PromptReader.of(plan)
         self._entropy = plan.config.entropy()
@@ -49,11 +40,7 @@ class Layout(abc.ABC):
         """Raises `RequestError`."""
 
     @abc.abstractmethod
-    def error(self, row: Row, message: str) -> Json: ...
-
-    def _id(self, row: Row) -> str | int | None:
-        """Among ids, the number of a row that cannot be read might be taken for another's."""
-        return None if self._has_ids and isinstance(row.content, RequestError) else row.id
+    def error(self, message: str) -> Json: ...
 
     def _requests(self, row: Row, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
         """A row's text must not depend on the rows before it, which a resumed job skips."""
@@ -72,10 +59,10 @@ class Plain(Layout):
         requests = self._requests(
             row, [self._prompt(content)], SamplingParams(**self._defaults | given)
         )
-        return Task(row, requests, lambda results: self._answer(row, *results))
+        return Task(row, requests, lambda results: self._answer(*results))
 
-    def error(self, row: Row, message: str) -> Json:
-        return {"id": self._id(row), "row": row.number, "line": row.line, "error": message}
+    def error(self, message: str) -> Json:
+        return {"error": message}
 
     def _prompt(self, content: dict[str, Any]) -> Prompt:
         if len(content.keys() & PROMPT_KEYS) != 1:
@@ -96,12 +83,10 @@ class Plain(Layout):
         options = {"chat_template": template, "tools": asked.get("tools")} | options
         return self._reader.chat(messages, **options)
 
-    def _answer(self, row: Row, result: RequestOutput) -> Json:
+    def _answer(self, result: RequestOutput) -> Json:
         samples = list(map(_sample, result.outputs))
         drafts = sum((output.speculation for output in result.outputs), Speculation())
         answer = {
-            "id": row.id,
-            "row": row.number,
             **samples[0],
             "prompt_tokens": len(result.prompt_token_ids),
             "completion_tokens": sum(len(output.token_ids) for output in result.outputs),
@@ -115,6 +100,8 @@ class Plain(Layout):
             answer["token_ids"] = result.outputs[0].token_ids
         if result.prompt_logprobs is not None:
             answer["prompt_logprobs"] = list(map(_logprobs, result.prompt_logprobs))
+            steps = zip(result.prompt_logprobs, result.prompt_token_ids, strict=False)
+            answer["cumulative_prompt_logprob"] = _total(steps)
         return answer | ({"samples": samples} if len(samples) > 1 else {})
 
 
@@ -122,7 +109,12 @@ def _sample(output: CompletionOutput) -> Json:
     sample: Json = {"text": output.text, "finish_reason": output.finish_reason}
     if output.logprobs is not None:
         sample |= {"token_ids": output.token_ids, "logprobs": list(map(_logprobs, output.logprobs))}
+        sample["cumulative_logprob"] = _total(zip(output.logprobs, output.token_ids, strict=False))
     return sample
+
+
+def _total(steps: Iterable[tuple[Any, int]]) -> float:
+    return float(sum(finite(step[token]) for step, token in steps if step))
 
 
 def _logprobs(step: Any) -> Json | None:
@@ -148,13 +140,9 @@ class OpenAI(Layout):
                 reply.add(result)
             whole = reply.whole()
             response = {"status_code": 200, "request_id": whole["id"], "body": whole}
-            return self._line(row) | {"response": response, "error": None}
+            return {"response": response, "error": None}
 
         return Task(row, self._requests(row, call.prompts, call.params), answer)
 
-    def error(self, row: Row, message: str) -> Json:
-        error = {"code": "invalid_request", "message": message, "line": row.line}
-        return self._line(row) | {"response": None, "error": error}
-
-    def _line(self, row: Row) -> Json:
-        return {"id": f"{_OPENAI_ID}{row.number}", "custom_id": self._id(row)}
+    def error(self, message: str) -> Json:
+        return {"response": None, "error": {"code": "invalid_request", "message": message}}

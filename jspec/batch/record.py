@@ -1,15 +1,17 @@
-"""A job's record, kept beside its output: all that the text of a row depends on."""
+"""A job's record, kept beside its output: all but a row that its text depends on."""
 
 import json
 from typing import Any
 
+from jspec.data.source import Source
 from jspec.plan.identity import CHANGES, WEIGHTS
 from jspec.utils.errors import SetupError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 AFRESH = "Name another --output, or add --overwrite to discard it."
 NAMES = "model", "tokenizer", "revision"
 """Only for people to read, where there are fingerprints."""
+_OF_THE_FILES = "format_version", "input_format", "input_sha256", "output_format"
 Record = dict[str, Any]
 
 
@@ -18,16 +20,28 @@ def new_record(**fields: Any) -> Record:
     return dict(json.loads(json.dumps({"format_version": FORMAT_VERSION, **fields})))
 
 
+def has_keys(record: Record) -> bool:
+    """Before version 3, results knew their rows by number, and the record had the input's hash."""
+    return record.get("format_version") not in (1, 2)
+
+
+def check_input(output: str, before: Record, source: Source) -> None:
+    if before.get("format_version") not in (1, 2, FORMAT_VERSION):
+        raise SetupError(f"{output} is in a format of a later jspec. Upgrade to resume it.")
+    known = before.get("input_sha256"), before.get("input_format")
+    if not has_keys(before) and known != (source.digest(), source.format):
+        raise SetupError(
+            f"{output} answers another input, and an earlier jspec wrote it. Run it once with that "
+            f"input, and from then on it can grow. Or else: {AFRESH}"
+        )
+
+
 def carry_on(output: str, before: Record, now: Record) -> Record:
     """`now`, with the seed and the context of `before`. Refuses if they are not one job."""
-    if (version := before.get("format_version")) not in (1, FORMAT_VERSION):
-        raise SetupError(f"{output} is in a format of a later jspec. Upgrade to resume it.")
-    if before.get("input_sha256") != now["input_sha256"]:
-        raise SetupError(f"{output} answers another input. {AFRESH}")
     # Version 1 knew a model by its names alone, and left out the seed when it was 0.
-    before, unbound = {"seed": 0, **before}, CHANGES if version == 1 else NAMES
+    before, unbound = {"seed": 0, **before}, CHANGES if before["format_version"] == 1 else NAMES
     now = {key: before[key] for key in before.keys() & {"seed", "context"}} | now
-    keys = sorted({*before, *now} - {"format_version", *unbound})
+    keys = sorted({*before, *now} - {*_OF_THE_FILES, *unbound})
     differing = [key for key in keys if before.get(key) != now.get(key)]
     if settings := [key for key in differing if key not in CHANGES]:
         changes = (f"{k} was {before.get(k)!r:.80}, and is {now.get(k)!r:.80}" for k in settings)

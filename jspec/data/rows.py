@@ -1,11 +1,12 @@
 """A row of a file: its fields, and the prompt that they make."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jspec.api.config.options import suggest
 from jspec.api.sampling_params import SAMPLING_KEYS
+from jspec.data.cells import Cells
 from jspec.utils.console import notice
 from jspec.utils.errors import RequestError
 
@@ -14,8 +15,13 @@ PROMPT_KEYS = "messages", "conversations", "prompt_token_ids", "prompt"
 PROMPT_FIELDS = frozenset({*PROMPT_KEYS, "system", "input", "tools"})
 FIELDS = PROMPT_FIELDS | SAMPLING_KEYS | {"id", "custom_id", "method", "url", "body"}
 MOST_NOTICES = 8
+MAX_ROW_CHARACTERS = 2**24
+MARK = "\ufeff"
+"""Of byte order. Any line can begin with one, once files have been joined."""
 
 Content = dict[str, Any] | RequestError
+Entries = Iterator[tuple[int, Cells, Content]]
+"""Of a file, with each row's first line."""
 Asked = dict[str, Any]
 """Has `prompt`, `prompt_token_ids` or `messages`, and the last may come with `tools`."""
 
@@ -26,7 +32,11 @@ class Row(NamedTuple):
     number: int
     """From 1. A header and blank lines are not rows."""
     line: int
+    cells: Cells
     content: Content
+    """The job's fields, which the cells give."""
+    file: str | None = None
+    """Which of the input's files has that line, if it is a folder or a pattern."""
 
     @property
     def id(self) -> str | int:
@@ -63,10 +73,13 @@ def read_prompt(content: dict[str, Any]) -> Asked:
     return {"messages": messages} | ({"tools": tools} if tools else {})
 
 
-def name_unread(fields: Iterable[str], known: Collection[str]) -> None:
+def name_unread(fields: Iterable[str], known: Collection[str], *, copied: bool = False) -> None:
+    """A field that is `copied` to the output is named only if it looks like a slip."""
     for key in sorted(fields)[:MOST_NOTICES]:
         hint = suggest(key[:80], known)
-        notice(f"The field {key!r:.80} is ignored. {hint if hint.endswith('?') else ''}".strip())
+        if (hint := hint if hint.endswith("?") else "") or not copied:
+            fate = "only copied" if copied else "ignored"
+            notice(f"The field {key!r:.80} is {fate}. {hint}".strip())
 
 
 def _text(content: dict[str, Any], key: str) -> str:

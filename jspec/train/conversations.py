@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from jspec.data.rows import MOST_NOTICES, PROMPT_FIELDS, Content, name_unread, read_prompt
-from jspec.data.source import open_source
+from jspec.data.source import InputOptions, open_source
 from jspec.utils.errors import RequestError, SetupError
 
 Entry = dict[str, Any]
@@ -13,15 +13,15 @@ Entry = dict[str, Any]
 _FIELDS = PROMPT_FIELDS | {"id", "turns"}
 
 
-def read_entries(name: str, format: str | None = None) -> list[Entry]:
+def read_entries(name: str, options: InputOptions | None = None) -> list[Entry]:
     """Each distinct one, in order. A repeat could be trained on and held out at once."""
     entries, unread = {}, set[str]()
-    with open_source(name, format) as source:
+    with open_source(name, options) as source:
         for row in source.rows():
             try:
                 entry = _entry(row.content)
             except RequestError as error:
-                raise SetupError(f"{name}, line {row.line}: {error}") from error
+                raise SetupError(f"{row.file or name}, line {row.line}: {error}") from error
             entries[json.dumps(entry)] = entry
             if isinstance(row.content, dict) and len(unread) < MOST_NOTICES:
                 unread |= row.content.keys() - _FIELDS

@@ -1,5 +1,9 @@
 """What jspec raises when it refuses something. Messages give the cause and the remedy."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 
 class JspecError(Exception):
     """The base of every refusal."""
@@ -19,3 +23,14 @@ class SetupError(JspecError, ValueError):
 
 class RequestError(JspecError, ValueError):
     """A prompt or its sampling options cannot be served."""
+
+
+@contextlib.contextmanager
+def in_keywords() -> Iterator[None]:
+    """For a function that does a command's work: its refusals name keywords, and not flags."""
+    try:
+        yield
+    except JspecError as error:
+        flag = re.compile(r"(?<!\S)--([a-z][a-z-]+)")
+        error.args = tuple(flag.sub(lambda m: m[1].replace("-", "_"), str(a)) for a in error.args)
+        raise

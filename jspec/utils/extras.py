@@ -8,6 +8,7 @@ from jspec.utils.errors import SetupError
 EXTRAS = {
     "bench": ("gguf", "matplotlib>=3.7", "torch>=2.6"),
     "cuda": ("jax[cuda13]<0.12.2",),
+    "datasets": ("datasets>=4",),
     "notebook": ("ipykernel>=6", "ipywidgets>=8", "matplotlib>=3.7"),
     "parquet": ("pyarrow>=15",),
     "ray": ("ray>=2.40",),
