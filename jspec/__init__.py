@@ -1,5 +1,7 @@
 """Speculative decoding in JAX: the target's own output, sooner."""
 
+from typing import TYPE_CHECKING, Any
+
 from jspec.api.outputs import (
     ChoiceOutput,
     CompletionOutput,
@@ -10,6 +12,8 @@ from jspec.api.outputs import (
 )
 from jspec.api.sampling_params import SamplingParams
 from jspec.api.structured import StructuredOutputsParams
+from jspec.batch.frames import generate_table
+from jspec.batch.ray_data import TableWorker
 from jspec.comparison.measure import compare
 from jspec.comparison.table import Comparison, Trial
 from jspec.drafters import DraftContext, Drafter, Observation, Proposal
@@ -19,6 +23,9 @@ from jspec.plan.dry_run import dry_run
 from jspec.plan.summary import PlanSummary
 from jspec.sampling.custom import LogitsContext
 from jspec.utils.errors import JspecError, RequestError, SetupError
+
+if TYPE_CHECKING:
+    from jspec.training.run import train
 
 __version__ = "0.2.0"
 __all__ = [
@@ -43,7 +50,19 @@ __all__ = [
     "SetupError",
     "Speculation",
     "StructuredOutputsParams",
+    "TableWorker",
     "Trial",
     "compare",
     "dry_run",
+    "generate_table",
+    "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Training's libraries take seconds to import."""
+    if name != "train":
+        raise AttributeError(f"module 'jspec' has no attribute {name!r}")
+    from jspec.training.run import train
+
+    return train

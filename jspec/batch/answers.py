@@ -105,7 +105,7 @@ def _properties(form: Any) -> Iterator[_Column]:
 
 
 def _kind(part: Any, schema: Json, depth: int = 4) -> Kind | None:
-    """None for what only JSON can hold. Pydantic writes an enum as a $ref, and X | None as anyOf."""
+    """None for what only JSON can hold. Pydantic's enums are $refs, and X | None is anyOf."""
     match part if depth else None:
         case {"$ref": str(path)}:
             inner: Any = schema

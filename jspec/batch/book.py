@@ -30,7 +30,7 @@ class Book:
         self._table = None
         if output.format != "jsonl":
             if found.is_openai:
-                raise SetupError("An OpenAI batch file is answered in kind. End --output in .jsonl.")
+                raise SetupError("An OpenAI batch file is answered in kind. Name a .jsonl output.")
             added = AnswerColumns(settings, found.fields, found.columns)
             self._table = open_writer(output.format, found.columns, added)
         elif stray := [name for name in ("json_columns", "column_prefix") if name in settings]:
@@ -47,9 +47,9 @@ class Book:
         if ledger.orphans and not redo_changed:
             limit = "raise --limit, or " * (self._source.options.limit is not None)
             raise SetupError(
-                f"{name} answers another input: {ledger.orphans:,} of its rows are changed or gone, "
-                f"such as row {ledger.first_orphan:,}. To go on, {limit}add --redo-changed, which "
-                f"discards only their answers. Or else: {AFRESH}"
+                f"{name} answers another input: {ledger.orphans:,} of its rows are changed or "
+                f"gone, such as row {ledger.first_orphan:,}. To go on, {limit}add --redo-changed, "
+                f"which discards only their answers. Or else: {AFRESH}"
             )
 
     def begin(self, record: Record) -> None:

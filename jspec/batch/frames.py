@@ -1,10 +1,8 @@
 """A batch job on a table in memory."""
 
 import contextlib
-import functools
 import secrets
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -13,9 +11,8 @@ from jspec.batch.answers import AnswerColumns
 from jspec.batch.job import BatchJob
 from jspec.batch.layouts import Plain
 from jspec.batch.survey import survey_rows
-from jspec.data.cells import plain
-from jspec.data.columns import Columns, find, key_of
-from jspec.data.rows import FIELDS, Row
+from jspec.data.columns import Columns, key_of
+from jspec.data.memory import open_frame
 from jspec.llm import LLM, engine_of
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.responses import Json
@@ -66,11 +63,14 @@ def generate_table(
         columns = Columns(
             prompt_template=prompt_template, prompt_column=prompt_column, id_column=id_column
         )
-        readers, extended = _adapt(table)
-        rows = _rows(readers, columns)
-        found = survey_rows(rows)
-        named = {*map(key_of, readers)} & FIELDS if not columns.of_prompt else set()
-        added = AnswerColumns(settings, named, readers)
+        if (frame := open_frame(table)) is None:
+            raise SetupError(
+                f"The table is a {type(table).__name__}. Give a pandas DataFrame, a pyarrow Table "
+                "or a dict of columns."
+            )
+        found = survey_rows(rows := frame.rows(columns))
+        named = set() if columns.of_prompt else {*map(key_of, frame.names)}
+        added = AnswerColumns(settings, named, frame.names)
         layout = Plain(engine.plan, settings, Dialect(chat_template, chat_template_kwargs or {}))
 
     results: list[Json] = [{}] * len(rows)
@@ -85,62 +85,4 @@ def generate_table(
             bar.update(len(finished))
     if errors := [result["error"] for result in results if "error" in result]:
         logger.warning("%d of the rows have an error. The first: %s", len(errors), errors[0])
-    return extended(added.arrays(results))
-
-
-_Readers = dict[str, Callable[[], Sequence[Any]]]
-
-
-def _adapt(table: Any) -> tuple[_Readers, Callable[[dict[str, Any]], Any]]:
-    """How to read each of its columns, and how to add Arrow's arrays. The rest is not touched."""
-    import pyarrow
-
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(table, pandas.DataFrame):
-        names = list(table.columns)
-        gaps = {pyarrow.int64(): pandas.Int64Dtype(), pyarrow.bool_(): pandas.BooleanDtype()}
-
-        def read(name: Any) -> Any:
-            return table[name].astype(object).where(table[name].notna(), None).tolist()
-
-        def extended(arrays: dict[str, Any]) -> Any:
-            added = pyarrow.table(arrays).to_pandas(types_mapper=gaps.get)
-            return table.assign(**{name: added[name].array for name in added})
-
-    elif isinstance(table, pyarrow.Table):
-        names = table.column_names
-
-        def read(name: Any) -> Any:
-            return table[name].to_pylist()
-
-        def extended(arrays: dict[str, Any]) -> Any:
-            return functools.reduce(lambda t, pair: t.append_column(*pair), arrays.items(), table)
-
-    elif isinstance(table, Mapping) and len({*map(len, table.values())}) == 1:
-        names = list(table)
-
-        def read(name: Any) -> Any:
-            return table[name]
-
-        def extended(arrays: dict[str, Any]) -> Any:
-            return {**table, **{name: array.to_pylist() for name, array in arrays.items()}}
-
-    else:
-        raise SetupError(
-            f"The table is a {type(table).__name__}. Give a pandas DataFrame, a pyarrow Table, or "
-            "a dict of columns of one length."
-        )
-    if len(readers := {str(name): functools.partial(read, name) for name in names}) < len(names):
-        raise SetupError("The table has two columns with one name. Rename one.")
-    return dict(readers), extended
-
-
-def _rows(readers: _Readers, columns: Columns) -> list[Row]:
-    if problem := columns.problem(readers):
-        raise SetupError(f"Cannot read the table: {problem}")
-    wanted = {find(name, readers) for name in columns.named}
-    wanted |= {name for name in readers if key_of(name) in FIELDS and not columns.of_prompt}
-    names = [name for name in readers if name in wanted]
-    values = zip(*(map(plain, readers[name]()) for name in names), strict=True)
-    cells = (dict(zip(names, each, strict=True)) for each in values)
-    return [Row(n, n, each, columns.read(each)) for n, each in enumerate(cells, 1)]
+    return frame.extended(added.arrays(results))

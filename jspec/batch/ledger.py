@@ -53,7 +53,9 @@ class Ledger:
                 has_key = "row_key" in result or not by_number
                 number = self._find(int(result["row_key"], 16)) if has_key else was
             except (KeyError, OverflowError, TypeError, ValueError) as error:
-                raise SetupError(f"Line {count} of {name} is no result. Delete that line.") from error
+                raise SetupError(
+                    f"Line {count} of {name} is no result. Delete that line."
+                ) from error
             failed, index = result.get("error") is not None, number - 1
             is_own = 0 <= index < len(self._own) and self._own[index]
             is_kept = is_own and (errors or not failed)

@@ -231,7 +231,7 @@ class _Stored(Kept):
 
     def read(self) -> IO[bytes]:
         with self._errors():
-            copy = self._open_files.enter_context(tempfile.TemporaryFile())
+            copy = self._temporary()
             for path in self._objects(self._path):
                 with self._system.open(path, "rb") as file:
                     copy.writelines(line.rstrip() + b"\n" for line in file)
@@ -246,7 +246,7 @@ class _Stored(Kept):
             self._remove(each for each in self._objects(self._path) if each != path)
 
     def _open(self) -> None:
-        self._file = self._open_files.enter_context(tempfile.NamedTemporaryFile(prefix="jspec-"))
+        self._file = self._temporary()
 
     def _exists(self) -> bool:
         return bool(self._objects(self._path))
@@ -269,6 +269,9 @@ class _Stored(Kept):
         if self.stored_record() != self._job:  # A store has no locks.
             raise SetupError(f"Another job has taken {self.name}. Name another --output.")
         self._system.put_file(file.name, path)
+
+    def _temporary(self) -> IO[bytes]:
+        return self._open_files.enter_context(tempfile.NamedTemporaryFile(prefix="jspec-"))
 
     def _new_part(self) -> str:
         return f"{self._path}{PARTS}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"

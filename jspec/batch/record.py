@@ -1,6 +1,7 @@
 """A job's record, kept beside its output: all but a row that its text depends on."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from jspec.data.source import Source
@@ -36,13 +37,19 @@ def check_input(output: str, before: Record, source: Source) -> None:
         )
 
 
+def differences(before: Record, now: Record, unbound: Iterable[str] = ()) -> list[str]:
+    """Version 1 knew a model by its names alone. A job that has not run knows no context."""
+    keys, both = {*before, *now}, before.keys() & now.keys()
+    keys -= {*_OF_THE_FILES, *unbound, *(NAMES if WEIGHTS in both else CHANGES)}
+    keys -= {"context"} - both
+    return sorted(key for key in keys if before.get(key) != now.get(key))
+
+
 def carry_on(output: str, before: Record, now: Record) -> Record:
     """`now`, with the seed and the context of `before`. Refuses if they are not one job."""
-    # Version 1 knew a model by its names alone, and left out the seed when it was 0.
-    before, unbound = {"seed": 0, **before}, CHANGES if before["format_version"] == 1 else NAMES
+    before = {"seed": 0, **before}  # Version 1 left that out.
     now = {key: before[key] for key in before.keys() & {"seed", "context"}} | now
-    keys = sorted({*before, *now} - {*_OF_THE_FILES, *unbound})
-    differing = [key for key in keys if before.get(key) != now.get(key)]
+    differing = differences(before, now)
     if settings := [key for key in differing if key not in CHANGES]:
         changes = (f"{k} was {before.get(k)!r:.80}, and is {now.get(k)!r:.80}" for k in settings)
         raise SetupError(f"{output} has other settings: {'; '.join(changes)}. {AFRESH}")

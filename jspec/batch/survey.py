@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, UInt64
 
-from jspec.data.cells import ArrowCells, Cells
+from jspec.data.cells import ArrowCells, Cells, plain
 from jspec.data.rows import FIELDS, MOST_NOTICES, PROMPT_KEYS, Row
 from jspec.data.source import Source
 from jspec.utils.console import progress
@@ -92,7 +92,7 @@ def survey_rows(rows: Iterable[Row]) -> Survey:
 
 def _hash(value: Any, size: int) -> bytes:
     """Outputs hold these, so it must not change."""
-    return hashlib.blake2b(json.dumps(value, default=str).encode(), digest_size=size).digest()
+    return hashlib.blake2b(json.dumps(plain(value)).encode(), digest_size=size).digest()
 
 
 def _occurrences(values: np.ndarray) -> UInt64[np.ndarray, " rows"]:

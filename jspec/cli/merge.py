@@ -10,7 +10,7 @@ from typing import IO, Any
 from jspec.api.config.options import field_names
 from jspec.batch.book import Book
 from jspec.batch.output import Kept, open_output
-from jspec.batch.record import AFRESH, FORMAT_VERSION, Record, carry_on, check_input, has_keys
+from jspec.batch.record import AFRESH, FORMAT_VERSION, Record, check_input, differences, has_keys
 from jspec.batch.survey import survey
 from jspec.cli.batch import WITH_ERRORS, add_output_flags, check_distinct
 from jspec.cli.flags import Parser, run_command
@@ -102,18 +102,9 @@ def _whole_job(records: dict[str, Record]) -> Record:
     if len(indices) < (count := counts.pop()):
         absent = next(index for index in range(count) if index not in indices)
         raise SetupError(f"Shard {absent}/{count} is missing. Run it to the end, and name it.")
-    # One that had no rows never learnt the context.
-    first = max(records.values(), key=lambda record: ("context" in record, record["format_version"]))
-    job = {key: value for key, value in first.items() if not key.startswith("input_")}
-    job |= {"format_version": FORMAT_VERSION, "shard": [0, 1], "seed": first.get("seed", 0)}
+    job: Record = {}
     for name, record in records.items():
-        try:
-            carry_on(name, {"context": job.get("context")} | record | _common(job), job)
-        except SetupError as error:
-            cause = str(error).partition(". Name ")[0]
-            raise SetupError(f"The shards are of several jobs. {cause}.") from error
-    return job
-
-
-def _common(job: Record) -> Record:
-    return {"shard": job["shard"], "seed": job["seed"]}
+        if differing := job and differences(record, job, unbound=("shard", "seed")):
+            raise SetupError(f"{name} was made with another {differing[0]}. Leave it out.")
+        job = {key: value for key, value in record.items() if not key.startswith("input_")} | job
+    return {"seed": 0, **job, "format_version": FORMAT_VERSION, "shard": [0, 1]}

@@ -1,34 +1,14 @@
 """Train a drafter for a model, on its own answers to your prompts. Run it again to resume."""
 
-import dataclasses
-import hashlib
-import json
-import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import jax
-
-from jspec.api.config import EngineConfig
-from jspec.api.config.options import check_fields, field_names
 from jspec.cli.flags import Parser, engine_keywords, run_command
-from jspec.data.formats import READERS
-from jspec.llm import LLM, engine_of
-from jspec.plan import Plan, make_plan
-from jspec.plan.identity import identify
-from jspec.train.conversations import Entry, read_entries
-from jspec.train.folder import Folder, RunRecord
-from jspec.train.options import TrainConfig
-from jspec.train.responses import check_prompts, regenerate
-from jspec.train.student import Student
-from jspec.train.trainer import MAX_ANCHORS, Course
-from jspec.utils.console import format_bytes
+from jspec.data.source import InputOptions
+from jspec.training.options import TrainConfig
+from jspec.training.run import run_training
 from jspec.utils.errors import SetupError
-
-_TO_FIT = "Use more devices, a quantised target, fewer --layers or a smaller --draft-vocab-size."
-_ROW_LENGTH = 2048
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,106 +18,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> Parser:
     parser = Parser("jspec train", __doc__)
     parser.add_argument("--data", required=True, metavar="FILE", help="prompts, as for a batch job")
-    parser.add_argument("--input-format", choices=READERS, help="default: by the name of --data")
-    parser.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new one")
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="a new one")
+    parser.add_fields("the data", InputOptions)
     parser.add_fields("training", TrainConfig)
     parser.add_engine_flags()
     return parser
 
 
 def _train(flags: dict[str, Any]) -> int:
-    options = TrainConfig(**{name: flags[name] for name in field_names(TrainConfig) & flags.keys()})
-    if problems := list(check_fields(options)):
-        raise SetupError(*problems)
-    entries = read_entries(flags["data"], flags.get("input_format"))
-    output = flags["output"].expanduser().resolve()
-    keywords, plan = _plan_target(flags)
-    student = Student.design(plan, options)
-    _check_size(plan, student, options)
-    check_prompts(plan, entries)
-
-    with (
-        Folder.claim(output, _settings(plan, student, options, entries)) as folder,
-        LLM(**keywords) as llm,
-    ):
-        plan = engine_of(llm).plan
-        talks = regenerate(llm, plan, entries, options, folder.responses)
-        engine_of(llm).forget()  # The cache makes way for training.
-        try:
-            course = Course(
-                plan, engine_of(llm).runner.weights.modules.target, student, talks, options
-            )
-            count = sum(map(math.prod, student.shapes.values()))
-            print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
-            course.run(folder)
-            course.judge_data()
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise SetupError(
-                f"Training ran out of memory. The answers are kept. {_TO_FIT}"
-            ) from error
-    print(f"Wrote the drafter to {output}. Name it as the model, to use it.", file=sys.stderr)
-    return 0
-
-
-def _plan_target(flags: dict[str, Any]) -> tuple[dict[str, Any], Plan]:
     if "model" not in flags:
         raise SetupError("Name the model to draft for, with --model.")
-    keywords = engine_keywords(flags)
-    config = EngineConfig.from_keywords({"max_model_len": "auto", **keywords})
-    if config.asks_for_hosts:
-        raise SetupError("Training uses the devices of one host. Leave out the flags for several.")
-    plan = make_plan(config)
-    if not isinstance(config.max_model_len, int):
-        keywords["max_model_len"] = min(plan.memory.max_model_len, _ROW_LENGTH)
-        plan = make_plan(EngineConfig.from_keywords(keywords))
-    return keywords, plan
-
-
-def _check_size(plan: Plan, student: Student, options: TrainConfig) -> None:
-    devices, drafter = plan.config.num_devices, student.drafter
-    if (options.batch_size or devices) % devices:
-        raise SetupError(
-            f"{devices} devices cannot share --batch-size. Use a multiple of {devices}."
-        )
-    count, itemsize = sum(map(math.prod, student.shapes.values())), student.dtype.itemsize
-    # Values and two moments are divided. Gradients, their sum and a copy of the values are not.
-    needed = count * (12 // devices + 4 + 2 * itemsize)
-    needed += (drafter.vocab_size + drafter.draft_vocab_size) * drafter.hidden_size * itemsize
-    slots = min(MAX_ANCHORS, plan.memory.max_model_len) * student.drafts
-    layers = student.config["transformer_layer_config"]
-    scores = layers["num_hidden_layers"] * layers["num_attention_heads"] * plan.memory.max_model_len
-    needed += 4 * slots * (4 * drafter.draft_vocab_size + 2 * scores)  # With their working copies.
-    free = plan.memory.budget - plan.memory.parts["target weights"]
-    if needed > free:
-        raise SetupError(
-            f"Training needs at least {format_bytes(needed)} on each device, and the target leaves "
-            f"{format_bytes(free)}. {_TO_FIT}"
-        )
-
-
-def _settings(
-    plan: Plan, student: Student, options: TrainConfig, entries: list[Entry]
-) -> RunRecord:
-    digest, config, checkpoint = hashlib.sha256(), plan.config, plan.weights.checkpoint
-    for entry in entries:
-        digest.update(json.dumps(entry).encode())
-    training = dataclasses.asdict(options) | {
-        "batch_size": options.batch_size or config.num_devices
-    }
-    del training["save_seconds"]
-    answers = {
-        "model": student.config["speculators_config"]["verifier"]["name_or_path"],
-        "revision": checkpoint.repository.commit if checkpoint else "of dummy weights",
-        **identify(config),
-        "dtype": plan.place.dtype.name,
-        "max_model_len": plan.memory.max_model_len,
-        "data": digest.hexdigest()[:16],
-        **{
-            key: getattr(config, key)
-            for key in ("tokenizer", "quantization", "kv_cache_dtype", "seed")
-        },
-        **{key: training.pop(key) for key in ("max_tokens", "temperature")},
-    }
-    return RunRecord(answers, training)
+    output = run_training(flags["data"], flags["output"], flags, engine_keywords(flags))
+    print(f"Wrote the drafter to {output}. Name it as the model, to use it.", file=sys.stderr)
+    return 0

@@ -4,6 +4,7 @@ import base64
 import datetime
 import json
 import math
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from jspec.utils.errors import RequestError
 
 Cells = Mapping[str, Any]
+_DEEPEST = 200  # Python's stack ends not far beyond.
 
 
 class ArrowCells(Mapping[str, Any]):
@@ -48,19 +50,21 @@ def whole(value: Any) -> Any:
     return int(value) if value.is_integer() else None if math.isnan(value) else value
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """In JSON's types."""
     match value:
         case np.ndarray() | np.number() | np.bool_():
-            return plain(value.tolist())
+            return plain(value.tolist(), depth)
         case float() if not math.isfinite(value):
             return None if math.isnan(value) else str(value)
         case None | str() | int() | float():
             return value
+        case _ if depth > _DEEPEST:
+            return reprlib.repr(value)
         case Mapping():
-            return {str(name): plain(cell(value, name)) for name in value}
+            return {str(name): plain(cell(value, name), depth + 1) for name in value}
         case list() | tuple():
-            return list(map(plain, value))
+            return [plain(item, depth + 1) for item in value]
         case bytes():
             return base64.b64encode(value).decode()
         case datetime.date() | datetime.time():

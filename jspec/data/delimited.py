@@ -159,5 +159,3 @@ def _value(name: str, text: str, delimiter: str) -> Any:
         is_list = isinstance(value, list) and all(isinstance(stop, str) for stop in value)
         return value if is_list else text
     return whole(value) if word.endswith(".0") else value  # "1.000" may mean a thousand.
-
-

@@ -50,9 +50,13 @@ def _json(file: IO[bytes], columns: Columns) -> Entries:
                 raise SetupError(f"its list is not valid JSON ({error}). Correct it.") from error
             text.seek(0)
         else:
-            yield from (_entry(n, _json_row(item), columns) for n, item in enumerate(items, 1))
+            yield from (read_item(n, item, columns) for n, item in enumerate(items, 1))
             return
     yield from _lines(text, _json_line, columns)
+
+
+def read_item(number: int, item: Any, columns: Columns) -> tuple[int, Cells, Content]:
+    return _entry(number, _json_row(item), columns)
 
 
 def _json_line(line: str) -> Cells | RequestError:
@@ -68,6 +72,8 @@ def _json_row(value: Any) -> Cells | RequestError:
             return value
         case str():
             return {"prompt": value}
+        case [int(), *_]:
+            return {"prompt_token_ids": value}
         case list():
             return {"messages": value}
     return RequestError('It is not an object. Write one like {"prompt": "Hello"} on each line.')

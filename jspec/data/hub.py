@@ -32,7 +32,9 @@ def write_as_parquet(
     if _is_saved(name):
         data = datasets.load_from_disk(name)
         if subset or (split and not isinstance(data, dict)):
-            raise SetupError(f"{name} has no such part. Drop --hf-{'subset' if subset else 'split'}.")
+            raise SetupError(
+                f"{name} has no such part. Drop --hf-{'subset' if subset else 'split'}."
+            )
     else:
         path, revision = m.groups() if (m := _ON_THE_HUB.fullmatch(name)) else (name, None)
         data = datasets.load_dataset(path, subset, revision=revision, streaming=True)

@@ -150,7 +150,7 @@ def _choose(name: str, format: str | None) -> tuple[str, list[str]]:
         )
     if len(formats) > 1:
         raise SetupError(
-            f"{name} has files of {' and of '.join(formats)}. Choose with a pattern such as '*.csv'."
+            f"{name} has files of {' and of '.join(formats)}. Name a pattern, such as '*.csv'."
         )
     if unknown := [path for path in paths or () if not format_of(path)]:
         notice(f"Files of no known format are left out: {len(unknown)}, such as {unknown[0]}.")

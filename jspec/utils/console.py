@@ -2,11 +2,16 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tqdm import std
 from tqdm.auto import tqdm
 
+from jspec.utils.shell import kernel_shell
+
+LINE_SECONDS = 10
 logger = logging.getLogger("jspec")
 
 
@@ -17,10 +22,22 @@ def notice(message: str) -> None:
 
 
 def progress(description: str, *, show: bool = True, **options: Any) -> "tqdm[Any]":
-    """A bar that clears itself when done. TQDM_DISABLE=1 hides every one."""
+    """A bar that clears itself when done, or lines for a log. TQDM_DISABLE=1 hides either."""
     if not show:
         options["disable"] = True
-    return tqdm(desc=description, leave=False, dynamic_ncols=True, **options)
+    if sys.stderr.isatty() or kernel_shell():
+        return tqdm(desc=description, leave=False, dynamic_ncols=True, **options)
+    count = "{n_fmt}{unit}" if options.get("total") is None else "{n_fmt} of {total_fmt}{unit}"
+    left = "" if options.get("total") is None else ", {remaining} left"
+    line = f"{{desc}}: {count}, {{rate_noinv_fmt}}{left}{{postfix}}"
+    options = {"bar_format": line, "miniters": 1, "mininterval": LINE_SECONDS} | options
+    return _Lines(desc=description, leave=False, **options)
+
+
+class _Lines(std.tqdm):  # type: ignore[type-arg]
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # Otherwise it is being cleared.
+            print(self if self.n > self.initial else self.desc, file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:

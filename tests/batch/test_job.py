@@ -5,7 +5,6 @@ import fcntl
 import io
 import json
 import os
-import random
 import shutil
 import signal
 from pathlib import Path
@@ -15,56 +14,11 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from jspec import SamplingParams, SetupError
-from jspec.__main__ import main
 from jspec.batch import output as outputs
 from jspec.batch.job import BatchJob
 from jspec.batch.layouts import Plain
 from tests import tiny
-
-ROWS = [{"id": f"r{n}", "prompt": f"abc {n % 9}", "max_tokens": 4 + n % 9} for n in range(30)]
-
-
-def write(path, rows):
-    path.write_text(
-        "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
-    )
-
-
-def results(name):
-    with fsspec.open(str(name)) as file:
-        return [json.loads(line) for line in file]
-
-
-def texts(*names):
-    return sorted((row["id"], row["text"]) for name in names for row in results(name))
-
-
-def seed_of(name):
-    system, path = fsspec.url_to_fs(f"{name}.job.json")
-    return str(json.loads(system.cat_file(path))["seed"])
-
-
-@pytest.fixture
-def job(speculative, target, tmp_path, monkeypatch):
-    """`job(output, *flags)` runs the rows of `job.input`, on an engine that is loaded already."""
-    monkeypatch.setattr("jspec.cli.batch.LLM", lambda **_: run.loads.append(1) or speculative)
-    monkeypatch.setattr(
-        speculative, "close", lambda: tiny.engine(speculative).cancel(open_sequences())
-    )
-
-    def open_sequences():
-        [scheduler] = tiny.engine(speculative).schedulers
-        return [*scheduler.running, *scheduler.waiting]
-
-    def run(output, *flags):
-        files = "--input", str(run.input), "--output", str(output)
-        return main(["generate", "--model", "tiny", *files, *flags])
-
-    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
-    monkeypatch.chdir(tiny.copy(target, tmp_path / "tiny").parent)
-    run.input, run.loads = tmp_path / "in.jsonl", []
-    write(run.input, ROWS)
-    return run
+from tests.batch.jobs import ROWS, results, seed_of, texts, write
 
 
 def test_rows_get_the_engines_answers_or_an_error_with_their_line(job, plain, tmp_path, caplog):
@@ -193,7 +147,7 @@ def test_another_jobs_output_is_neither_mixed_in_nor_lost(job, tmp_path, capsys)
     (tmp_path / "notes").write_text("mine")
     assert "says what made it" in refused(tmp_path / "notes")
     write(job.input, ROWS[:3])
-    assert "another input" in refused(out)
+    assert "another input: 27 of its rows" in refused(out)
     assert len(job.loads) == 1
     assert job(out, "--overwrite") == 0 and len(results(out)) == 3
 
@@ -246,7 +200,7 @@ def test_the_file_that_was_checked_is_the_one_answered(job, speculative, tmp_pat
     assert [name for name, _ in texts(tmp_path / "out")] == ["r0", "r1", "r2"]
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.Parquet", "out.jsonl.gz"])
+@pytest.mark.parametrize("name", ["out.xlsx", "out.Arrow", "out.jsonl.gz"])
 def test_an_output_named_for_another_format_is_refused(job, tmp_path, capsys, name):
     assert job(tmp_path / name) == 2 and not (tmp_path / name).exists()
     assert "End its name in .jsonl" in capsys.readouterr().err
@@ -274,9 +228,12 @@ def test_no_exception_from_one_row_ends_a_job(job, speculative, tmp_path, monkey
     owner = type(tiny.engine(speculative)) if stage == "step" else Plain
     working = getattr(owner, stage)
 
+    def is_last(given):
+        return given.id == "r4" if stage == "read" else len(given.outputs[0].token_ids) == 8
+
     def faulty(self, *given, **options):
         limits = [s.params.max_tokens for s in (*scheduler.running, *scheduler.waiting)]
-        if 8 in limits if stage == "step" else given[0].id == "r4":
+        if 8 in limits if stage == "step" else is_last(given[0]):
             raise OverflowError("too big")
         return working(self, *given, **options)
 
@@ -317,7 +274,7 @@ def test_a_store_is_not_shared_with_a_job_that_starts_later(tmp_path):
         output.begin({"input_sha256": digest})
     first.write([{"row": 1}])
     with pytest.raises(SetupError, match="Another job has taken"):
-        first.save(complete=False)
+        first.save()
 
 
 def test_an_unreadable_row_takes_no_other_rows_id(job, tmp_path):
@@ -342,5 +299,5 @@ def test_output_of_format_version_1_resumes(job, tmp_path, capsys, name):
     assert job(out, "--max-tokens", "3", "--model", str(tmp_path / "tiny")) == 2
     assert job(out, "--max-tokens", "3") == job(out, "--max-tokens", "3") == 0
     assert job(tmp_path / "whole", "--max-tokens", "3", "--seed", "0") == 0
-    assert results(out)[:1] == results(stored / "out.jsonl")
+    assert results(out)[0].items() > results(stored / "out.jsonl")[0].items()
     assert texts(out)[1:] == texts(tmp_path / "whole")[1:]

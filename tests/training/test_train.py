@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import jspec
 from jspec import LLM, Speculation
 from jspec.__main__ import main
-from jspec.train import objectives
+from jspec.training import objectives
 from tests import learned, tiny
 from tests.drafters import spy
 
@@ -154,9 +155,15 @@ def test_a_run_is_not_finished_with_other_weights(target, sibling, tmp_path, cap
         (tmp_path / "drafter" / "training" / "responses.jsonl").write_text('{"turns": []}\n')
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("jspec.cli.train.LLM", stop)
+    monkeypatch.setattr("jspec.training.run.LLM", stop)
     words = command(tiny.copy(target, tmp_path / "model"), tmp_path, prompts=4)
     assert main(words) == main(words) == 130
+    arguments = tmp_path / "model", [prompt(seed) for seed in range(4)], tmp_path / "drafter"
+    options = {"skip_tokenizer_init": True, "max_model_len": 96, "max_tokens": 26, "drafts": 3}
+    with pytest.raises(KeyboardInterrupt):  # From Python, it is the same run.
+        jspec.train(*arguments, **options)
+    with pytest.raises(jspec.SetupError, match="cannot share batch_size"):
+        jspec.train(*arguments, **options, batch_size=3, tensor_parallel_size=2)
     tiny.copy(sibling, tmp_path / "model")
     assert main(words) == 2
     assert "other weights" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jspec.train.responses import Turn
+from jspec.training.responses import Turn
 
 PIECE = 32  # Each text starts at a multiple of this, which is how the target takes them.
 

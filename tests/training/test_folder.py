@@ -3,7 +3,7 @@
 import pytest
 
 from jspec import SetupError
-from jspec.train.folder import Folder, RunRecord
+from jspec.training.folder import Folder, RunRecord
 
 
 def claim(path, seed=0, epochs=1):

@@ -16,8 +16,8 @@ from jspec.layers import Block, CacheLayout, Weight
 from jspec.models import Model
 from jspec.pallas_kernels import Kernels, Packed, from_storage, unpack
 from jspec.plan import Plan
-from jspec.train.responses import Turn
-from jspec.train.rows import PIECE, Row, lay_out
+from jspec.training.responses import Turn
+from jspec.training.rows import PIECE, Row, lay_out
 
 
 class Lesson(NamedTuple):

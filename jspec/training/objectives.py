@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jspec.drafters.dflash import DFlash
 from jspec.drafters.eagle3 import Eagle3
 from jspec.layers import Block
-from jspec.train.teacher import Lesson
-from jspec.train.unpaged import RowCache
+from jspec.training.teacher import Lesson
+from jspec.training.unpaged import RowCache
 
 _NO_TARGET: Any = None  # In training, a drafter holds copies of what it would borrow.
 

@@ -13,13 +13,13 @@ from jspec.convert.drafters.speculators import TRAINED_TOKENS
 from jspec.methods.learned import ENOUGH_TOKENS
 from jspec.models import Model
 from jspec.plan import Plan
-from jspec.train.folder import Folder
-from jspec.train.options import TrainConfig
-from jspec.train.responses import Turn
-from jspec.train.rows import PIECE, Row, pack
-from jspec.train.student import Student
-from jspec.train.teacher import Teacher
-from jspec.train.train_step import Learner, Progress
+from jspec.training.folder import Folder
+from jspec.training.options import TrainConfig
+from jspec.training.responses import Turn
+from jspec.training.rows import PIECE, Row, pack
+from jspec.training.student import Student
+from jspec.training.teacher import Teacher
+from jspec.training.train_step import Learner, Progress
 from jspec.utils.console import logger
 from jspec.utils.console import progress as progress_bar
 from jspec.utils.errors import JspecError

@@ -13,8 +13,8 @@ from jspec.api.sampling_params import SamplingParams
 from jspec.llm import LLM
 from jspec.plan import Plan
 from jspec.text.prompts import PromptReader
-from jspec.train.conversations import Entry
-from jspec.train.options import TrainConfig
+from jspec.training.conversations import Entry
+from jspec.training.options import TrainConfig
 from jspec.utils.console import logger, notice, progress
 from jspec.utils.errors import RequestError, SetupError
 

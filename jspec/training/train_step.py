@@ -17,9 +17,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.train.objectives import Outcome, run_rounds
-from jspec.train.student import Student, Values
-from jspec.train.teacher import Lesson
+from jspec.training.objectives import Outcome, run_rounds
+from jspec.training.student import Student, Values
+from jspec.training.teacher import Lesson
 
 _ROWS = "rows"
 _WARM_UP = 0.04  # Of the steps.

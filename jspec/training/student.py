@@ -19,8 +19,8 @@ from jspec.methods.learned import build_learned
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.sharding import Sharding, make_mesh
-from jspec.train.options import TrainConfig
-from jspec.train.teacher import values_of
+from jspec.training.options import TrainConfig
+from jspec.training.teacher import values_of
 from jspec.utils.errors import SetupError
 
 Values = dict[str, Any]

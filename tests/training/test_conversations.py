@@ -2,12 +2,14 @@
 
 import json
 
+import pandas
 import pytest
 
 from jspec import SetupError
-from jspec.train.conversations import read_entries
-from jspec.train.options import TrainConfig
-from jspec.train.responses import regenerate
+from jspec.data.source import InputOptions
+from jspec.training.conversations import read_entries
+from jspec.training.options import TrainConfig
+from jspec.training.responses import regenerate
 from tests import tiny
 
 CLEAN = [{"prompt": "é one"}, {"prompt": "two"}]
@@ -89,3 +91,11 @@ def test_the_target_gives_every_reply_itself_and_once(plain, oracle, tmp_path, c
     regenerate(plain, plain._plan, entries, TrainConfig(max_tokens=4), path)
     assert path.read_bytes() == whole and len(asked) == 1
     tiny.assert_idle(plain)
+
+
+def test_data_in_memory_is_read_as_a_file_is(tmp_path):
+    (tmp_path / "a.txt").write_text("Say a\nSay b")
+    options = InputOptions(prompt_template="Say {word}")
+    expected = read_entries(tmp_path / "a.txt")
+    assert read_entries(["Say a", {"Prompt": "Say b"}]) == expected
+    assert read_entries(pandas.DataFrame({"word": ["a", "b", "a"]}), options) == expected

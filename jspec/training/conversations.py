@@ -1,9 +1,12 @@
 """What the target is asked, given the user's rows of prompts or conversations."""
 
 import json
+import os
+from collections.abc import Iterable
 from typing import Any
 
-from jspec.data.rows import MOST_NOTICES, PROMPT_FIELDS, Content, name_unread, read_prompt
+from jspec.data.memory import rows_in_memory
+from jspec.data.rows import MOST_NOTICES, PROMPT_FIELDS, Content, Row, name_unread, read_prompt
 from jspec.data.source import InputOptions, open_source
 from jspec.utils.errors import RequestError, SetupError
 
@@ -13,18 +16,25 @@ Entry = dict[str, Any]
 _FIELDS = PROMPT_FIELDS | {"id", "turns"}
 
 
-def read_entries(name: str, options: InputOptions | None = None) -> list[Entry]:
+def read_entries(data: Any, options: InputOptions | None = None) -> list[Entry]:
     """Each distinct one, in order. A repeat could be trained on and held out at once."""
+    options = options or InputOptions()
+    if not isinstance(data, str | os.PathLike):
+        return _distinct("data", rows_in_memory(data, options))
+    with open_source(os.fspath(data), options) as source:
+        return _distinct(source.name, source.rows())
+
+
+def _distinct(name: str, rows: Iterable[Row]) -> list[Entry]:
     entries, unread = {}, set[str]()
-    with open_source(name, options) as source:
-        for row in source.rows():
-            try:
-                entry = _entry(row.content)
-            except RequestError as error:
-                raise SetupError(f"{row.file or name}, line {row.line}: {error}") from error
-            entries[json.dumps(entry)] = entry
-            if isinstance(row.content, dict) and len(unread) < MOST_NOTICES:
-                unread |= row.content.keys() - _FIELDS
+    for row in rows:
+        try:
+            entry = _entry(row.content)
+        except RequestError as error:
+            raise SetupError(f"{row.file or name}, line {row.line}: {error}") from error
+        entries[json.dumps(entry)] = entry
+        if isinstance(row.content, dict) and len(unread) < MOST_NOTICES:
+            unread |= row.content.keys() - _FIELDS
     if len(entries) < 2:
         raise SetupError(f"{name} has {len(entries)} distinct prompts. Training takes thousands.")
     name_unread(unread, _FIELDS)
