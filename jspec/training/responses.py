@@ -92,8 +92,8 @@ class Talk:
             if self._unsaid:
                 end = [message["role"] for message in self._unsaid].index("user") + 1
                 self._said, self._unsaid = self._said + self._unsaid[:end], self._unsaid[end:]
-                options = {"add_generation_prompt": True, "tools": self._tools}
-                tokens = self._reader.chat(self._said, **options).tokens
+                chat = self._reader.chat(self._said, add_generation_prompt=True, tools=self._tools)
+                tokens = chat.tokens
             elif "prompt" in entry or "prompt_token_ids" in entry:
                 tokens = self._reader.completion(entry).tokens
             else:

@@ -30,8 +30,8 @@ def progress(description: str, *, show: bool = True, **options: Any) -> "tqdm[An
     count = "{n_fmt}{unit}" if options.get("total") is None else "{n_fmt} of {total_fmt}{unit}"
     left = "" if options.get("total") is None else ", {remaining} left"
     line = f"{{desc}}: {count}, {{rate_noinv_fmt}}{left}{{postfix}}"
-    options = {"bar_format": line, "miniters": 1, "mininterval": LINE_SECONDS} | options
-    return _Lines(desc=description, leave=False, **options)
+    usual: dict[str, Any] = {"bar_format": line, "miniters": 1, "mininterval": LINE_SECONDS}
+    return _Lines(desc=description, leave=False, **usual | options)
 
 
 class _Lines(std.tqdm):  # type: ignore[type-arg]

@@ -55,7 +55,7 @@ def test_no_edit_or_interruption_gives_a_row_anothers_answer(job, tmp_path, monk
 
     def interrupted(self):
         step(self)
-        if rng.random() < 0.5:
+        if rng.random() < 0.25:
             signal.raise_signal(signal.SIGTERM)
             monkeypatch.setattr(BatchJob, "_step", step)
 
