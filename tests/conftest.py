@@ -21,15 +21,8 @@ import pytest
 from hypothesis import settings
 
 from jspec import LLM
-from jspec.api.config import SpeculativeConfig
-from jspec.decode.burst import burst
-from jspec.engine.buckets import Buckets
-from jspec.engine.dispatch import Dispatcher
-from jspec.engine.draft_lengths import DraftLengths
-from jspec.engine.engine import Engine
-from jspec.executor.compiler import ProgramKey
 from jspec.utils.console import notice
-from tests import mtp, tiny
+from tests import mtp, quick, tiny
 
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -41,13 +34,6 @@ gc.set_threshold(50_000)  # Tracing makes millions of objects, and few of them a
 _patches = pytest.MonkeyPatch()
 
 
-def _universal(buckets, flags):
-    rows, memory = buckets.rows(1), buckets._memory
-    widest = max(flags.num_drafts, buckets._plan.settings.num_drafts) + 1
-    tokens = rows * widest + min(memory.max_prefill_tokens, max(44, rows))
-    return ProgramKey(burst, buckets._capacity(rows, flags.num_drafts, tokens), flags)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """This comes before any fixture, since an engine starts compiling as soon as it is made."""
@@ -55,26 +41,14 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     _patches.undo()
-    if not item.get_closest_marker("adaptive"):  # Or counts of rounds would depend on timing.
-        _patches.setattr(SpeculativeConfig, "adapts", False)
-        _patches.setattr(DraftLengths, "is_pinned", lambda *_: True)
-    if not item.get_closest_marker("background"):  # Or which program runs would.
-        _patches.setattr(Dispatcher, "waits", True)
-        _patches.setattr(Engine, "_compile_early", lambda _: None)  # It may never be needed.
-    if item.get_closest_marker("as_shipped"):
-        return
-    # Compiling is most of a test's time. So one program does everything that its batch asks for,
-    # has no other sampling options, and is not optimised.
-    _patches.setattr("jspec.executor.sampling_inputs.COMPILE_EVERY_OPTION", False)
-    _patches.setattr(Buckets, "rows", lambda self, _: self._memory.layout.num_slots)
-    _patches.setattr(Buckets, "_sizes", lambda self, _, largest: [min(largest, 64)])
-    _patches.setattr(Buckets, "packed", lambda self, _, flags: [_universal(self, flags)])
-    _patches.setattr(Buckets, "burst", lambda self, _, flags: _universal(self, flags))
-    if jax.default_backend() == "cpu":
-        _patches.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
+    keep = [name for name in ("adaptive", "background") if item.get_closest_marker(name)]
+    if shipped := item.get_closest_marker("as_shipped"):
+        keep += shipped.args or quick.COMPILING
+    quick.simplify(keep, _patches.setattr)
+    if "optimised" not in keep and jax.default_backend() == "cpu":
         # For child processes. This one reads the variable once, when it first compiles.
         jax.numpy.zeros(1)
-        flags = (f"--{name}={str(value).lower()}" for name, value in tiny.UNOPTIMISED.items())
+        flags = (f"--{name}={str(value).lower()}" for name, value in quick.UNOPTIMISED.items())
         _patches.setenv("XLA_FLAGS", " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip())
 
 

@@ -3,9 +3,9 @@
 import json
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -13,6 +13,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jspec import SamplingParams
+from jspec.engine.buckets import Buckets
+from jspec.executor.compiler import Compiler
 from jspec.llm import engine_of
 from jspec.plan.summary import summarise
 
@@ -20,11 +22,6 @@ CONFIGS = Path(__file__).parent / "configs"
 CONTEXT = 96
 VOCAB = 300
 EOS = 0
-UNOPTIMISED = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
-    UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
-    UNOPTIMISED["xla_llvm_disable_expensive_passes"] = True
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %};{% endfor %}"
@@ -267,6 +264,12 @@ def bursts(llm):
     """The compiled bursts that have run, by their keys."""
     ready = engine(llm).runner.ready
     return {key: compiled for key, compiled in ready.items() if key.function.__name__ == "burst"}
+
+
+def decoding_burst(plan, **flags):
+    """The compiled burst that decodes one greedy request. It needs no weights."""
+    program = Buckets(plan).burst(1, replace(plan.settings, **flags))
+    return Compiler(plan).compile(program)
 
 
 def assert_idle(llm):

@@ -19,6 +19,8 @@ SCRIPT = """
 import sys
 from jspec.loader.hf import keep_torch_out
 keep_torch_out()
+from tests import quick
+quick.simplify()
 from jspec.batch import output
 from jspec.generate import main
 output.SAVE_SECONDS = 0.1

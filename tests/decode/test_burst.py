@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from jspec.api.config import EngineConfig
+from jspec.plan import make_plan
 from tests import tiny
 
 PROMPTS = [tiny.prompt(40), tiny.prompt(1), tiny.prompt(17)]
@@ -46,7 +48,7 @@ def test_in_sixteen_bits_every_token_is_the_best_or_a_near_tie(make_llm, target,
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
-@pytest.mark.as_shipped
+@pytest.mark.as_shipped("sizes", "optimised")
 def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     wide = checkpoint(
         hidden_size=256, intermediate_size=2048, vocab_size=4096, tie_word_embeddings=True
@@ -57,11 +59,11 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
         llm = make(num_gpu_blocks_override=pages)
         tiny.run_one(llm, PROMPTS[2], tiny.params(2))
         compiled = tiny.engine(llm).runner.ready
-        return {k[0].__name__: c.memory_analysis().temp_size_in_bytes for k, c in compiled.items()}
+        return {str(k): c.memory_analysis().temp_size_in_bytes for k, c in compiled.items()}
 
     small, large = temporaries(64), temporaries(512)
     assert small == large
-    assert large["burst"] < 256 * 2048 * 2  # One of its matrices.
+    assert large["burst (1 row, 4 drafts)"] < 256 * 2048 * 2  # One of its matrices.
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
@@ -69,19 +71,21 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("qwen3_next", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+        tiny.slow("qwen3_next", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
         tiny.extended("glm_moe_dsa", {}),
         tiny.slow("gpt_oss", {"quantization": "fp8"}),
     ],
 )
 def test_no_round_unpacks_its_weights_or_copies_its_state(
-    make_llm, checkpoint, tmp_path, model_type, options
+    checkpoint, tmp_path, model_type, options
 ):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "moe_intermediate_size": 1024}
     folder = tiny.copy(checkpoint(model_type), tmp_path, **sizes)
     options = options | {"load_format": "dummy", "dtype": "bfloat16", "max_num_seqs": 4096}
-    llm = make_llm("ngram" if model_type == "gpt_oss" else folder, model=folder, **options)
-    tiny.run_one(llm, PROMPTS[1], tiny.params(2))
-    [compiled] = tiny.bursts(llm).values()
-    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 1024 * 2  # One expert's matrix.
-    assert llm._plan.memory.parts["target cache"] > 16 * 2**20
+    options |= {"spec_model": "ngram" if model_type == "gpt_oss" else folder, "spec_tokens": 4}
+    plan = make_plan(
+        EngineConfig.from_keywords({"model": folder, "max_model_len": tiny.CONTEXT, **options})
+    )
+    used = tiny.decoding_burst(plan).memory_analysis()
+    assert used.temp_size_in_bytes < 512 * 1024 * 2  # One expert's matrix.
+    assert plan.memory.parts["target cache"] > 16 * 2**20

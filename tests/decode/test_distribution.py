@@ -20,7 +20,7 @@ from jspec.sampling import sampler
 from tests import learned, tiny
 from tests.decode.exact import next_probs
 
-VOCAB, LENGTH, SAMPLES = 5, 5, 6000
+VOCAB, LENGTH, SAMPLES = 5, 5, 6500
 PROMPT = [1, 2, 3, 1, 2]
 SMALL = {"vocab_size": VOCAB, "num_hidden_layers": 1}
 OPTIONS = {"temperature": 1.6, "top_k": 4, "top_p": 0.93, "frequency_penalty": 0.5}
@@ -47,7 +47,10 @@ def exact(checkpoint):
 
 
 @pytest.fixture
-def p_value(checkpoint, exact):
+def p_value(checkpoint, exact, monkeypatch):
+    for limit in "MAX_BIASED_TOKENS", "MAX_STOP_TOKENS":  # Their padding would be most of the work.
+        monkeypatch.setattr(f"jspec.executor.sampling_inputs.{limit}", 1)
+
     def measure(seed=None, **speculative):
         drafter = {"model": checkpoint(**SMALL, noise=0.6), "num_speculative_tokens": 3}
         llm = LLM(

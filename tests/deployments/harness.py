@@ -146,7 +146,7 @@ def server(line, folder, hosts=1, slots=1):
     """
     for snapshot in folder.glob("*/models--*/snapshots/*"):
         (snapshot / "generation_config.json").write_text('{"do_sample": false}')
-    command = [sys.executable, "-m", "jspec", "serve", *shlex.split(line)]
+    command = [sys.executable, "-m", "tests.quick", "serve", *shlex.split(line)]
     command += ["--host", "127.0.0.1", "--port", "0", "--max-num-seqs", str(slots)]
     command += ["--max-num-batched-tokens", "64"]
     joined = {

@@ -32,6 +32,8 @@ SCRIPT = f"""
 import sys
 from jspec.loader.hf import keep_torch_out
 keep_torch_out()
+from tests import quick
+quick.simplify()
 from jspec import LLM, SamplingParams
 
 llm = LLM(**{KEYWORDS})

@@ -118,13 +118,12 @@ def test_every_replica_drafts_from_every_response(make_llm, sibling, oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.as_shipped
+@pytest.mark.as_shipped("sizes", "optimised")
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")
 def test_taking_over_copies_no_cache_and_no_corpus(make_llm, target):
     make = functools.partial(make_llm, target, dtype="bfloat16", max_num_seqs=1)
     llm = make(speculative={"suffix_decoding_max_tree_depth": 4}, num_gpu_blocks_override=8192)
-    tiny.run_one(llm, [5], tiny.params(2, prediction=[5]))
-    [compiled] = tiny.bursts(llm).values()
+    compiled = tiny.decoding_burst(llm._plan, predictions=True)
     smallest = min(
         a.nbytes for a in jax.tree.leaves(tiny.engine(llm).runner._state) if a.size > 999
     )

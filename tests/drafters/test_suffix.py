@@ -111,7 +111,7 @@ def test_other_hosts_accept_the_corpus_and_predictions(make_llm):
         tiny.run_one(llm, [5], tiny.params(2, prediction=[7, 8]))
     inputs = {call[1][0].__name__: call[2][0] for call in received if call[0] == "call"}
     assert inputs["write_corpus"].size == 3
-    assert inputs["burst"].predictions.tokens[0, :2].tolist() == [7, 8]
+    assert inputs["write_sequence"].prediction[:2].tolist() == [7, 8]
 
 
 def test_the_keys_size_the_plan(target, caplog):

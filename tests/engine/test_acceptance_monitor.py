@@ -11,9 +11,9 @@ PROMPT = tiny.prompt(9)
 
 def test_acceptance_by_position(make_llm, oracle, capsys, caplog):
     drafter = Scripted(PROMPT + oracle.greedy(PROMPT, 30), (3, -1, 0, 4, 1))
-    output = tiny.run_one(make_llm(drafter, disable_log_stats=False), PROMPT, tiny.params(13))
+    output = tiny.run_one(make_llm(drafter, disable_log_stats=False), PROMPT, tiny.params(14))
     counted = output.speculation
-    assert counted == Speculation(5, 13, 8)  # The last round has room for one draft.
+    assert counted == Speculation(6, 13, 8)  # The first round has no drafts, and the last one.
     assert counted.drafted_by_position == (4, 3, 3, 3)
     assert counted.acceptance_by_position == pytest.approx((3 / 4, 2 / 3, 2 / 3, 1 / 3))
     assert "by position: 75% 67% 67% 33%" in capsys.readouterr().err

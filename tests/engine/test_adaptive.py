@@ -99,11 +99,10 @@ def test_forced_acceptance_sets_the_tokens_per_round(make_llm, sibling):
     assert 1 + speculation.accepted / (speculation.rounds - 1) == pytest.approx(3.5, abs=0.25)
 
 
-@pytest.mark.as_shipped
+@pytest.mark.as_shipped("sizes", "options")
 @pytest.mark.background
-def test_nothing_compiles_after_warm_up(make_llm, sibling, monkeypatch):
-    monkeypatch.setattr("jspec.executor.programs.compiler_options", lambda _: tiny.UNOPTIMISED)
-    llm = make_llm(sibling, 1, max_num_seqs=2, max_num_batched_tokens=64)
+def test_nothing_compiles_after_warm_up(make_llm, sibling):
+    llm = make_llm(sibling, 1, max_num_seqs=2, max_num_batched_tokens=48)
     with pytest.raises(RequestError, match="from 1 to max_num_seqs"):
         llm.warm_up(batch_sizes=[3])
     llm.warm_up()

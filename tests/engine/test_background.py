@@ -60,6 +60,7 @@ def test_requests_never_wait_for_a_second_program(make_llm, sibling, oracle, mon
         while not compiler.is_idle or compiler._wishes:
             wait(compiler.started.values())
         launched.clear()
+        monkeypatch.setattr(compiler, "wish", lambda _: None)  # They would outlast the test.
         assert staggered(llm, tiny.params(30)) == expected
         assert any(capacity.drafts and not capacity.tokens for capacity, _ in launched)
         tiny.assert_idle(llm)

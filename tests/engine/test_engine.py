@@ -38,7 +38,7 @@ def tokens_of(results):
     return [token for result in results for token in result.outputs[0].token_ids]
 
 
-@pytest.mark.as_shipped
+@pytest.mark.as_shipped("sizes")
 def test_requests_come_and_go_in_one_batch(speculative, solo):
     limits = [30, 3, 30, 1, 17, 30, 8]
     outputs = tiny.run(speculative, PROMPTS, [tiny.params(limit) for limit in limits])

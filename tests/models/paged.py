@@ -10,6 +10,7 @@ from jspec.pallas_kernels import compiler_options
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from tests import tiny
+from tests.quick import UNOPTIMISED
 
 TOKENS = tiny.prompt(46)
 
@@ -34,7 +35,7 @@ def paged_logits(folder, quick=True, **options):
         return jnp.concatenate([prompt, rounds[0], rounds[2]])
 
     platform = plan.hardware.platform
-    options = tiny.UNOPTIMISED if quick and platform == "cpu" else compiler_options(platform)
+    options = UNOPTIMISED if quick and platform == "cpu" else compiler_options(platform)
     return jax.jit(run, compiler_options=options)(load_weights(plan).target)
 
 
@@ -55,5 +56,5 @@ def packed_logits(folder, **options):
         prompt, last = packed.unpack(model.logits(hidden))
         return jnp.concatenate([prompt[1], prompt[2], prompt[3, :3], last[1, :3]])
 
-    options = tiny.UNOPTIMISED if plan.hardware.platform == "cpu" else {}
+    options = UNOPTIMISED if plan.hardware.platform == "cpu" else {}
     return jax.jit(run, compiler_options=options)(load_weights(plan).target)

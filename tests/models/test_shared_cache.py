@@ -11,7 +11,7 @@ from jspec.layers import Block, CacheLayout
 from jspec.models.llama import Llama
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
-from tests import tiny
+from tests.quick import UNOPTIMISED
 
 
 def share(monkeypatch):
@@ -25,7 +25,7 @@ def test_layers_that_share_a_cache_have_one_and_write_it_in_turn(target, monkeyp
 
     def caches():
         run = lambda model: model(block, model.init_cache(CacheLayout(1, 4, 1))).cache  # noqa: E731
-        return jax.jit(run, compiler_options=tiny.UNOPTIMISED)(model)
+        return jax.jit(run, compiler_options=UNOPTIMISED)(model)
 
     first, last = caches()
     share(monkeypatch)

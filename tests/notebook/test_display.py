@@ -44,10 +44,10 @@ class Page(HTMLParser):
 def test_each_token_is_marked_as_the_rounds_went(make_llm, oracle):
     text = PROMPT + oracle.greedy(PROMPT, 30)
     llm = make_llm(Scripted(text, (3, -1, 0, 4, 1)), skip_tokenizer_init=True)
-    [result] = llm.generate(PROMPT, tiny.params(13))
-    expected = [mark for n in (3, 0, 0, 4, 1) for mark in [True] * n + [False]]
+    [result] = llm.generate(PROMPT, tiny.params(14))
+    expected = [mark for n in (0, 3, 0, 0, 4, 1) for mark in [True] * n + [False]]
     assert result.outputs[0].from_drafter == expected
-    ids = [f"{token} " for token in text[9:22]]
+    ids = [f"{token} " for token in text[9:23]]
     assert Page(result._repr_html_()).tokens == list(zip(ids, expected, strict=True))
 
 

@@ -21,6 +21,8 @@ SHOWN = {
     "4-your-own-drafter": (["x3 =", "wolves", "drafts accepted"], 1),
     "5-sharding-and-planning": (["on each of 6 devices", "on each of 16 devices"], 0),
 }
+IMPORT = "(?m)^(import|from) jspec"
+QUICK = "import sys; sys.modules['torch'] = None; from tests import quick; quick.simplify()"
 
 
 @pytest.fixture
@@ -34,10 +36,13 @@ def run(smol, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_from_top_to_bottom(run, hub, path):
-    """All but its install cell, which tests/test_packaging.py runs."""
+    """All but its install cell, which tests/test_packaging.py runs. The first is as shipped."""
     hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
     notebook = nbformat.read(path, 4)
     assert notebook.cells.pop(1).source.endswith('%pip install -q "..[notebook]"')
+    if path != NOTEBOOKS[0]:
+        first = next(i for i, c in enumerate(notebook.cells) if re.search(IMPORT, c.source))
+        notebook.cells.insert(first, nbformat.v4.new_code_cell(QUICK))
     outputs = [output for cell in run(notebook).cells for output in cell.get("outputs", ())]
     texts, pictures = SHOWN[path.stem]
     page = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
@@ -52,7 +57,8 @@ llm = LLM("converted", speculative_config=config, max_num_seqs=1)
 first = globals().get("first", llm)
 """
 SESSION = [
-    """
+    QUICK
+    + """
 import asyncio, signal, jax
 from jspec import LLM, SamplingParams
 from jspec.__main__ import main

@@ -55,7 +55,7 @@ def reported(text):
     return [float(figure) for figure in re.findall(r"([\d.]+) tokens per round on \d+ held", text)]
 
 
-@pytest.mark.as_shipped
+@pytest.mark.as_shipped("optimised")
 @pytest.mark.parametrize(
     ("method", "vocab"), [("eagle3", 40), tiny.extended("dflash", 48), tiny.slow("dspark", 40)]
 )
