@@ -1,15 +1,17 @@
 """Answer prompts. A single answer streams. Text goes to stdout; progress and speed go to stderr."""
 
 import dataclasses
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jspec.api.config.options import field_names
-from jspec.api.outputs import RequestOutput
+from jspec.api.outputs import ChoiceOutput, RequestOutput
 from jspec.api.sampling_params import SamplingParams
 from jspec.cli.batch import BATCH_FLAGS, add_batch_flags, run_batch
 from jspec.cli.flags import Parser, engine_keywords, fresh_seed, run_command
+from jspec.engine.choices import check_choices
 from jspec.llm import LLM
 from jspec.loader.hf import keep_torch_out
 from jspec.plan.dry_run import dry_run
@@ -26,6 +28,8 @@ def _parser() -> Parser:
     parser.add_argument("prompts", nargs="*", default=[], help="default: read one from stdin")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    help = "give the probability of each of these answers, and generate nothing"
+    parser.add_argument("--choices", nargs="+", action="extend", metavar="TEXT", help=help)
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and load nothing")
     parser.add_argument(
         "--hardware", metavar="16xH100", help="with --dry-run: plan for this, from configs alone"
@@ -44,11 +48,16 @@ def _parser() -> Parser:
 def _generate(flags: dict[str, Any]) -> int:
     keywords = engine_keywords(flags)
     sampling = {name: flags[name] for name in field_names(SamplingParams) & flags.keys()}
+    choices = check_choices(flags["choices"]) if "choices" in flags else []
+    if choices and (stray := sorted(sampling.keys() - {"seed"})):
+        raise RequestError(
+            f"--choices are scored, not sampled. Drop --{stray[0].replace('_', '-')}."
+        )
     sampling.setdefault("max_tokens", None)
     samples = SamplingParams(**sampling).n  # Also refuses bad options before anything loads.
     if flags.get("raw") and "system" in flags:
         raise RequestError("--system needs the chat template. Drop it, or drop --raw.")
-    sequences = max(len(flags["prompts"]), 1) * samples
+    sequences = max(len(flags["prompts"]), 1) * (len(choices) or samples)
     if "hardware" in flags:
         if not flags.get("dry_run"):
             raise SetupError("--hardware describes devices to plan for. Add --dry-run.")
@@ -74,6 +83,8 @@ def _generate(flags: dict[str, Any]) -> int:
         defaults = llm.get_default_sampling_params()
         params = dataclasses.replace(defaults, **sampling)
         prompts = _prompts(llm, texts, flags)
+        if choices:
+            return _print_choices(llm.choose(prompts, choices))
         if sequences == 1:
             return _print(llm.stream(prompts, params, use_tqdm=True))
         return _print((llm.generate if prompts is texts else llm.chat)(prompts, params))
@@ -105,6 +116,14 @@ def _print(results: Iterable[RequestOutput]) -> int:
             print(f"jspec: prompt {result.request_id} failed: {result.error}", file=sys.stderr)
             status = 1
     return status
+
+
+def _print_choices(outputs: list[ChoiceOutput]) -> int:
+    for number, output in enumerate(outputs):
+        print(json.dumps(output.probabilities, ensure_ascii=False))
+        if output.error:
+            print(f"jspec: prompt {number} failed: {output.error}", file=sys.stderr)
+    return int(any(output.error for output in outputs))
 
 
 if __name__ == "__main__":

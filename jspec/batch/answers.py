@@ -34,6 +34,8 @@ class AnswerColumns:
         self, settings: Mapping[str, Any], fields: Collection[str], taken: Collection[str]
     ) -> None:
         self._parses = bool(settings.get("json_columns"))
+        if self._parses and settings.get("choices"):
+            raise SetupError("--choices makes no JSON. Drop --json-columns.")
         self._columns = list(_columns(settings, fields))
         names = [f"{settings.get('column_prefix') or ''}{column.name}" for column in self._columns]
         self.kinds = {name: c.kind for name, c in zip(names, self._columns, strict=True)}
@@ -72,12 +74,21 @@ def _columns(settings: Mapping[str, Any], fields: Collection[str]) -> Iterator[_
     def is_asked(name: str, usual: Any = None) -> bool:
         return name in fields or settings.get(name, usual) != usual
 
+    def of_choice(name: str, key: str, choice: str) -> _Column:
+        return _Column(f"{name}_{choice}", "double", lambda result: result[key][choice])
+
+    if choices := settings.get("choices"):
+        yield copied("choice", "string")
+        yield from (of_choice("probability", "probabilities", choice) for choice in choices)
+        yield from (of_choice("logprob", "choice_logprobs", choice) for choice in choices)
+        yield from (copied("prompt_tokens", "int64"), copied("error", "string"))
+        return
     yield _Column("generated_text", "string", lambda result: result["text"])
     if settings.get("json_columns"):
         yield from _properties(settings.get("structured_outputs"))
     if is_asked("n", 1):
         yield _Column("samples", ["string"], lambda r: [s["text"] for s in r.get("samples", [r])])
-    if is_asked("skip_tokenizer_init", False):
+    if is_asked("skip_tokenizer_init", False) or is_asked("detokenize", True):
         yield copied("token_ids", ["int64"])
     if is_asked("logprobs"):
         yield copied("cumulative_logprob", "double")

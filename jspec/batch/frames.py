@@ -2,17 +2,18 @@
 
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from jspec.api.sampling_params import SamplingParams
 from jspec.batch.answers import AnswerColumns
 from jspec.batch.job import BatchJob
-from jspec.batch.layouts import Plain
+from jspec.batch.layouts import Choices, Plain
 from jspec.batch.survey import survey_rows
 from jspec.data.columns import Columns, key_of
 from jspec.data.memory import open_frame
+from jspec.engine.choices import check_choices
 from jspec.llm import LLM, engine_of
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.responses import Json
@@ -31,6 +32,7 @@ def generate_table(
     prompt_template: str | None = None,
     prompt_column: str | None = None,
     id_column: str | None = None,
+    choices: Iterable[str] | None = None,
     json_columns: bool = False,
     column_prefix: str = "",
     system: str | None = None,
@@ -49,6 +51,8 @@ def generate_table(
     require("parquet", "pyarrow", purpose="A table")
     if not isinstance(sampling_params, SamplingParams | None):
         raise RequestError("sampling_params must be one SamplingParams.")
+    if choices is not None and sampling_params is not None:
+        raise RequestError("Choices are scored, and not sampled. Drop sampling_params.")
     if raw and system is not None:
         raise RequestError("system needs the chat template. Drop it, or drop raw.")
     engine, given = engine_of(llm), sampling_params
@@ -58,6 +62,7 @@ def generate_table(
     settings |= {"raw": raw, "json_columns": json_columns, "column_prefix": column_prefix}
     settings |= {"skip_tokenizer_init": engine.plan.text.tokenizer is None}
     settings |= {} if system is None else {"system": system}
+    settings |= {} if choices is None else {"choices": check_choices(choices)}
 
     with in_keywords():
         columns = Columns(
@@ -71,7 +76,8 @@ def generate_table(
         found = survey_rows(rows := frame.rows(columns))
         named = set() if columns.of_prompt else {*map(key_of, frame.names)}
         added = AnswerColumns(settings, named, frame.names)
-        layout = Plain(engine.plan, settings, Dialect(chat_template, chat_template_kwargs or {}))
+        dialect = Dialect(chat_template, chat_template_kwargs or {})
+    layout = (Plain if choices is None else Choices)(engine.plan, settings, dialect)
 
     results: list[Json] = [{}] * len(rows)
     job = BatchJob(engine, layout, found.repeats, show_progress=use_tqdm)

@@ -9,6 +9,7 @@ from typing import Any
 from jspec.api.outputs import CompletionOutput, RequestOutput, Speculation
 from jspec.api.sampling_params import SAMPLING_KEYS, SamplingParams
 from jspec.data.rows import PROMPT_KEYS, Row, read_prompt
+from jspec.engine.choices import choice_output, choice_sequences
 from jspec.engine.request import Request, make_requests
 from jspec.plan import Plan
 from jspec.protocol.dialect import Dialect
@@ -53,18 +54,17 @@ class Layout(abc.ABC):
 
 class Plain(Layout):
     def read(self, row: Row, content: dict[str, Any]) -> Task:
-        if not isinstance(content.get("id", 0), str | int):
-            raise RequestError(f"id is {content['id']!r:.80}. Make it text or a whole number.")
         given = {key: content[key] for key in content.keys() & SAMPLING_KEYS}
-        requests = self._requests(
-            row, [self._prompt(content)], SamplingParams(**self._defaults | given)
-        )
-        return Task(row, requests, lambda results: self._answer(*results))
+        prompt, params = self._prompt(content), SamplingParams(**self._defaults | given)
+        requests = self._requests(row, [prompt], params)
+        return Task(row, requests, lambda results: self._answer(results[0], params))
 
     def error(self, message: str) -> Json:
         return {"error": message}
 
     def _prompt(self, content: dict[str, Any]) -> Prompt:
+        if not isinstance(content.get("id", 0), str | int):
+            raise RequestError(f"id is {content['id']!r:.80}. Make it text or a whole number.")
         if len(content.keys() & PROMPT_KEYS) != 1:
             raise RequestError(f"It must have exactly one of {', '.join(PROMPT_KEYS)}.")
         asked, template = read_prompt(content), self._dialect.chat_template
@@ -83,7 +83,7 @@ class Plain(Layout):
         options = {"chat_template": template, "tools": asked.get("tools")} | options
         return self._reader.chat(messages, **options)
 
-    def _answer(self, result: RequestOutput) -> Json:
+    def _answer(self, result: RequestOutput, params: SamplingParams) -> Json:
         samples = list(map(_sample, result.outputs))
         drafts = sum((output.speculation for output in result.outputs), Speculation())
         answer = {
@@ -96,13 +96,35 @@ class Plain(Layout):
                 for key in ("rounds", "drafted", "accepted", "tokens_per_round")
             },
         }
-        if self._plan.text.tokenizer is None:
+        if self._plan.text.tokenizer is None or not params.detokenize:
             answer["token_ids"] = result.outputs[0].token_ids
         if result.prompt_logprobs is not None:
             answer["prompt_logprobs"] = list(map(_logprobs, result.prompt_logprobs))
             steps = zip(result.prompt_logprobs, result.prompt_token_ids, strict=False)
             answer["cumulative_prompt_logprob"] = _total(steps)
         return answer | ({"samples": samples} if len(samples) > 1 else {})
+
+
+class Choices(Plain):
+    """Scores the `choices` of the flags, and generates nothing."""
+
+    def read(self, row: Row, content: dict[str, Any]) -> Task:
+        if given := sorted(content.keys() & SAMPLING_KEYS):
+            raise RequestError(f"Choices are scored, and not sampled. Remove its {given[0]}.")
+        prompt, choices = self._prompt(content), self._flags["choices"]
+        sequences = choice_sequences(prompt, choices, self._plan, self._entropy)
+
+        def answer(_: list[RequestOutput]) -> Json:
+            if (output := choice_output(sequences, choices)).error:
+                raise RequestError(output.error)
+            return {
+                "choice": output.choice,
+                "probabilities": output.probabilities,
+                "choice_logprobs": output.logprobs,
+                "prompt_tokens": len(prompt.tokens),
+            }
+
+        return Task(row, [Request("0", prompt, sequences)], answer)
 
 
 def _sample(output: CompletionOutput) -> Json:

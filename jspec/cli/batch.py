@@ -16,7 +16,7 @@ from jspec.api.config.options import field_names
 from jspec.api.sampling_params import SAMPLING_KEYS
 from jspec.batch.book import Book
 from jspec.batch.job import BatchJob
-from jspec.batch.layouts import OpenAI, Plain
+from jspec.batch.layouts import Choices, OpenAI, Plain
 from jspec.batch.output import open_output
 from jspec.batch.record import NAMES, Record, carry_on, check_input, new_record, with_context
 from jspec.batch.survey import survey
@@ -105,7 +105,7 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
         if ledger.left:
             engine = engine_of(start())
             job = with_context(target, job, engine.plan.memory.max_model_len)
-            layout = OpenAI if found.is_openai else Plain
+            layout = OpenAI if found.is_openai else Choices if "choices" in flags else Plain
             batch = BatchJob(
                 engine, layout(engine.plan, flags | {"seed": job["seed"]}, dialect), found.repeats
             )
@@ -176,7 +176,7 @@ def _read_shard(text: str) -> tuple[int, int]:
 
 
 def _check_flags(flags: dict[str, Any], *, is_openai: bool) -> None:
-    for name in ("raw", "system") if is_openai else _PARSER_FLAGS:
+    for name in ("raw", "system", "choices") if is_openai else _PARSER_FLAGS:
         if name in flags:
             only = "does not apply" if is_openai else "applies only"
             raise SetupError(f"--{name.replace('_', '-')} {only} to OpenAI batch files. Drop it.")
@@ -190,7 +190,7 @@ def _describe(
 ) -> Record:
     """Settings left at their defaults are not recorded, so a later release can add options."""
     usual, names = EngineConfig(), SAMPLING_KEYS - {"prediction", "speculate"}
-    names |= {"raw", "system", *field_names(Columns)}
+    names |= {"raw", "system", "choices", *field_names(Columns)}
     settings = {key: flags[key] for key in names & flags.keys()}
     settings |= {k: v for k in _DECISIVE if (v := getattr(config, k)) != getattr(usual, k)}
     settings |= {key: value for key, value in asdict(dialect).items() if value}

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import io
 import json
+from unittest import mock
 
 import fsspec
 import pandas
@@ -138,6 +139,7 @@ def test_json_gets_the_narrowest_type_that_loses_nothing(job, tmp_path):
         ("out.csv", [*FLAGS, "--limit", "0"], "at least 1"),
         ("out.csv", [*FLAGS, "--json-columns"], "--structured-outputs"),
         ("out.jsonl", [*FLAGS, "--json-columns"], "is for a table"),
+        ("out.csv", [*FLAGS, "--choices", "a", "b"], "Drop --max-tokens"),
         ("mine.csv", FLAGS, "says what made it"),
     ],
 )
@@ -155,6 +157,29 @@ def test_a_finished_table_is_the_input_of_the_next_job(reviews, tmp_path, capsys
     assert reviews(tmp_path / "second.parquet", *FLAGS, "--column-prefix", "b_") == 0
     table = parquet(tmp_path / "second.parquet")
     assert table["generated_text"][2:] == table["b_generated_text"][2:]
+
+
+def test_choices_get_their_whole_probabilities(reviews, speculative, oracle, tmp_path, capsys):
+    choices, encode = ["x", "yyz"], speculative.get_tokenizer().encode
+    flags = "--raw", "--choices", *choices
+    assert reviews(tmp_path / "out.parquet", "--prompt-column", "review_id", *flags) == 0
+    table = parquet(tmp_path / "out.parquet")
+    row = table.to_pylist()[0]
+    totals = []
+    for choice in choices:
+        tokens = encode(f"007{choice}")
+        logprobs = scipy.special.log_softmax(oracle.logits(tokens), axis=-1)
+        totals.append(sum(logprobs[n - 1, tokens[n]] for n in range(3, len(tokens))))
+    assert [row[f"logprob_{choice}"] for choice in choices] == pytest.approx(totals, abs=1e-3)
+    assert row["probability_yyz"] == pytest.approx(scipy.special.softmax(totals)[1], rel=1e-2)
+    assert row["choice"] == choices[totals.index(max(totals))]
+    options = {"prompt_column": "review_id", "choices": choices, "raw": True}
+    [own, *_] = generate_table(speculative, pyarrow.table(REVIEWS), **options).to_pylist()
+    assert own == pytest.approx(row, abs=1e-4)
+
+    with mock.patch("jspec.generate.LLM", return_value=speculative):
+        assert main(["generate", "007", "--model", "tiny", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["x"] == pytest.approx(row["probability_x"], abs=1e-4)
 
 
 def test_a_schemas_properties_become_typed_columns():
