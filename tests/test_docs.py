@@ -63,6 +63,7 @@ def workplace(smol, hub, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     Path("prompts.txt").write_text("\n".join(f"Say {n}." for n in range(20)))
+    Path("reviews.csv").write_text("review_id,product,review\n1,kettle,It leaks.\n")
     Path("prompts.jsonl").write_text('{"prompt": "Hello"}\n')
     with fsspec.open("memory://bucket/in.parquet", "wb") as file:
         pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Hello"]}), file)
@@ -87,7 +88,8 @@ def test_examples_run(page, workplace):
             parser = bench_parser() if name == "bench" else train_parser()
             EngineConfig.from_keywords(engine_keywords(parser.read(flags)))
         elif "--help" not in flags:
-            assert main([name, *flags, *SHORTER.get(name, "").split()]) == 0, flags
+            shorter = SHORTER.get(name, "").split()[2 * ("--choices" in flags) :]
+            assert main([name, *flags, *shorter]) == 0, flags
     for script in scripts:
         exec(script, {"__name__": "example"})
 
