@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 import threading
 from pathlib import Path
 
@@ -10,13 +11,16 @@ import fsspec
 import numpy as np
 import pyarrow.parquet
 import pytest
+import torch
 import uvicorn
+from safetensors.numpy import save_file
 
 import jspec.models
 from jspec.__main__ import main
 from jspec.api import sampling_params
 from jspec.api.config import EngineConfig, speculative
 from jspec.api.config.engine import ENGINE_KEYS
+from jspec.api.config.methods import LEARNED
 from jspec.bench.command import _parser as bench_parser
 from jspec.cli.flags import engine_keywords
 from jspec.cli.train import _parser as train_parser
@@ -129,6 +133,39 @@ def test_the_new_architecture_takes_one_file(target, tmp_path, monkeypatch):
     oracle = tiny.Oracle(target)
     oracle.model.get_input_embeddings().weight.data *= 3
     np.testing.assert_allclose(paged_logits(folder), oracle.logits(TOKENS), atol=1e-4)
+
+
+def test_a_drafter_with_its_own_checkpoints_takes_two_files_and_a_line(
+    make_llm, oracle, tmp_path, monkeypatch
+):
+    page = ROOT / "docs" / "architecture.md"
+    for source in blocks(page, "python"):
+        if file := re.match(r"# (?:jspec/)?(.*drafters)/(\w+\.py)", source):
+            (folder := tmp_path / file[1]).mkdir(parents=True)
+            (folder / file[2]).write_text(source)
+            package = sys.modules[f"jspec.{file[1].replace('/', '.')}"]
+            monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
+    [line] = re.findall(r'^"(\w+)": "(jspec.*)",$', page.read_text(), re.MULTILINE)
+    monkeypatch.setitem(LEARNED, *line)
+
+    # Its matrix is fitted to one answer, so its drafts are right only if that has been loaded.
+    texts = ([first, *oracle.greedy([first], 7)] for first in range(1, 20))
+    tokens = torch.tensor(text := next(text for text in texts if len(set(text)) == len(text)))
+    with torch.no_grad():
+        inputs = oracle.model.get_input_embeddings()(tokens)
+        states = oracle.model.model(tokens[None]).last_hidden_state[0]
+    matrix = np.linalg.lstsq(inputs.numpy(), states.numpy())[0].T
+    save_file({"proj.weight": np.ascontiguousarray(matrix)}, tmp_path / "model.safetensors")
+    config = {"model_type": "bigram", "width": len(matrix), "vocab_size": tiny.VOCAB}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with make_llm(spec_model=tmp_path, spec_method="bigram") as llm:
+        [output] = tiny.run(llm, [text[:1]], tiny.params(7))
+    assert output.token_ids == text[1:]
+    assert output.speculation.accepted == output.speculation.drafted == 4
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"width": 16}))
+    with pytest.raises(jspec.SetupError, match="hidden size of 16, not the target's 32"):
+        make_llm(spec_model=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
-"""The published layouts of drafters that read their target's states, brought to one description."""
+"""The published layouts of drafters that read their target's states, brought to one description.
 
+A layout is a file here with `claims(config)` and `describe(settings, shapes, target_layers)`.
+"""
+
+import importlib
+import pkgutil
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from jspec.convert.checkpoint import open_checkpoint
-from jspec.convert.drafters import flat, medusa, speculators
+from jspec.convert.drafters import flat, speculators
 from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 from jspec.convert.errors import CheckpointError
 from jspec.convert.repository import Repository
@@ -14,7 +20,7 @@ __all__ = ["DrafterFormat", "is_drafter", "named_target", "read_drafter"]
 
 def is_drafter(config: Mapping[str, Any]) -> bool:
     """Whether a config.json says so by itself. EAGLE's does not."""
-    return speculators.claims(config) or medusa.claims(config) or flat.claims(config)
+    return _layout(config) is not flat or flat.claims(config)
 
 
 def named_target(config: Mapping[str, Any]) -> str | None:
@@ -40,9 +46,15 @@ def read_drafter(
             f"{repository.name} has a mask_embedding.pt, which is not supported. Use another."
         )
     settings = DrafterConfig(repository.name, config)
-    if speculators.claims(config):
-        return settings.finish(speculators.describe(settings, shapes, target_layers))
-    if medusa.claims(config):
-        return settings.finish(medusa.describe(settings, shapes))
+    if (layout := _layout(config)) is not flat:
+        return settings.finish(layout.describe(settings, shapes, target_layers))
     described = flat.describe(settings, shapes, target_layers, method)
     return described and settings.finish(described)
+
+
+def _layout(config: Mapping[str, Any]) -> ModuleType:
+    """The two that hold many methods come last. `flat` can also tell one by its tensors alone."""
+    names = (f"{__name__}.{file.name}" for file in pkgutil.iter_modules(__path__))
+    files = [file for file in map(importlib.import_module, names) if hasattr(file, "claims")]
+    particular = [file for file in files if file not in (speculators, flat)]
+    return next((file for file in (*particular, speculators) if file.claims(config)), flat)

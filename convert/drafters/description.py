@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from jspec.convert.errors import CheckpointError
 
-Method = Literal["eagle", "eagle3", "dflash", "dflash2", "dspark", "medusa"]
 Shapes = Mapping[str, tuple[int, ...]]
 """Of a checkpoint's tensors. Empty for random weights."""
 
@@ -43,16 +42,16 @@ _TAP_SHIFTS = {  # 1 where a key numbers layers by their outputs.
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterFormat:
-    method: Method
+    method: str
     layout: str
     layers: dict[str, Any]
     """A transformers config, for its layers and the target's vocabulary."""
     taps: tuple[int, ...] = ()
     """Tap i is the residual stream as it enters the target's layer i, whatever the file's count."""
     draft_vocab_size: int
-    own_embedding: bool
-    own_head: bool
-    options: dict[str, Any]
+    own_embedding: bool = False
+    own_head: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
     """Particular to the method, under the names of the `speculators` layout where it has them."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """Beginnings of tensor names that differ from that layout's."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jspec.convert.drafters import description
-from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Method, Shapes
+from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Shapes
 
 _KEYS = {"draft_vocab_size", "dflash_config", "eagle_config", "target_layer_ids"}
-_NAMED: tuple[Method, ...] = ("eagle3", "dflash2", "dspark", "dflash")
+_NAMED: tuple[str, ...] = ("eagle3", "dflash2", "dspark", "dflash")
 _SPELLINGS = {
     "layers.0.": "midlayer.",
     # TorchSpec's.
@@ -60,12 +60,12 @@ def _architecture(config: Mapping[str, Any]) -> str:
     return str(config.get("architectures")).lower()
 
 
-def _named(config: Mapping[str, Any]) -> Method | None:
+def _named(config: Mapping[str, Any]) -> str | None:
     names = f"{_architecture(config)} {config.get('model_type')}"
     return next((method for method in _NAMED if method in names), None)
 
 
-def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> Method | None:
+def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> str | None:
     config = settings.config
     if settings.get("projector_type", str, "") == "dspark":
         return "dspark"
@@ -77,7 +77,7 @@ def _method(settings: DrafterConfig, shapes: Shapes, asked: str | None) -> Metho
         return "eagle3"
     if "fc.weight" in shapes:
         return "eagle"
-    unsaid: tuple[Method, ...] = () if shapes else ("eagle", "eagle3")
+    unsaid: tuple[str, ...] = () if shapes else ("eagle", "eagle3")
     return next((method for method in unsaid if method == asked), None)
 
 
@@ -101,7 +101,7 @@ def _eagle3(
 def _block(
     settings: DrafterConfig,
     shapes: Shapes,
-    method: Method,
+    method: str,
     target_layers: int,
     fields: dict[str, Any],
 ) -> DrafterFormat:

@@ -13,7 +13,7 @@ def claims(config: Mapping[str, Any]) -> bool:
     return "medusa_num_heads" in config or config.get("model_type") == "medusa"
 
 
-def describe(settings: DrafterConfig, shapes: Shapes) -> DrafterFormat:
+def describe(settings: DrafterConfig, shapes: Shapes, target_layers: int) -> DrafterFormat:
     """Sizes come from the tensors: the authors' configs leave some out, and undercount heads."""
     authors = "medusa_num_heads" in settings.config
     heads = [shape for name, shape in shapes.items() if _HEAD.fullmatch(name) and len(shape) == 2]
@@ -30,8 +30,6 @@ def describe(settings: DrafterConfig, shapes: Shapes) -> DrafterFormat:
         layers={"model_type": "llama", "hidden_size": size, "vocab_size": vocab}
         | {"num_attention_heads": 1},
         draft_vocab_size=rows,
-        own_embedding=False,
-        own_head=False,
         options={"heads": count, "depth": depth, "bias": biased},
         num_drafts=count,
         target_size=size,

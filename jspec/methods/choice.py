@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
-from jspec.api.config.speculative import LEARNED, LOOKUPS
+from jspec.api.config.methods import LEARNED, LOOKUPS
 from jspec.convert import (
     CheckpointError,
     Repository,

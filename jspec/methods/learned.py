@@ -1,11 +1,13 @@
 """Builds a drafter that reads its target's states, and checks that it was made for this target."""
 
+import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
-from jspec.api.config.speculative import LOOKUPS, MAX_DRAFTS
+from jspec.api.config.methods import LEARNED, LOOKUPS
+from jspec.api.config.speculative import MAX_DRAFTS
 from jspec.convert import (
     CheckpointError,
     DrafterFormat,
@@ -13,13 +15,8 @@ from jspec.convert import (
     named_target,
     open_repository,
 )
-from jspec.drafters.dflash import DFlash
-from jspec.drafters.dflash2 import DFlash2
 from jspec.drafters.dspark import DSpark
-from jspec.drafters.eagle import Eagle
-from jspec.drafters.eagle3 import Eagle3
 from jspec.drafters.learned import Blueprint, LearnedDrafter
-from jspec.drafters.medusa import Medusa
 from jspec.layers import Placement
 from jspec.loader.hf import parse_config
 from jspec.loader.model import blaming
@@ -28,14 +25,6 @@ from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.models import Model
 from jspec.utils.errors import SetupError
 
-_DRAFTERS: dict[str, type[LearnedDrafter]] = {
-    "eagle": Eagle,
-    "eagle3": Eagle3,
-    "dflash": DFlash,
-    "dflash2": DFlash2,
-    "dspark": DSpark,
-    "medusa": Medusa,
-}
 ENOUGH_TOKENS = 100_000  # The least data on which training has given a useful drafter.
 _CHAINED_DRAFTS = 3  # For EAGLE's checkpoints that name no number.
 _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of a token.
@@ -132,7 +121,7 @@ def build_learned(
             own_head=stored.own_head,
             renamed=stored.renamed,
         )
-        return _DRAFTERS[stored.method](blueprint, **stored.options)
+        return pkgutil.resolve_name(LEARNED[stored.method])(blueprint, **stored.options)
 
 
 def _apply_options(drafter: LearnedDrafter, name: str, speculative: SpeculativeConfig) -> None:

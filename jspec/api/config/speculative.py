@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, Self
 
+from jspec.api.config.methods import LEARNED, LOOKUPS
 from jspec.api.config.options import Keys, at_least, between, check_fields, field_names, option
 from jspec.drafters import Drafter
 from jspec.utils.errors import SetupError
@@ -31,11 +32,6 @@ _DEFAULT_NGRAM = 5
 _SUFFIX_DEPTH, _CORPUS_RESPONSES, _CORPUS_TOKENS = 24, 10_000, 2**20
 MAX_DRAFTS = 32
 NEEDS_DRAFTS = "Speculation needs num_speculative_tokens. Add it; 4 is typical."
-LEARNED = ("eagle", "eagle3", "dflash", "dspark", "medusa")
-LOOKUPS = ("ngram", "suffix")
-Method = Literal[
-    "draft_model", "ngram", "suffix", "mtp", "eagle", "eagle3", "dflash", "dspark", "medusa"
-]
 
 
 class DefaultDrafts(int):
@@ -45,7 +41,7 @@ class DefaultDrafts(int):
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     model: str | Drafter | None = option(None, "a drafter's name or folder, or a Drafter")
-    method: Method | None = option(None, "inferred from model if unset")
+    method: str | None = option(None, "inferred from model if unset")
     num_speculative_tokens: int | None = option(
         None,
         "most drafts per round (default: what a learned drafter was made for)",
@@ -174,6 +170,8 @@ class SpeculativeConfig:
         return config
 
     def _conflicts(self) -> list[str]:
+        if self.method not in (None, *(known := ["draft_model", *LOOKUPS, "mtp", *LEARNED])):
+            return [f"method is {self.method!r:.80}, but must be {' or '.join(map(repr, known))}."]
         if not all(map(_is_range, self.num_speculative_tokens_per_batch_size or ())):
             return [
                 "num_speculative_tokens_per_batch_size must list [smallest, largest, drafts], "
