@@ -13,10 +13,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jspec import SamplingParams
-from jspec.engine.buckets import Buckets
-from jspec.executor.compiler import Compiler
+from jspec.decode.burst import burst
+from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.llm import engine_of
 from jspec.plan.summary import summarise
+from jspec.scheduler.batch import Capacity
 
 CONFIGS = Path(__file__).parent / "configs"
 CONTEXT = 96
@@ -266,10 +267,10 @@ def bursts(llm):
     return {key: compiled for key, compiled in ready.items() if key.function.__name__ == "burst"}
 
 
-def decoding_burst(plan, **flags):
-    """The compiled burst that decodes one greedy request. It needs no weights."""
-    program = Buckets(plan).burst(1, replace(plan.settings, **flags))
-    return Compiler(plan).compile(program)
+def decoding_burst(plan, rows=1, **flags):
+    """The compiled burst that only decodes greedy requests. It needs no weights."""
+    flags = replace(plan.settings, **flags)
+    return Compiler(plan).compile(ProgramKey(burst, Capacity(rows, flags.num_drafts), flags))
 
 
 def assert_idle(llm):

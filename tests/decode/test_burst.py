@@ -1,6 +1,5 @@
 """The whole engine with each kind of kernel, in 16 bits, and what its programs allocate."""
 
-import functools
 import re
 
 import jax
@@ -53,17 +52,13 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
     wide = checkpoint(
         hidden_size=256, intermediate_size=2048, vocab_size=4096, tie_word_embeddings=True
     )
-    make = functools.partial(make_llm, wide, model=wide, dtype="bfloat16", max_num_seqs=1)
-
-    def temporaries(pages):
-        llm = make(num_gpu_blocks_override=pages)
-        tiny.run_one(llm, PROMPTS[2], tiny.params(2))
-        compiled = tiny.engine(llm).runner.ready
-        return {str(k): c.memory_analysis().temp_size_in_bytes for k, c in compiled.items()}
-
-    small, large = temporaries(64), temporaries(512)
-    assert small == large
-    assert large["burst (1 row, 4 drafts)"] < 256 * 2048 * 2  # One of its matrices.
+    llm = make_llm(wide, model=wide, dtype="bfloat16", max_num_seqs=1, num_gpu_blocks_override=4096)
+    tiny.run_one(llm, PROMPTS[2], tiny.params(2))
+    ready = tiny.engine(llm).runner.ready
+    used = {str(key): each.memory_analysis().temp_size_in_bytes for key, each in ready.items()}
+    assert len(tiny.bursts(llm)) == 2 and any("catch_up" in name for name in used)
+    assert max(used.values()) < llm._plan.memory.parts["target cache"] / 4  # One layer's keys.
+    assert used["burst (1 row, 4 drafts)"] < 256 * 2048 * 2  # One of its matrices.
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU backend's traps")

@@ -94,13 +94,16 @@ def test_sequences_follow_the_targets_distribution(p_value, options):
 
 @pytest.mark.parametrize(
     "name",
-    [tiny.slow(name) for name in ("eagle", "eagle3", "dflash", "dflash2", "medusa-truncated")],
+    [
+        *map(tiny.slow, ["eagle3", "dflash2", "medusa-truncated"]),
+        *map(tiny.extended, ["eagle", "dflash"]),  # They sample as the first two do.
+    ],
 )
 def test_so_do_those_of_learned_drafters(p_value, checkpoint, tmp_path, name):
     assert p_value(model=learned.save(tmp_path, name, checkpoint(**SMALL))) > LEVEL
 
 
-@pytest.mark.parametrize("rule", ["block", tiny.slow("standard")])
+@pytest.mark.parametrize("rule", [tiny.slow("block"), tiny.extended("standard")])
 def test_so_do_those_whose_drafts_dspark_cuts_short(p_value, checkpoint, tmp_path, rule):
     folder = learned.save(tmp_path, "dspark-rnn", checkpoint(**SMALL))
     assert p_value(model=folder, confidence_threshold=CUT, rejection_sample_method=rule) > LEVEL

@@ -1,12 +1,12 @@
-"""These tests need nothing from the folder above, so they also run without torch."""
-
-import functools
+"""These tests need no fixture from the folder above, so they also run without torch."""
 
 import jax
 import pytest
+from jax._src import compiler
 
 from jspec.pallas_kernels import acceptance, attention
 from jspec.pallas_kernels.matmul import reference as matmul_reference
+from tests.quick import UNOPTIMISED
 
 ON_GPU = pytest.mark.gpu
 
@@ -33,12 +33,14 @@ def no_fallback(kernels, monkeypatch):
         monkeypatch.delattr(matmul_reference, "multiply_groups")
 
 
-@pytest.fixture
-def quick_jit():
-    """`jax.jit`, without the optimising that is most of an interpreted kernel's time on a CPU."""
-    options = {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    return functools.partial(
-        jax.jit, compiler_options=options if jax.default_backend() == "cpu" else {}
-    )
+@pytest.fixture(autouse=True)
+def _unoptimised(monkeypatch):
+    """Optimising is most of an interpreted kernel's time. A `jit` with options keeps its own."""
+    usual = compiler.get_compile_options
+
+    def quicker(*sizes, env_options_overrides=None, **others):
+        options = env_options_overrides or UNOPTIMISED
+        return usual(*sizes, env_options_overrides=options, **others)
+
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(compiler, "get_compile_options", quicker)

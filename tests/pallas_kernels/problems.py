@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 from jspec.pallas_kernels import RoutingRule
+from jspec.pallas_kernels.acceptance.passes import Sweep
+from jspec.pallas_kernels.attention.problem import Attention
 from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.heads import CacheHeads
 from jspec.pallas_kernels.matmul.problems import Format, GroupedMatmul, Matmul
+from jspec.pallas_kernels.norm import AddAndNorm
 from jspec.pallas_kernels.routing.problem import Routing
 
 PLAIN, FP8 = Format("bfloat16"), Format("float32", "fp8", 128)
@@ -22,8 +26,10 @@ SMALL = [
     Routing("interpret", RoutingRule(2), 6, 6, 4),
     Routing("interpret", RoutingRule(2, "sigmoid", groups=3, kept_groups=2), 12, 6, 20),
     DeltaRule("interpret", "float32", 1, 2, 16, 80, rows=2, tokens=16),
+    AddAndNorm("interpret", "float16", True, 72, 4),
+    CacheHeads("interpret", "float16", "float16", 4, 2, 12, pairs=3, normed=True, tokens=64),
 ]
-"""To interpret."""
+"""To interpret. Attention and the sweep of logits do that among their own tests."""
 
 REAL = [
     Matmul("pallas", "bfloat16", PLAIN, 4096, 4096, 16),
@@ -32,8 +38,11 @@ REAL = [
     Matmul("pallas", "bfloat16", FP8, 4096, 4096, 1024),
     Routing("pallas", RoutingRule(8), 128, 128, 4),
     DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, rows=1, tokens=16),
+    AddAndNorm("pallas", "bfloat16", False, 4096, 64),
+    CacheHeads("pallas", "bfloat16", "bfloat16", 32, 8, 128, pairs=64, normed=True, tokens=64),
+    Sweep("pallas", vocab=151936, positions=16, noisy=True, residual=True),
 ]
-"""To compile, at the sizes of real models."""
+"""To compile, at the sizes of real models. test_gpu_attention.py compiles attention."""
 
 MORE = [
     *(Matmul("pallas", "bfloat16", weights, 4096, 4096, 64) for weights in (PLAIN, INT8)),
@@ -49,6 +58,8 @@ MORE = [
 ON_TPU = [
     *(replace(p, kernels="tpu") for p in REAL if isinstance(p, Matmul) and p.weights.kind),
     GroupedMatmul("tpu", "bfloat16", FP8, 1536, 2048, 256, 16),
+    Sweep("tpu", vocab=151936, positions=16, noisy=True, residual=True),
+    Attention("tpu", *["bfloat16"] * 2, 32, 8, 128, 128, False, 32, 4, 8, 4096, mosaic=False),
 ]
 
 

@@ -56,7 +56,7 @@ def blocks(width, rewind):
     "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 )
 def test_matches_the_recurrence_through_rewinds_and_faults(
-    monkeypatch, quick_jit, kernels, width, rewind, key_dim, value_dim, stored
+    monkeypatch, kernels, width, rewind, key_dim, value_dim, stored
 ):
     if kernels != "reference":
         monkeypatch.delattr(reference, "run")
@@ -80,7 +80,7 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
         np.full(SLOTS, 99, np.int32),
         ring.view(np.uint16) if stored == jnp.bfloat16 and kernels != "pallas" else ring,
     )
-    run = quick_jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
+    run = jax.jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
     size = channels + HEADS * value_dim
     texts, faults = [normal(0, size + 2 * HEADS)] * SLOTS, 0
     for turn, sequences in enumerate(blocks(width, rewind)):
@@ -117,11 +117,11 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
         pytest.param("pallas", marks=pytest.mark.gpu),
     ],
 )
-def test_the_other_candidates_match_the_reference(quick_jit, kernels):
+def test_the_other_candidates_match_the_reference(kernels):
     problem = DeltaRule(kernels, "float32", 1, 2, 16, 80, rows=2, tokens=16)
-    inputs, (_, *others) = quick_jit(problem.example)(jax.random.key(0)), problem.candidates()
+    inputs, (_, *others) = jax.jit(problem.example)(jax.random.key(0)), problem.candidates()
     expected, *results = (
-        jax.tree.leaves(quick_jit(functools.partial(problem.run, candidate))(*inputs))
+        jax.tree.leaves(jax.jit(functools.partial(problem.run, candidate))(*inputs))
         for candidate in (XLA, *others)
     )
     for result in results:

@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,7 +52,7 @@ def assert_grouped(chosen, groups, held):
 )
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_routes_are_those_of_each_token_alone(
-    monkeypatch, quick_jit, kernels, tokens, experts, rule, first, held
+    monkeypatch, kernels, tokens, experts, rule, first, held
 ):
     if kernels != "reference":
         monkeypatch.delattr(reference, "choose")
@@ -66,7 +67,7 @@ def test_routes_are_those_of_each_token_alone(
     expected, expected_shares = map(np.array, zip(*alone, strict=True))
     logits[~sound] = np.nan
 
-    run = quick_jit(functools.partial(route, rule=rule, held=held, kernels=kernels))
+    run = jax.jit(functools.partial(route, rule=rule, held=held, kernels=kernels))
     chosen, shares, groups = run(Ballot(logits, corrections, real, np.int32(first)))
     chosen, shares, expected = np.asarray(chosen), np.asarray(shares), expected - first
     expected[~real[:, None] | (expected < 0) | (expected >= held)] = held

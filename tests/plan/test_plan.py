@@ -106,7 +106,7 @@ def test_a_gpu_gets_a_fair_number_of_sequences_and_a_remedy_that_works(
 
     assert slots() >= least
     with pytest.raises(SetupError, match="lower max_num_seqs to") as caught:
-        slots(max_num_seqs=256)
+        slots(max_num_seqs=1024)
     advised = int(re.search(r"max_num_seqs to (\d+)", str(caught.value))[1])
     assert slots(max_num_seqs=advised) >= least
     with pytest.raises(SetupError):

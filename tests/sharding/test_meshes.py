@@ -43,11 +43,6 @@ def held(llm):
     return sizes
 
 
-def burst_text(llm):
-    [compiled] = tiny.bursts(llm).values()
-    return compiled.as_text()
-
-
 @pytest.mark.parametrize(
     ("model_type", "sizes", "options", "draft_ways"),
     [
@@ -61,17 +56,19 @@ def burst_text(llm):
         tiny.extended("glm_moe_dsa", SHARING, mesh(2, 3), 1),
     ],
 )
-def test_output_is_one_devices(make_llm, tmp_path, model_type, sizes, options, draft_ways):
+@pytest.mark.as_shipped("options")
+def test_output_is_one_devices(
+    make_llm, tmp_path, monkeypatch, model_type, sizes, options, draft_ways
+):
     folder = tiny.save(tmp_path / "target", model_type, **sizes)
     sibling = tiny.save(tmp_path / "drafter", model_type, noise=0.05, **sizes)
     keys = {"method": "draft_model", "draft_tensor_parallel_size": draft_ways}
-    llm, single = (
-        make_llm(sibling, 2, model=folder, speculative=keys, **options),
-        make_llm(model=folder),
-    )
+    llm = make_llm(sibling, 2, model=folder, speculative=keys, **options)
 
     oracle, seeded = tiny.Oracle(folder), tiny.params(12, temperature=1, seed=3)
     greedy, sampled = (tiny.run(llm, PROMPTS, params) for params in (tiny.params(12), seeded))
+    monkeypatch.setattr("jspec.executor.sampling_inputs.COMPILE_EVERY_OPTION", False)
+    single = make_llm(model=folder)
     assert [o.token_ids for o in greedy] == [oracle.greedy(prompt, 12) for prompt in PROMPTS]
     assert [o.token_ids for o in sampled] == [
         o.token_ids for o in tiny.run(single, PROMPTS, seeded)
@@ -106,7 +103,8 @@ def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm
     output = tiny.run_one(llm, PROMPTS[2], tiny.params(9))
     assert output.token_ids == oracle.greedy(PROMPTS[2], 9)
     assert 0 < output.speculation.accepted < output.speculation.drafted
-    collectives = re.findall(r"= \w+\[([\d,]+)\]\S* (all-\w+|collective-\w+)\(", burst_text(llm))
+    text = tiny.decoding_burst(llm._plan, rows=4).as_text()
+    collectives = re.findall(r"= \w+\[([\d,]+)\]\S* (all-\w+|collective-\w+)\(", text)
     assert sorted(kind for _, kind in collectives) == ["all-gather"] + ["all-reduce"] * (2 * 2 + 1)
     assert all(np.prod(list(map(int, shape.split(",")))) <= 4 * 5 * 32 for shape, _ in collectives)
 
@@ -134,6 +132,7 @@ def test_a_hybrids_kernels_serve_replicas_that_pool_their_experts(make_llm, chec
     assert 0 < outputs[0].speculation.accepted < outputs[0].speculation.drafted
 
 
+@pytest.mark.as_shipped("sizes")
 def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, monkeypatch):
     taps, runs = [], []
 
