@@ -11,7 +11,7 @@ from jspec.cli.flags import Parser, engine_keywords, run_command
 from jspec.engine.full_tuning import search, survey
 from jspec.engine.tuning import read_store, unwritable
 from jspec.executor.cluster import may_span_hosts
-from jspec.executor.programs import cache_folder
+from jspec.executor.disk_cache import cache_folder
 from jspec.pallas_kernels.tuning.search import Result
 from jspec.pallas_kernels.tuning.store import Findings, Store
 from jspec.utils.child import Child

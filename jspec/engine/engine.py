@@ -8,7 +8,7 @@ from jspec.engine.dispatch import Dispatcher
 from jspec.engine.step import Stepper
 from jspec.engine.tuning import Tuner
 from jspec.executor.cluster import Cluster
-from jspec.executor.programs import use_disk_cache
+from jspec.executor.disk_cache import use_disk_cache
 from jspec.executor.runner import Runner
 from jspec.models import Model
 from jspec.plan import Plan
@@ -95,7 +95,7 @@ class Engine:
     def step(self, *, show_progress: bool = False) -> None:
         """Run one burst, which may prefill too. Whatever it raises, the engine stays usable."""
         with self._lock:
-            self.runner.show_progress = show_progress
+            self.runner.show_progress, self.runner.waits = show_progress, self.dispatcher.waits
             self._reload()
             try:
                 self.stepper.step()
@@ -113,7 +113,7 @@ class Engine:
             self._reload()
             runner = self.runner
             programs = dict.fromkeys([*runner.upkeep, *self.dispatcher.all_programs(kinds, sizes)])
-            runner.show_progress = False
+            runner.show_progress, runner.waits = False, True
             runner.prepare(programs)
             runner.allocate()
             for program in progress("Compiling", show=show_progress, iterable=programs):
@@ -171,5 +171,6 @@ class Engine:
     def _compile_early(self) -> None:
         """While weights load."""
         first, *rest = self.dispatcher.first_programs()
+        self.runner.waits = self.dispatcher.waits
         self.runner.prepare([*self.runner.upkeep, first])
         self.runner.wish(rest)

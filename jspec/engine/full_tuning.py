@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jspec.api.config import EngineConfig
 from jspec.engine import tuning
 from jspec.engine.engine import Engine
-from jspec.executor.programs import use_disk_cache
+from jspec.executor.disk_cache import use_disk_cache
 from jspec.pallas_kernels.backend import GRAPHS
 from jspec.pallas_kernels.tuning import Choices, Problem, name_of
 from jspec.pallas_kernels.tuning.search import Result

@@ -17,7 +17,7 @@ import jax
 from jspec.engine.dispatch import Dispatcher
 from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler
-from jspec.executor.programs import cache_folder
+from jspec.executor.disk_cache import cache_folder
 from jspec.pallas_kernels.backend import GRAPHS, is_interpreted, uses_tpu
 from jspec.pallas_kernels.tuning import Choices, Problem
 from jspec.pallas_kernels.tuning.search import PROVEN_KINDS, QuickSearch

@@ -1,10 +1,9 @@
 """Compiles programs in the background, from shapes alone, so it can start before weights load."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +16,20 @@ from jspec.decode.state import State, StepFlags
 from jspec.drafters import Proposal
 from jspec.executor.corpus import blank_update
 from jspec.executor.inputs import InputBuilder, join_replicas
+from jspec.executor.piecewise import Piecewise
 from jspec.executor.programs import Programs
 from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_sequence
+from jspec.models import Model
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, Capacity
+from jspec.utils.background import Background, release_memory
+
+Executable = jax.stages.Compiled | Piecewise
+
+_MOST_SHALLOW = 4  # Layers. So few compile as soon together as in pieces.
+# A CPU launches a layer in about 0.1 ms, a hundredth of what it takes to read so many bytes.
+_HEAVY_LAYER = 2**28
+_FREE_TOKENS = 4  # With more, arithmetic takes it longer than reading does.
 
 
 class ProgramKey(NamedTuple):
@@ -51,19 +60,27 @@ class Compiler:
     """Programs are either started, because something will wait for them, or only wished for.
 
     Wishes leave half of the threads free, and those not yet started can be replaced by others.
+
+    A deep model's program is first compiled in pieces, which is quick. It can be compiled whole
+    later, and the whole then takes the place of the pieces.
     """
 
     def __init__(self, plan: Plan, threads: int = 1) -> None:
         self._memory, self._replicas = plan.memory, plan.config.data_parallel_size
         self.inputs = InputBuilder(plan.memory, plan.target.vocab_size)
         self._programs = Programs(plan.target, plan.drafting.drafter, plan.place, plan.choices)
-        self._pool, self._most_wished = ThreadPoolExecutor(threads, "jspec-compile"), threads // 2
+        self._plan = plan
+        self._pool, self._most_wished = Background(threads, "jspec-compile"), max(threads // 2, 1)
         self._tracing = threading.Lock()  # Python would take turns anyway, and finish none early.
         self._lock, self._wishes = threading.RLock(), list[ProgramKey]()
-        self._started: dict[ProgramKey, Future[jax.stages.Compiled]] = {}
+        self._started: dict[ProgramKey, Future[Executable]] = {}
+        self.provisional: set[ProgramKey] = set()
+        """Those started in pieces that would run faster whole."""
+        self.wholes: dict[ProgramKey, Future[Executable]] = {}
+        """Begun for provisional programs, and not yet in their place."""
 
     @property
-    def started(self) -> dict[ProgramKey, Future[jax.stages.Compiled]]:
+    def started(self) -> dict[ProgramKey, Future[Executable]]:
         with self._lock:
             return dict(self._started)
 
@@ -74,13 +91,28 @@ class Compiler:
 
     @property
     def is_idle(self) -> bool:
-        return all(future.done() for future in self.started.values())
+        return all(future.done() for future in [*self.started.values(), *self.wholes.values()])
 
-    def start(self, program: ProgramKey) -> None:
+    def start(self, program: ProgramKey, final: bool = False) -> None:
+        """In the form that is ready first, or else in the `final` one, which is fastest."""
         with self._lock:
-            if program not in self._started:
-                future = self._started[program] = self._pool.submit(self.compile, program)
-                future.add_done_callback(lambda _: self._grant_wishes())
+            if program in self._started:
+                return
+            in_pieces = program.settings is not None and self._is_deep
+            if in_pieces and self._gains_whole(program):
+                in_pieces = not final
+                self.provisional |= {program} if in_pieces else set()
+            compile_ = self.compile_in_pieces if in_pieces else self.compile
+            future = self._started[program] = self._submit(compile_, program)
+            future.add_done_callback(lambda _: self._grant_wishes())
+
+    def start_whole(self, program: ProgramKey) -> None:
+        self.provisional.remove(program)
+        self.wholes[program] = self._submit(self.compile, program)
+
+    def adopt_whole(self, program: ProgramKey) -> None:
+        with self._lock:
+            self._started[program] = self.wholes.pop(program)
 
     def wish(self, programs: Iterable[ProgramKey]) -> None:
         """The most useful first."""
@@ -88,20 +120,26 @@ class Compiler:
             self._wishes = [program for program in programs if program not in self._started]
             self._grant_wishes()
 
-    def result(self, program: ProgramKey) -> jax.stages.Compiled:
+    def result(self, program: ProgramKey) -> Executable:
         """Wait for it. One that failed is forgotten, so that it can be tried again."""
         if (future := self._started[program]).exception():
             with self._lock:
                 del self._started[program]
+                self.provisional.discard(program)
         return future.result()
 
     def close(self) -> None:
         self.wish(())
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.cancel()
 
     def compile(self, program: ProgramKey) -> jax.stages.Compiled:
         with self._tracing:
             lowered = self.lower(program)
+        return lowered.compile()
+
+    def compile_in_pieces(self, program: ProgramKey) -> Piecewise:
+        with self._tracing:
+            lowered = self.lower_in_pieces(program)
         return lowered.compile()
 
     def lower(self, program: ProgramKey) -> jax.stages.Lowered:
@@ -111,6 +149,10 @@ class Compiler:
             return self._programs.lower(allocate, None, **sizes)
         static: dict[str, Any] = {} if settings is None else {"settings": settings}
         return self._programs.lower(function, self.state, *self.blank_inputs(program), **static)
+
+    def lower_in_pieces(self, program: ProgramKey) -> Piecewise:
+        arguments = program.function, self.state, *self.blank_inputs(program)
+        return self._programs.lower_in_pieces(*arguments, settings=program.settings)
 
     def blank_inputs(self, program: ProgramKey) -> PyTree:
         """Of the program's shapes, and all padding."""
@@ -137,8 +179,34 @@ class Compiler:
         """Its shapes."""
         return self.lower(ProgramKey(allocate)).out_info[0]
 
+    @property
+    def _is_deep(self) -> bool:
+        models = self._plan.target, self._plan.drafting.module
+        return any(isinstance(m, Model) and m.num_layers > _MOST_SHALLOW for m in models)
+
+    def _gains_whole(self, program: ProgramKey) -> bool:
+        """On a CPU, large layers hide their launches, and compiling would only take a core."""
+        if self._plan.hardware.platform != "cpu":
+            return True
+        (rows, drafts, prefills, *_), parts = program.capacity, self._memory.parts
+        work = parts["target weights"] * max(rows * (drafts + 1) / _FREE_TOKENS, 1)
+        layers = self._plan.target.num_layers
+        if isinstance(drafter := self._plan.drafting.module, Model):
+            work += drafts * parts["drafter weights"] * max(2 * rows / _FREE_TOKENS, 1)
+            layers += drafts * drafter.num_layers
+        return not prefills and work < _HEAVY_LAYER * layers
+
+    def _submit(
+        self, compile_: Callable[[ProgramKey], Executable], program: ProgramKey
+    ) -> Future[Executable]:
+        def job() -> Executable:
+            compiled = compile_(program)
+            release_memory()
+            return compiled
+
+        return self._pool.submit(job)
+
     def _grant_wishes(self) -> None:
-        # The pool takes no more work once Python has begun to exit.
-        with self._lock, contextlib.suppress(RuntimeError):
-            while self._wishes and len(self._started) - len(self.done) < max(self._most_wished, 1):
+        with self._lock:
+            while self._wishes and len(self._started) - len(self.done) < self._most_wished:
                 self.start(self._wishes.pop(0))

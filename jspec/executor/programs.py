@@ -1,52 +1,27 @@
-"""Turns functions into programs for the mesh, which are kept on disk once compiled."""
+"""Turns functions into programs for the mesh."""
 
+import contextlib
 import functools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 from jspec.decode.state import State
 from jspec.drafters import Drafter
+from jspec.executor.cutting import cut
+from jspec.executor.piecewise import Piecewise
 from jspec.executor.weights import flatten
 from jspec.layers import Placement
 from jspec.models import Model
 from jspec.pallas_kernels import compiler_options
 from jspec.pallas_kernels.tuning import Choices, choosing
 from jspec.sharding import DATA
-from jspec.utils.console import notice
-
-
-def cache_folder() -> str:
-    """Where compiled programs and tuned kernel sizes are kept: a path or a URL."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "xla"
-    return str(jax.config.values["jax_compilation_cache_dir"] or usual)
-
-
-def use_disk_cache() -> None:
-    """Turn on JAX's persistent compilation cache, in the user's folder if they chose one."""
-    if not jax.config.values["jax_enable_compilation_cache"]:
-        return
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    folder = Path(cache_folder())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        notice(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR.")
-        return
-    compilation_cache.set_cache_dir(str(folder))
-    compilation_cache.reset_cache()  # JAX may have decided already that there is none.
 
 
 class Programs:
@@ -66,6 +41,25 @@ class Programs:
         self, function: Callable[..., Any], state: State | None, *inputs: PyTree, **static: Any
     ) -> jax.stages.Lowered:
         """The compiled program takes `(weights, state, *inputs)`, and reuses the state's memory."""
+        with self._tracing() as (mesh, options):
+            return self._trace(mesh, options, function, state, inputs, static).lower()
+
+    def lower_in_pieces(
+        self, function: Callable[..., Any], state: State, *inputs: PyTree, **static: Any
+    ) -> Piecewise:
+        """The same program, in a form that compiles sooner and runs a little more slowly."""
+        with self._tracing() as (mesh, options):
+            traced = self._trace(mesh, options, function, state, inputs, static)
+            everywhere, (_, outputs) = self._place.split.sharding(), traced.out_info
+            sent, returned = (_shapes(arrays, everywhere) for arrays in (inputs, outputs))
+            own = _shapes(state, NamedSharding(mesh, _own(mesh)))
+            weights = _shapes(self.weights, everywhere if mesh.size == 1 else None)
+            pieces = cut(traced.jaxpr, weights, own, sent, [*own, *returned])
+            structure = jax.tree.structure(traced.out_info)
+            return Piecewise(function.__name__, pieces, structure, mesh, options)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[tuple[Mesh, dict[str, Any]]]:
         mesh = self._place.split.mesh
         assert isinstance(mesh, Mesh)
         choices = self._choices.result() if self._choices else None  # Tuning may be under way.
@@ -75,11 +69,36 @@ class Programs:
             jax.enable_x64(False),
             choosing(choices),
         ):
-            options = tuple({**compiler_options(self._place.platform), **tuned}.items())
-            specs = tuple(w.sharding.spec for w in self.weights) if mesh.size > 1 else ()
-            return _jit(function, mesh, options).lower(
-                (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
-            )
+            yield mesh, {**compiler_options(self._place.platform), **tuned}
+
+    def _trace(
+        self,
+        mesh: Mesh,
+        options: dict[str, Any],
+        function: Callable[..., Any],
+        state: State | None,
+        inputs: tuple[PyTree, ...],
+        static: dict[str, Any],
+    ) -> jax.stages.Traced:
+        specs = tuple(w.sharding.spec for w in self.weights) if mesh.size > 1 else ()
+        return _jit(function, mesh, tuple(options.items())).trace(
+            (self._structure, specs), tuple(static.items()), self.weights, state, *inputs
+        )
+
+
+def _shapes(arrays: PyTree, sharding: NamedSharding | None) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(
+            array.shape,
+            jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True),
+            sharding=sharding or array.sharding,
+        )
+        for array in jax.tree.leaves(arrays)
+    ]
+
+
+def _own(mesh: Mesh) -> P:
+    return P(mesh.axis_names) if mesh.size > 1 else P()
 
 
 @functools.cache
@@ -89,7 +108,7 @@ def _jit(function: Callable[..., Any], mesh: Mesh, options: Any) -> Any:
     Nothing else looks into that state, so it needs no layout: a leading axis counts the devices.
     With several replicas, inputs and outputs have a leading axis that counts those.
     """
-    own = P(mesh.axis_names) if mesh.size > 1 else P()
+    own = _own(mesh)
 
     def program(modules: Any, static: Any, weights: list[Array], *arguments: PyTree) -> PyTree:
         structure, specs = modules

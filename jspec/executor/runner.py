@@ -6,6 +6,7 @@ Arguments and results come as one entry for each replica: each share of the requ
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +19,7 @@ from jspec.decode.burst import BurstOutput, burst
 from jspec.decode.state import State
 from jspec.executor.blanks import Blanks
 from jspec.executor.cluster import Cluster
-from jspec.executor.compiler import Compiler, ProgramKey
+from jspec.executor.compiler import Compiler, Executable, ProgramKey
 from jspec.executor.corpus import HostCorpus
 from jspec.executor.inputs import join_replicas, split_replicas
 from jspec.executor.sampling_inputs import wants_logprobs
@@ -29,11 +30,14 @@ from jspec.models import Model
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, PrefillChunk
 from jspec.scheduler.sequence import Sequence
-from jspec.utils.console import progress
+from jspec.utils.console import notice, progress
 from jspec.utils.errors import JspecError
 from jspec.utils.interrupts import uninterrupted
 
 _MOST_THREADS = 8
+# Seconds for which a program runs in pieces before it is compiled whole. On a CPU that takes a core
+# from decoding, which a brief use would never win back.
+_TRIAL_ON_CPU = 30
 
 
 class Runner:
@@ -46,12 +50,14 @@ class Runner:
         self._replicas, self._cluster = plan.config.data_parallel_size, cluster
         # Hosts tune kernels together, so they have to compile in the same order.
         self.compiler = Compiler(plan, 1 if cluster else min(os.cpu_count() or 1, _MOST_THREADS))
-        self.ready: dict[ProgramKey, jax.stages.Compiled] = {}
+        self.ready: dict[ProgramKey, Executable] = {}
         self.weights = DeviceWeights(plan, lent)
         self._state: State | None = None
         self._blanks = Blanks(plan.place.split.sharding())
         self._reader = ThreadPoolExecutor(1, "jspec-read")
         self._last_read = 0.0
+        self._trial = _TRIAL_ON_CPU if plan.hardware.platform == "cpu" else 0
+        self._seconds_run: dict[ProgramKey, float] = defaultdict(float)
         self.forget_responses()
         self.upkeep = [ProgramKey(allocate), ProgramKey(write_sequence)]
         """The small programs that every request needs."""
@@ -59,6 +65,8 @@ class Runner:
         self.upkeep += [ProgramKey(copy_slot)] * (plan.reuse == "snapshots")
         self.clock = time.perf_counter
         self.show_progress = True
+        self.waits = False
+        """Run each program in its fastest form from the first call, however long that takes."""
         self.compile_seconds = 0.0
         """Spent waiting for the compiler."""
 
@@ -66,8 +74,7 @@ class Runner:
         """Start compiling, and do not wait."""
         for program in programs:
             if program not in self.compiler.started:
-                self._announce("prepare", [program])
-                self.compiler.start(program)
+                self._tell_compilers("start", program, self.waits)
 
     def wish(self, programs: list[ProgramKey]) -> None:
         """Compile these when there is time, the most useful first."""
@@ -79,6 +86,7 @@ class Runner:
 
     def make_ready(self, program: ProgramKey, *, rehearse: bool = False) -> None:
         """A first call is slow, so a burst, which is timed, is always rehearsed on padding."""
+        self._move_to_whole(program)
         if program in self.ready:
             return
         self.prepare([program])
@@ -138,7 +146,7 @@ class Runner:
         build, began = self.compiler.inputs, self.clock()
         outputs = self._run(program, [(build.prefill(own, program.capacity),) for own in chunks])
         self.wait()
-        return self._read(outputs, began)[1]
+        return self._read(program, outputs, began)[1]
 
     def launch(
         self, program: ProgramKey, batches: list[Batch], rounds: int
@@ -163,18 +171,38 @@ class Runner:
         outputs = self._run(program, inputs)
         if not any(wants_logprobs(batch.rows) for batch in batches):
             outputs = outputs._replace(rounds=outputs.rounds._replace(logprobs=None))
-        return self._reader.submit(self._read, outputs, began)
+        return self._reader.submit(self._read, program, outputs, began)
 
     def follow(self) -> None:
         """On any host but the first: repeat that one's calls until it closes."""
         assert self._cluster is not None
-        methods: dict[str, Any] = {"free": self.free, "prepare": self.prepare, "call": self._call}
+        methods: dict[str, Any] = {"free": self.free, "call": self._call}
+        methods |= {n: getattr(self.compiler, n) for n in ("start", "start_whole", "adopt_whole")}
         previous = None
         for name, *arguments in self._cluster.calls():
             outputs = methods[name](*arguments)
             with self._across_hosts():
                 jax.block_until_ready(previous)  # One behind, as the first host is.
             previous = outputs
+
+    def _move_to_whole(self, program: ProgramKey) -> None:
+        """A program that is in use is compiled whole, once the compiler has nothing else to do."""
+        compiler, is_used = self.compiler, self._seconds_run[program] > self._trial
+        if program in compiler.provisional and (self.waits or (is_used and compiler.is_idle)):
+            self._tell_compilers("start_whole", program)
+        if (whole := compiler.wholes.get(program)) is None:
+            return
+        if whole.done() and (error := whole.exception()):
+            notice(f"{program} stays in pieces, since it could not be compiled whole: {error}")
+        elif whole.done() or self.waits:
+            self._tell_compilers("adopt_whole", program)
+            self.ready.pop(program, None)
+
+    def _tell_compilers(self, method: str, *arguments: Any) -> None:
+        """Every host has to run a program in the same form."""
+        with uninterrupted():
+            self._announce(method, *arguments)
+            getattr(self.compiler, method)(*arguments)
 
     def _only_in(self, replica: int, slot: int) -> list[np.int32]:
         """The other replicas get a slot past the end, to which writes are dropped."""
@@ -199,12 +227,15 @@ class Runner:
             with self._across_hosts():
                 self._state.history.block_until_ready()
 
-    def _read(self, outputs: PyTree, began: float) -> tuple[list[Any], float]:
+    def _read(self, program: ProgramKey, outputs: PyTree, began: float) -> tuple[list[Any], float]:
         """A program that was queued began when the one before it ended."""
         with self._across_hosts():
             outputs = jax.device_get(outputs)
         began, self._last_read = max(began, self._last_read), self.clock()
-        return split_replicas(outputs, self._replicas), max(self._last_read - began, 1e-6)
+        seconds = max(self._last_read - began, 1e-6)
+        for part in program.parts:
+            self._seconds_run[part] += seconds
+        return split_replicas(outputs, self._replicas), seconds
 
     @contextlib.contextmanager
     def _across_hosts(self) -> Iterator[None]:

@@ -4,14 +4,16 @@ import importlib
 import pkgutil
 from typing import Any
 
+from jspec.layers.transformer_layer import run_deferring
 from jspec.models._model import Model, Output
 from jspec.models._mtp import MTPHead
-from jspec.models._pipeline import Pipeline
+from jspec.models._pipeline import Pipeline, run_slot
 from jspec.models._stored import EXPERT, Source, StoredModule
 from jspec.utils.errors import SetupError
 
 __all__ = [
     "EXPERT",
+    "LAYER_CALLS",
     "MTPHead",
     "Model",
     "Output",
@@ -20,6 +22,9 @@ __all__ = [
     "StoredModule",
     "find_architecture",
 ]
+
+LAYER_CALLS = run_deferring.__name__, run_slot.__name__
+"""The jitted functions through which a model runs its layers, as a jaxpr names them."""
 
 
 def find_architecture(model_type: Any) -> type[Model]:

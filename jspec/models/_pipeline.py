@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.layers import Block
 from jspec.layers.skipping import only_if
@@ -74,9 +75,8 @@ class Pipeline:
             for slot, layers, selected, held in zip(
                 slots, self.schedule, self.selected, cache, strict=True
             ):
-                layer = jnp.array(layers)[stage]
-                run = functools.partial(_run_slot, slot, block, layer, taps, bool(selected))
-                stream, held = only_if(busy & (layer != IDLE), run, (stream, held))
+                where = np.array(layers, np.int32), busy
+                stream, held = run_slot(slot, block, *where, (stream, held), taps, bool(selected))
                 new_cache.append(held)
             return (lax.ppermute(stream, STAGE, ring), new_cache), stream._replace(selection=None)
 
@@ -87,17 +87,23 @@ class Pipeline:
         return lax.psum(finished, STAGE), cache
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _run_slot(
+@functools.partial(jax.jit, static_argnames=("taps", "takes"))
+def run_slot(
     slot: Any,
     block: Block,
-    layer: Array,
+    layers: Int[Array, " stages"],
+    busy: Bool[Array, ""],
+    held: tuple[Stream, PyTree],
     taps: tuple[int, ...],
     takes: bool,
-    held: tuple[Stream, PyTree],
 ) -> tuple[Stream, PyTree]:
-    stream, cache = held
-    block = replace(block, selection=stream.selection if takes else None)
-    x, cache, selection = slot(stream.x, block, cache)
-    seen = (jnp.where(tap == layer + 1, x, old) for tap, old in zip(taps, stream.taps, strict=True))
-    return Stream(x, tuple(seen), stream.selection and (selection or stream.selection)), cache
+    """`layers` says which of the model's the slot holds on each stage."""
+    layer = layers[lax.axis_index(STAGE)]
+
+    def run(held: tuple[Stream, PyTree]) -> tuple[Stream, PyTree]:
+        (x, tapped, handed), cache = held
+        x, cache, selection = slot(x, replace(block, selection=handed if takes else None), cache)
+        seen = (jnp.where(tap == layer + 1, x, old) for tap, old in zip(taps, tapped, strict=True))
+        return Stream(x, tuple(seen), handed and (selection or handed)), cache
+
+    return only_if(busy & (layer != IDLE), run, held)

@@ -42,7 +42,7 @@ def launch(checkpoint, tmp_path):
     address = f"127.0.0.1:{free_port()}"
     processes = []
 
-    def start(rank, model=None):
+    def start(rank, model=None, script=SCRIPT):
         folders = model or checkpoint(**SIZES), checkpoint(**SIZES, noise=0.05)
         variables = {
             "JAX_PLATFORMS": "cpu",
@@ -54,7 +54,7 @@ def launch(checkpoint, tmp_path):
         log = tmp_path / f"{rank}.log"
         with log.open("w") as errors:
             process = subprocess.Popen(
-                [sys.executable, "-c", SCRIPT, *folders],
+                [sys.executable, "-c", script, *folders],
                 env=os.environ | variables,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -73,6 +73,38 @@ def launch(checkpoint, tmp_path):
 def next_result(process):
     """Gloo prints to stdout too."""
     return json.loads(next(line for line in process.stdout if line.startswith("[[")))
+
+
+IN_PIECES = f"""
+import json, sys
+from jspec.loader.hf import keep_torch_out
+keep_torch_out()
+from tests import quick
+quick.simplify(["background"])
+from jspec import LLM, SamplingParams
+from jspec.executor import compiler, runner
+from jspec.llm import engine_of
+
+compiler._MOST_SHALLOW = runner._TRIAL_ON_CPU = 0
+compiler.Compiler._gains_whole = lambda *_: True
+llm = LLM(model=sys.argv[1], tensor_parallel_size=2, max_num_seqs=1)
+runner, params = engine_of(llm).runner, SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+for is_idle in False, True, True:
+    compiler.Compiler.is_idle = is_idle
+    [result] = llm.generate([{PROMPT}], params)
+    forms = [type(form).__name__ for program, form in runner.ready.items() if program.settings]
+    print(json.dumps([result.outputs[0].token_ids, forms]), flush=True)
+    for whole in runner.compiler.wholes.values():
+        whole.result()
+"""
+
+
+def test_hosts_move_from_pieces_to_the_whole_program_together(launch, checkpoint):
+    first, second = (launch(rank, script=IN_PIECES) for rank in range(2))
+    before, _, after = (next_result(first) for _ in range(3))
+    expected = tiny.Oracle(checkpoint(**SIZES)).greedy(PROMPT, 4)
+    assert (before, after) == ([expected, ["Piecewise"]], [expected, ["Compiled"]])
+    assert (first.wait(), second.wait()) == (0, 0)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -4,6 +4,6 @@ Each file is a flag of `jspec bench`, and a key of its JSON. It has the flag's `
 which takes a `Setup` and gives figures; and `lines`, which turns those into text.
 """
 
-from jspec.bench.fresh import cold, command, memory, waits
+from jspec.bench.fresh import cold, command, depth, memory, waits
 
-MEASUREMENTS = {"waits": waits, "cold": cold, "command": command, "memory": memory}
+MEASUREMENTS = {"waits": waits, "cold": cold, "command": command, "memory": memory, "depth": depth}

@@ -1,0 +1,130 @@
+"""A deep model's programs are compiled in pieces, and later whole."""
+
+from concurrent.futures import wait
+
+import jax
+import numpy as np
+import pytest
+
+from jspec import Drafter, Proposal
+from jspec.api.config import EngineConfig
+from jspec.engine.dispatch import Dispatcher
+from jspec.executor import compiler, runner
+from jspec.executor.compiler import Compiler
+from jspec.executor.piecewise import Piecewise
+from jspec.plan import make_plan
+from tests import tiny
+from tests.sharding.test_meshes import mesh
+
+PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
+
+
+@pytest.fixture
+def in_pieces(monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_SHALLOW", 0)
+    monkeypatch.setattr(Compiler, "_gains_whole", lambda *_: False)
+
+
+def addresses(llm):
+    """Where the target's caches lie, apart from counters."""
+    caches = jax.tree.leaves(tiny.engine(llm).runner._state.cache)
+    return [a.addressable_data(0).unsafe_buffer_pointer() for a in caches if a.ndim > 2]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", mesh()),
+        tiny.slow("qwen3_next", mesh(2, 2)),
+        tiny.slow("llama", mesh(replicas=2)),
+        tiny.extended("gpt_oss", mesh(2, experts=True, replicas=2)),
+        tiny.extended("glm_moe_dsa", mesh()),
+    ],
+)
+def test_pieces_give_the_targets_tokens_and_update_its_caches_in_place(
+    make_llm, checkpoint, in_pieces, model_type, options
+):
+    if jax.device_count() < 4 and options != mesh():
+        pytest.skip("needs 4 devices")
+    folder, sibling = checkpoint(model_type), checkpoint(model_type, noise=0.05)
+    with make_llm(
+        sibling, 2, model=folder, speculative={"method": "draft_model"}, **options
+    ) as llm:
+        before, oracle = addresses(llm), tiny.Oracle(folder)
+        outputs = tiny.run(llm, PROMPTS, tiny.params(12))
+        assert [o.token_ids for o in outputs] == [oracle.greedy(prompt, 12) for prompt in PROMPTS]
+        assert sum(o.speculation.accepted for o in outputs) > 6
+        assert {type(program) for program in tiny.bursts(llm).values()} == {Piecewise}
+        assert addresses(llm) == before
+
+
+class Tapping(Drafter):
+    """Keeps the states of the last token that it has seen, in each row's slot."""
+
+    taps = (0, 1, 2)
+
+    def init_state(self, layout):
+        return jax.numpy.zeros((layout.num_slots, 3, 32))
+
+    def observe(self, state, seen):
+        last = jax.numpy.stack(seen.taps, 2)[np.arange(len(seen.slots)), seen.block.counts - 1]
+        slots = jax.numpy.where(seen.block.counts > 0, seen.slots, len(state))
+        return state.at[slots].set(last, mode="drop")
+
+    def propose(self, state, context):
+        return Proposal(context.last_tokens(1)), state
+
+
+@pytest.mark.slow
+def test_a_drafter_sees_the_states_between_pieces(make_llm, oracle, in_pieces):
+    with make_llm(Tapping(), 1, max_num_seqs=1) as llm:
+        tokens = PROMPTS[2] + tiny.run_one(llm, PROMPTS[2], tiny.params(5)).token_ids[:-1]
+        [[seen]] = [a for a in jax.tree.leaves(tiny.engine(llm).runner._state) if a.ndim == 3]
+    np.testing.assert_allclose(seen, [states[-1] for states in streams(oracle, tokens)], atol=1e-4)
+
+
+def streams(oracle, tokens):
+    """As it enters each layer, and leaves the last."""
+    found, inner = [], oracle.model.model
+    keep = lambda _, inputs: found.append(inputs[0][0].numpy())  # noqa: E731
+    hooks = [part.register_forward_pre_hook(keep) for part in [*inner.layers, inner.norm]]
+    oracle.logits(tokens)
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kinds"),
+    [("gemma3_text", 2), tiny.slow("qwen3_next", 2), tiny.slow("qwen3_moe", 2)],
+)
+def test_what_is_compiled_does_not_grow_with_depth(checkpoint, tmp_path, model_type, kinds):
+    def operations(layers):
+        pattern = tiny.DEFAULTS[model_type].get("layer_types")
+        types = {"layer_types": pattern * (layers // 2)} if pattern else {}
+        folder = tiny.copy(checkpoint(model_type), tmp_path, num_hidden_layers=layers, **types)
+        plan = make_plan(EngineConfig.from_keywords({"model": folder, "load_format": "dummy"}))
+        first = Dispatcher(plan, compiling := Compiler(plan)).first_programs()[0]
+        texts = [piece.as_text() for piece in compiling.lower_in_pieces(first).pieces]
+        assert sum("@jit_layer" in text for text in texts) == kinds
+        return [text.count("stablehlo.") for text in texts]
+
+    assert operations(8) == operations(80)
+
+
+@pytest.mark.background
+def test_the_whole_program_takes_over_in_the_midst_of_an_answer(make_llm, oracle, monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_SHALLOW", 0)
+    monkeypatch.setattr(Compiler, "_gains_whole", lambda *_: True)
+    monkeypatch.setattr(runner, "_TRIAL_ON_CPU", 0)
+    with make_llm() as llm:
+        engine, tokens, forms = tiny.engine(llm), [], []
+        engine.stepper.max_rounds = 2
+        for result in llm.stream({"prompt_token_ids": PROMPTS[2]}, tiny.params(20)):
+            tokens += result.outputs[0].token_ids
+            forms += map(type, tiny.bursts(llm).values())
+            wait(
+                [*engine.runner.compiler.started.values(), *engine.runner.compiler.wholes.values()]
+            )
+    assert tokens == oracle.greedy(PROMPTS[2], 20)
+    assert (forms[0], forms[-1]) == (Piecewise, jax.stages.Compiled)
