@@ -1,10 +1,11 @@
 """A model's files, in a folder or on the Hub. Small files come at once, weights on request."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from tqdm.auto import tqdm
 from jspec.convert.errors import CheckpointError
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
+Token = str | bool | None
+"""For the Hub. None is the user's usual one, and False is none."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,16 @@ class Repository:
     download_dir: str | None = None
     absent: frozenset[str] = field(default=frozenset(), kw_only=True)
     """Files that it has on the Hub, if that is out of reach, and that the cache lacks."""
+    token: Token = field(default=None, kw_only=True, repr=False, compare=False)
+    replaced: Mapping[str, dict[str, Any]] = field(
+        default_factory=dict, kw_only=True, compare=False
+    )
+    """What `read_json` gives in place of these files."""
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The object in a small file, or None if there is no such file."""
+        if file in self.replaced:
+            return copy.deepcopy(self.replaced[file])
         path = self.folder / file
         if not path.is_file():
             if not file.endswith(".index.json"):  # The weights may be here in another format.
@@ -64,7 +74,7 @@ class Repository:
         if self.commit is None:
             return {p.name: p.stat().st_size for p in self.folder.iterdir() if p.is_file()}
         with explain_hub_errors(self.name):
-            entries = hub.list_repo_tree(self.name, revision=self.commit)
+            entries = hub.list_repo_tree(self.name, revision=self.commit, token=self.token)
             return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
     def fetch(self, files: Sequence[str]) -> None:
@@ -76,10 +86,13 @@ class Repository:
                     revision=self.commit,
                     cache_dir=self.download_dir,
                     allow_patterns=missing,
+                    token=self.token,
                 )
 
 
-def open_folder_or_hub(name: str, revision: str | None, download_dir: str | None) -> Repository:
+def open_folder_or_hub(
+    name: str, revision: str | None, download_dir: str | None, token: Token = None
+) -> Repository:
     """Find a folder, or else a Hub repository and download its configs and tokenizer."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
@@ -95,6 +108,7 @@ def open_folder_or_hub(name: str, revision: str | None, download_dir: str | None
                 allow_patterns=SMALL_FILES,
                 ignore_patterns=["*/*"],
                 tqdm_class=_Silent,
+                token=token,
                 **where,
             )
         except hub_errors.IncompleteSnapshotError as error:  # What it lacks may never be needed.
@@ -102,7 +116,7 @@ def open_folder_or_hub(name: str, revision: str | None, download_dir: str | None
             files = [file.path for file in hub.get_cached_repo_tree(name, **where)]
     folder = Path(snapshot)
     absent = frozenset(file for file in files if not (folder / file).is_file())
-    repository = Repository(name, folder, folder.name, download_dir, absent=absent)
+    repository = Repository(name, folder, folder.name, download_dir, absent=absent, token=token)
     if repository.has("tokenizer_config.json"):  # transformers would do without these in silence.
         for file in "chat_template.jinja", "tokenizer.json":
             repository.require(file)

@@ -5,25 +5,30 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from jspec.api.absent import missing_attribute
+from jspec.api.beams import BeamSearchOutput, BeamSearchParams
 from jspec.api.config import EngineConfig
+from jspec.api.inputs import Tokenization
+from jspec.api.metrics import Metric
 from jspec.api.outputs import ChoiceOutput, RequestOutput, Results
-from jspec.api.sampling_params import SamplingParams, one_each
+from jspec.api.sampling_params import RequestOutputKind, SamplingParams, one_each
+from jspec.engine.beams import search_beams
 from jspec.engine.call import Job
 from jspec.engine.choices import check_choices, choice_output, choice_sequences
 from jspec.engine.engine import Engine
+from jspec.engine.metrics import Metrics
 from jspec.engine.ray import spread_on_ray
-from jspec.engine.request import make_sequences
+from jspec.engine.request import Request, make_sequences
 from jspec.engine.start import start_engine
 from jspec.loader.tokenizer import Tokenizer
 from jspec.notebook import cells
 from jspec.notebook.stream import Stream
 from jspec.plan.summary import PlanSummary, summarise
 from jspec.text.prompts import Conversation, Prompt, PromptInput, PromptReader, as_list
-from jspec.utils.console import progress
 from jspec.utils.errors import JspecError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -47,7 +52,12 @@ class LLM:
         self._engine, self._plan = engine, engine.plan
         self._reader = PromptReader.of(self._plan)
         self._entropy = config.entropy()
+        self._metrics = Metrics(engine, config.model)
         cells.remember(engine)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def plan(self) -> PlanSummary:
@@ -60,37 +70,42 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        **options: Any,
     ) -> Results:
         """Complete each prompt, with one `SamplingParams` for all or one for each.
 
         A prompt that cannot run gets a result with an `error`, and the others go on. If none can
-        run, `RequestError` is raised.
+        run, `RequestError` is raised. Here and below, `options` can have `tokenization_kwargs`.
         """
-        job = self._job(as_list(prompts), self._reader.completion, sampling_params)
-        return self._complete(job, use_tqdm)
+        job = self._job(as_list(prompts), PromptReader.completion, sampling_params, options)
+        return self._complete(job, use_tqdm).results()
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: Literal["auto", "string", "openai"] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Results:
         """Answer each conversation, up to the end token unless `max_tokens` is given."""
-        options = {
+        template = {
             "tools": tools,
             "chat_template": chat_template,
+            "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
-        read = functools.partial(self._reader.chat, **options)
-        return self._complete(self._job(as_list(messages), read, sampling_params), use_tqdm)
+        read = functools.partial(PromptReader.chat, **template)
+        job = self._job(as_list(messages), read, sampling_params, options)
+        return self._complete(job, use_tqdm).results()
 
     def stream(
         self,
@@ -100,15 +115,17 @@ class LLM:
         use_tqdm: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Stream:
         """Like `generate` for prompts and `chat` for conversations, yielding output as it comes.
 
-        Each result holds what is new for one request. Closing the iterator cancels the rest. In a
-        notebook, displaying it shows the output growing in place.
+        Each result holds what is new for one request, unless its `output_kind` says otherwise.
+        Closing the iterator cancels the rest. In a notebook, it is displayed growing in place.
         """
-        options = {"tools": tools, **(chat_template_kwargs or {})}
-        read = functools.partial(self._reader.either, **options)
-        return Stream(self._stream(self._job(as_list(prompts), read, sampling_params), use_tqdm))
+        template = {"tools": tools, **(chat_template_kwargs or {})}
+        read = functools.partial(PromptReader.either, **template)
+        job = self._job(as_list(prompts), read, sampling_params, options)
+        return Stream(self._stream(job, use_tqdm))
 
     def choose(
         self,
@@ -122,9 +139,29 @@ class LLM:
         choices = check_choices(choices)
         read = functools.partial(self._reader.either, **(chat_template_kwargs or {}))
         inputs = ((functools.partial(read, prompt), choices) for prompt in as_list(prompts))
-        job = Job(self._engine, inputs, self._entropy, choice_sequences)
-        self._complete(job, use_tqdm)
-        return [choice_output(request.sequences, choices) for request in job.requests]
+        job = Job(self._engine, inputs, self._entropy, choice_sequences, self._metrics)
+        return [choice_output(r.sequences, choices) for r in self._complete(job, use_tqdm).requests]
+
+    def beam_search(
+        self,
+        prompts: PromptInput | Conversation | Iterable[PromptInput | Conversation],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        **options: Any,
+    ) -> list[BeamSearchOutput]:
+        """The most likely continuations that a search of `beam_width` beams finds."""
+
+        def run(inputs: Iterable[Any]) -> list[Request]:
+            job = Job(self._engine, inputs, np.random.default_rng(0), metrics=self._metrics)
+            return job.complete(show_progress=False).requests
+
+        reader = self._reader.for_request(SamplingParams(), Tokenization.of_call(options))
+        readers = (functools.partial(reader.either, prompt) for prompt in as_list(prompts))
+        return search_beams(
+            readers, params, self._plan, run, at_once=concurrency_limit, show_progress=use_tqdm
+        )
 
     def warm_up(
         self,
@@ -160,6 +197,21 @@ class LLM:
         """What is used when none are given: the defaults, updated from generation_config.json."""
         return SamplingParams(**self._plan.text.sampling_defaults)
 
+    def get_metrics(self) -> list[Metric]:
+        """The server's figures, over every call so far."""
+        return self._metrics.snapshot()
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        config = self._plan.config
+        return config.num_devices // (1 if include_dp else config.data_parallel_size)
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Also forget earlier responses. It always succeeds: what is running is prefilled again."""
+        self._engine.forget()
+        return True
+
     def close(self) -> None:
         """Cancel everything, and give the device's memory back."""
         self._engine.close()
@@ -170,28 +222,38 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _job(self, inputs: list[Any], read: Callable[[Any], Prompt], params: Params) -> Job:
-        params = self.get_default_sampling_params() if params is None else params
-        readers = (functools.partial(read, prompt) for prompt in inputs)
-        each = one_each(params, len(inputs))
-        return Job(self._engine, zip(readers, each, strict=True), self._entropy)
+    if not TYPE_CHECKING:  # Or every misspelling would pass.
 
-    def _complete(self, job: Job, use_tqdm: bool) -> Results:
-        with (
-            progress("Generating", show=use_tqdm, total=job.size, miniters=0) as bar,
-            contextlib.closing(job.run(streamed=False, show_progress=use_tqdm)) as steps,
-        ):
-            for changed in steps:
-                bar.set_postfix_str(f"{job.generated} tokens", refresh=False)
-                bar.update(sum(s.finished for sequences in changed.values() for s in sequences))
-        self._log(job)
-        return job.results()
+        def __getattr__(self, name: str) -> Any:
+            raise missing_attribute(self, name)
+
+    def _job(
+        self,
+        prompts: list[Any],
+        read: Callable[..., Prompt],
+        params: Params,
+        options: Mapping[str, Any],
+    ) -> Job:
+        """`read` is a method of `PromptReader`."""
+        params = self.get_default_sampling_params() if params is None else params
+        tokenization = Tokenization.of_call(options)
+        inputs = (
+            (functools.partial(read, self._reader.for_request(own, tokenization), prompt), own)
+            for prompt, own in zip(prompts, one_each(params, len(prompts)), strict=True)
+        )
+        return Job(self._engine, inputs, self._entropy, metrics=self._metrics)
+
+    def _complete(self, job: Job, use_tqdm: bool) -> Job:
+        self._log(job.complete(show_progress=bool(use_tqdm)))
+        return job
 
     def _stream(self, job: Job, use_tqdm: bool) -> Generator[RequestOutput, None, None]:
         with contextlib.closing(job.run(streamed=True, show_progress=use_tqdm)) as steps:
             for changed in steps:
                 with self._engine.stepper.results_lock:
-                    reports = [request.report(sequences) for request, sequences in changed.items()]
+                    reports = [
+                        r.report_as(own, RequestOutputKind.DELTA) for r, own in changed.items()
+                    ]
                 yield from filter(None, reports)
         self._log(job)
 
@@ -203,3 +265,7 @@ class LLM:
 def engine_of(llm: LLM) -> Engine:
     """For jspec's own commands."""
     return llm._engine
+
+
+def metrics_of(llm: LLM) -> Metrics:
+    return llm._metrics

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 import jspec.models
 from jspec.__main__ import main
-from jspec.api import sampling_params
+from jspec.api import beams, sampling_params
 from jspec.api.config import EngineConfig, speculative
 from jspec.api.config.engine import ENGINE_KEYS
 from jspec.api.config.methods import LEARNED
@@ -174,6 +174,7 @@ def test_a_drafter_with_its_own_checkpoints_takes_two_files_and_a_line(
         ("The engine", ENGINE_KEYS),
         ("The speculative config", speculative._KEYS),
         ("SamplingParams", sampling_params._KEYS),
+        ("BeamSearchParams", beams._KEYS),
     ],
 )
 def test_each_of_vllms_options_is_listed_under_what_becomes_of_it(title, keys):

@@ -17,7 +17,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
-absent = "torch fastapi uvicorn prometheus_client pydantic matplotlib IPython pyarrow ray".split()
+absent = "torch fastapi uvicorn pydantic matplotlib IPython pyarrow ray".split()
 sys.modules.update(dict.fromkeys(absent))
 import jspec
 assert jspec.__file__.startswith(sys.argv[1])

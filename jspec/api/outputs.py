@@ -131,6 +131,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
     """How many of the prompt's tokens were in the prefix cache."""
     metrics: RequestMetrics | None = field(default=None, compare=False, repr=False)
+    _is_cumulative: bool = field(default=False, compare=False, repr=False)
 
     def _repr_html_(self) -> str:
         return html.results([self])
@@ -176,6 +177,8 @@ class Results(list[RequestOutput]):
 
 def joined(earlier: RequestOutput, chunk: RequestOutput) -> RequestOutput:
     """A stream's result so far, with one more chunk."""
+    if chunk._is_cumulative:
+        return chunk
     samples = {output.index: output for output in earlier.outputs}
     for new in chunk.outputs:
         samples[new.index] = _extended(samples[new.index], new) if new.index in samples else new

@@ -20,6 +20,7 @@ from jspec.api.config.options import (
     field_names,
     option,
 )
+from jspec.api.inputs import KEPT_TOKENS
 from jspec.api.structured import StructuredOutputsParams
 from jspec.sampling.state import MAX_BIASED_TOKENS
 from jspec.utils.errors import RequestError
@@ -80,7 +81,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = option(
         None,
         "keep only this many of the prompt's last tokens (-1: as many as leave room for output)",
-        Rule(lambda value: value == -1 or value > 0, "at least 1, or -1"),
+        KEPT_TOKENS,
     )
     detokenize: bool = option(True, "give text as well as token ids")
     output_kind: RequestOutputKind | None = option(None, "what each result of a stream holds")
@@ -224,7 +225,7 @@ _KEYS = Keys(
         ),
     },
 )
-SAMPLING_KEYS = _KEYS.honoured | _KEYS.meaningless | _KEYS.unsupported.keys()
+SAMPLING_KEYS = _KEYS.known
 """All that `SamplingParams` honours, ignores, or refuses by name."""
 
 

@@ -55,14 +55,15 @@ class Layout(abc.ABC):
 class Plain(Layout):
     def read(self, row: Row, content: dict[str, Any]) -> Task:
         given = {key: content[key] for key in content.keys() & SAMPLING_KEYS}
-        prompt, params = self._prompt(content), SamplingParams(**self._defaults | given)
+        params = SamplingParams(**self._defaults | given)
+        prompt = self._prompt(content, self._reader.for_request(params))
         requests = self._requests(row, [prompt], params)
         return Task(row, requests, lambda results: self._answer(results[0], params))
 
     def error(self, message: str) -> Json:
         return {"error": message}
 
-    def _prompt(self, content: dict[str, Any]) -> Prompt:
+    def _prompt(self, content: dict[str, Any], reader: PromptReader) -> Prompt:
         if not isinstance(content.get("id", 0), str | int):
             raise RequestError(f"id is {content['id']!r:.80}. Make it text or a whole number.")
         if len(content.keys() & PROMPT_KEYS) != 1:
@@ -76,12 +77,12 @@ class Plain(Layout):
         if asked.get("prompt") and chats and not self._flags.get("raw"):
             asked = {"messages": [{"role": "user", "content": asked["prompt"]}]}
         if (messages := asked.get("messages")) is None:
-            return self._reader.completion(asked)
+            return reader.completion(asked)
         if messages and messages[0]["role"] != "system":
             messages = [*system, *messages]
         options = {"add_generation_prompt": True, **self._dialect.default_chat_template_kwargs}
         options = {"chat_template": template, "tools": asked.get("tools")} | options
-        return self._reader.chat(messages, **options)
+        return reader.chat(messages, **options)
 
     def _answer(self, result: RequestOutput, params: SamplingParams) -> Json:
         samples = list(map(_sample, result.outputs))
@@ -111,7 +112,7 @@ class Choices(Plain):
     def read(self, row: Row, content: dict[str, Any]) -> Task:
         if given := sorted(content.keys() & SAMPLING_KEYS):
             raise RequestError(f"Choices are scored, and not sampled. Remove its {given[0]}.")
-        prompt, choices = self._prompt(content), self._flags["choices"]
+        prompt, choices = self._prompt(content, self._reader), self._flags["choices"]
         sequences = choice_sequences(prompt, choices, self._plan, self._entropy)
 
         def answer(_: list[RequestOutput]) -> Json:

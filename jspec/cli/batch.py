@@ -39,7 +39,7 @@ BATCH_FLAGS = {
     *"output shard overwrite retry_errors redo_changed json_columns column_prefix".split(),
     *("logprobs", "prompt_logprobs"),
     *field_names(InputOptions),
-    *field_names(Dialect),
+    *field_names(Dialect) - {"chat_template"},
 }
 _PARSER_FLAGS = "reasoning_parser", "tool_call_parser"
 # What can change a row's text. The drafter and the mesh cannot, so another machine can resume.
@@ -195,4 +195,4 @@ def _describe(
     settings |= {k: v for k in _DECISIVE if (v := getattr(config, k)) != getattr(usual, k)}
     settings |= {key: value for key, value in asdict(dialect).items() if value}
     settings |= {"load_format": "dummy"} if config.load_format == "dummy" else {}
-    return new_record(shard=shard, **identify(config), **settings)
+    return new_record(shard=shard, **identify(config) | settings)

@@ -84,28 +84,37 @@ class Parser(argparse.ArgumentParser):
         raise SetupError(f"{message} See {self.prog} --help.")
 
     def add_fields(self, title: str, cls: type, skip: Collection[str] = ()) -> Any:
-        group = self.add_argument_group(title)
-        for field in dataclasses.fields(cls):
-            if field.name not in skip:
-                _add(group, field.name, help=field.metadata["help"], **_parsing(field.type))
-        return group
+        return _add_fields(self.add_argument_group(title), cls, skip)
 
     def add_engine_flags(self) -> None:
-        group = self.add_fields("engine", EngineConfig)
-        for name in SPECULATIVE_KEYWORDS:
-            _add(group, name, type=_number_or_text, help=_SPECULATIVE_HELP.get(name))
-        group.add_argument(
+        add_engine_options(self).add_argument(
             "--no-speculation", action="store_true", help="run the default model without a drafter"
         )
-        # vLLM's other flags are understood, so that each gets its own notice or refusal.
-        for name in (*ENGINE_KEYS.meaningless, *ENGINE_KEYS.unsupported):
-            if name.startswith(_SWITCHES) or "_disable_" in name:
-                self.add_hidden_switch(name)
-            else:
-                _add(group, name, type=_number_or_text)
 
     def add_hidden_switch(self, name: str) -> None:
         _add(self, name, action=argparse.BooleanOptionalAction)
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> Any:
+    """A flag for each keyword of `LLM`. Returns their group."""
+    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    _add_fields(group, EngineConfig, ())
+    for name in SPECULATIVE_KEYWORDS:
+        _add(group, name, type=_number_or_text, help=_SPECULATIVE_HELP.get(name))
+    # vLLM's other flags are understood, so that each gets its own notice or refusal.
+    for name in (*ENGINE_KEYS.meaningless, *ENGINE_KEYS.unsupported):
+        if name.startswith(_SWITCHES) or "_disable_" in name:
+            _add(group, name, action=argparse.BooleanOptionalAction)
+        else:
+            _add(group, name, type=_number_or_text)
+    return group
+
+
+def _add_fields(group: Any, cls: type, skip: Collection[str]) -> Any:
+    for field in dataclasses.fields(cls):
+        if field.name not in skip:
+            _add(group, field.name, help=field.metadata["help"], **_parsing(field.type))
+    return group
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -153,8 +162,7 @@ def fresh_seed() -> int:
 
 def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for `LLM`. Without `--model`, the default target and its drafter."""
-    known = ENGINE_KEYS.honoured | ENGINE_KEYS.meaningless | ENGINE_KEYS.unsupported.keys()
-    keywords = {name: value for name, value in flags.items() if name in known}
+    keywords = {name: value for name, value in flags.items() if name in ENGINE_KEYS.known}
     separate = {name: keywords.pop(name) for name in SPECULATIVE_KEYWORDS if name in keywords}
     speculative = gather_keys(keywords.pop("speculative_config", None), separate)
     if flags.get("no_speculation"):
@@ -176,8 +184,8 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_drafter(keywords: Mapping[str, Any]) -> bool:
     with as_setup_error():
-        where = keywords["model"], keywords.get("revision"), keywords.get("download_dir")
-        return is_drafter(open_repository(*where).read_json("config.json") or {})
+        where = map(keywords.get, ("revision", "download_dir", "hf_token"))
+        return is_drafter(open_repository(keywords["model"], *where).read_json("config.json") or {})
 
 
 def run_command(command: Callable[[], int]) -> int:

@@ -52,7 +52,7 @@ def _parser() -> Parser:
 
 
 def _serve(flags: dict[str, Any]) -> int:
-    require("serve", "fastapi", "uvicorn", "prometheus_client", purpose="The server")
+    require("serve", "fastapi", "uvicorn", purpose="The server")
     if flags["target"] and flags.setdefault("model", flags["target"]) != flags["target"]:
         raise SetupError("MODEL and --model differ. Give one.")
     for name in "max_queued_requests", "shutdown_timeout":

@@ -1,18 +1,20 @@
 """The requests of one call."""
 
+import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jspec.api.outputs import Results, Speculation
 from jspec.engine.engine import Engine
+from jspec.engine.metrics import Metrics
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.request_queue import Changes, RequestQueue
 from jspec.scheduler.sequence import Sequence
 from jspec.text.prompts import Prompt
-from jspec.utils.console import logger
+from jspec.utils.console import logger, progress
 from jspec.utils.errors import RequestError
 
 
@@ -23,6 +25,7 @@ class Job:
         inputs: Iterable[tuple[Callable[[], Prompt], Any]],
         entropy: np.random.Generator,
         make: Callable[..., list[Sequence]] = make_sequences,
+        metrics: Metrics | None = None,
     ) -> None:
         """`inputs` are what reads each prompt, and the options for `make`.
 
@@ -46,7 +49,7 @@ class Job:
         if errors:
             logger.warning("%d of the prompts cannot run. Prompt %d: %s", len(errors), *errors[0])
         self._sequences = [sequence for request in self.requests for sequence in request.sequences]
-        self._queue, self._began = RequestQueue(engine), self._clock()
+        self._queue, self._began = RequestQueue(engine, metrics), self._clock()
 
     @property
     def size(self) -> int:
@@ -69,6 +72,16 @@ class Job:
                 yield self._queue.step(show_progress=show_progress)
         finally:
             self._queue.cancel()
+
+    def complete(self, *, show_progress: bool) -> Self:
+        with (
+            progress("Generating", show=show_progress, total=self.size, miniters=0) as bar,
+            contextlib.closing(self.run(streamed=False, show_progress=show_progress)) as steps,
+        ):
+            for changed in steps:
+                bar.set_postfix_str(f"{self.generated} tokens", refresh=False)
+                bar.update(sum(s.finished for sequences in changed.values() for s in sequences))
+        return self
 
     def results(self) -> Results:
         return Results(filter(None, (r.report(r.sequences) for r in self.requests)))

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jspec.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from jspec.api.sampling_params import DefaultLimit, SamplingParams
+from jspec.api.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, joined
+from jspec.api.sampling_params import DefaultLimit, RequestOutputKind, SamplingParams
 from jspec.api.structured import StructuredOutputsParams
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
@@ -18,7 +18,7 @@ from jspec.sampling.state import MAX_STOP_TOKENS
 from jspec.scheduler.sequence import Sequence
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
-from jspec.text.prompts import Prompt, read_prediction
+from jspec.text.prompts import Prompt, kept_tokens, read_prediction
 from jspec.text.reasoning import Channels
 from jspec.text.restrictions import restrictions_of
 from jspec.utils.console import notice
@@ -34,6 +34,7 @@ class Request:
         self._index = {sequence: index for index, sequence in enumerate(sequences)}
         self._reported = dict.fromkeys(sequences, (0, 0, 0))  # Text, reasoning and tokens.
         self._unreported = set(sequences)  # Those whose end has not been reported.
+        self._so_far: RequestOutput | None = None
 
     @property
     def finished(self) -> bool:
@@ -56,6 +57,18 @@ class Request:
             num_cached_tokens=self.sequences[0].reused,
             metrics=self._metrics(),
         )
+
+    def report_as(
+        self, sequences: list[Sequence], usual: RequestOutputKind
+    ) -> RequestOutput | None:
+        """`report`, in the form that `output_kind` asks for, or else in the `usual` one."""
+        kind = self.sequences[0].params.output_kind or usual
+        if kind is RequestOutputKind.FINAL_ONLY:
+            return self.report(self.sequences) if self.finished else None
+        if (new := self.report(sequences)) is None or kind is RequestOutputKind.DELTA:
+            return new
+        self._so_far = joined(self._so_far, new) if self._so_far else new
+        return dataclasses.replace(self._so_far, _is_cumulative=True)
 
     def _metrics(self) -> RequestMetrics:
         first = self.sequences[0]
@@ -109,7 +122,7 @@ def make_sequences(
 ) -> list[Sequence]:
     """The `n` samples of a request. Raises `RequestError` if it cannot run."""
     params = dataclasses.replace(params)  # Checked again, and safe from the caller's later edits.
-    if kept := kept_tokens(params, plan.memory.max_model_len):
+    if kept := kept_tokens(params.truncate_prompt_tokens, params, plan.memory.max_model_len):
         prompt = prompt._replace(tokens=prompt.tokens[-kept:])
     tokenizer, length, vocab = plan.text.tokenizer, len(prompt.tokens), plan.target.vocab_size
     params.logprobs = vocab if params.logprobs == -1 else params.logprobs
@@ -159,13 +172,6 @@ def make_sequences(
         )
         for index in range(params.n)
     ]
-
-
-def kept_tokens(params: SamplingParams, max_model_len: int) -> int | None:
-    """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
-    if params.truncate_prompt_tokens != -1:
-        return params.truncate_prompt_tokens
-    return max(max_model_len - (params.max_tokens or 1), 1)
 
 
 def _detokenizer(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> Detokenizer:

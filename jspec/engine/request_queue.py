@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from jspec.engine.engine import Engine
+from jspec.engine.metrics import Metrics
 from jspec.engine.request import Request
 from jspec.scheduler.sequence import Sequence
 
@@ -13,8 +14,8 @@ Changes = dict[Request, list[Sequence]]
 class RequestQueue:
     """It forgets a sequence once it has reported its end."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, metrics: Metrics | None = None) -> None:
+        self._engine, self._metrics = engine, metrics
         self._news: dict[Sequence, None] = {}
         self._open: dict[Sequence, tuple[Request, int]] = {}  # With the tokens counted so far.
         self.generated = 0
@@ -34,7 +35,7 @@ class RequestQueue:
     def step(self, *, show_progress: bool = False) -> Changes:
         if not self._news:
             self._engine.step(show_progress=show_progress)
-        changed = defaultdict(list)
+        changed, before = defaultdict(list), self.generated
         for sequence in list(self._news):
             del self._news[sequence]
             if sequence in self._open:
@@ -43,6 +44,10 @@ class RequestQueue:
                 self.generated += sequence.generated - counted
                 if not sequence.finished:
                     self._open[sequence] = request, sequence.generated
+        if self._metrics is not None:
+            self._metrics.count_tokens(self.generated - before)
+            for request in changed:
+                self._metrics.progress(request)
         return changed
 
     def cancel(self) -> None:

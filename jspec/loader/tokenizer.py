@@ -1,11 +1,12 @@
 """The text side of a checkpoint: its tokenizer, end tokens and sampling defaults."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jspec.api.config import EngineConfig
 from jspec.api.sampling_params import SamplingParams
-from jspec.convert import Repository, open_repository
+from jspec.convert import Repository
 from jspec.loader.hf import read_tokenizer
 from jspec.loader.model import text_setting
 from jspec.utils.errors import RequestError, SetupError
@@ -14,6 +15,7 @@ Tokenizer = Any  # A transformers tokenizer.
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_GENERATION_KEYS = *_SAMPLING_KEYS, "do_sample", "eos_token_id"
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,20 @@ class Text:
 def plan_text(config: EngineConfig, repository: Repository, model_config: dict[str, Any]) -> Text:
     tokenizer = None
     if not config.skip_tokenizer_init:
-        home, home_config = repository, model_config
-        if config.tokenizer is not None:
-            home = open_repository(config.tokenizer, None, config.download_dir)
-            home_config = home.read_json("config.json") or {}
+        home = tokenizer_home(config, repository)
+        home_config = model_config if home is repository else home.read_json("config.json") or {}
         tokenizer = load_tokenizer(home, home_config, config.trust_remote_code)
         if tokenizer is None and (config.tokenizer or config.load_format != "dummy"):
             raise SetupError(
                 f"{home.name} has no tokenizer (none of {', '.join(_VOCABULARY_FILES)}). Name one "
                 "with `tokenizer`, or set skip_tokenizer_init=True and pass token ids."
             )
+    if config.chat_template is not None:
+        if tokenizer is None:
+            raise SetupError("chat_template needs a tokenizer. Load one, or leave it out.")
+        tokenizer.chat_template = read_template(config.chat_template)
 
-    generation = repository.read_json("generation_config.json") or {}
+    generation = _generation_config(config, repository)
     ends = generation.get("eos_token_id", text_setting(model_config, "eos_token_id"))
     ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
@@ -48,8 +52,43 @@ def plan_text(config: EngineConfig, repository: Repository, model_config: dict[s
             stop_token_ids=[end for end in ends if end is not None], **defaults
         )
     except RequestError as error:
-        raise SetupError(f"Correct {repository.name}'s generation_config.json: {error}") from error
+        source = repository.name if config.generation_config == "auto" else config.generation_config
+        also = ", or override_generation_config" * bool(config.override_generation_config)
+        raise SetupError(f"Correct {source}'s generation_config.json{also}: {error}") from error
     return Text(tokenizer, frozenset(checked.stop_token_ids or ()), defaults)
+
+
+def tokenizer_home(config: EngineConfig, model: Repository) -> Repository:
+    if config.tokenizer is None and config.tokenizer_revision is None:
+        return model
+    return config.open(config.tokenizer or model.name, config.tokenizer_revision)
+
+
+def read_template(given: str) -> str:
+    """`given` is a template, or the name of a file with one."""
+    try:
+        return given if "{" in given else Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(
+            f"Cannot read the chat template {given} ({error}). Name a Jinja file in UTF-8."
+        ) from error
+
+
+def _generation_config(config: EngineConfig, model: Repository) -> dict[str, Any]:
+    """The model's end tokens hold unless others are named."""
+    settings = model.read_json("generation_config.json") or {}
+    if (name := config.generation_config) != "auto":
+        other = {} if name == "vllm" else config.open(name).read_json("generation_config.json")
+        if other is None:
+            raise SetupError(f"{name} has no generation_config.json. Name a folder with one.")
+        settings = {key: settings[key] for key in settings.keys() & {"eos_token_id"}} | other
+    changes = dict(config.override_generation_config or {})
+    if unknown := [key for key in changes if key not in _GENERATION_KEYS]:
+        raise SetupError(
+            f"override_generation_config cannot set {unknown[0]!r:.80}. Set that for each request, "
+            f"or use one of: {', '.join(_GENERATION_KEYS)}."
+        )
+    return settings | ({"do_sample": True} if "temperature" in changes else {}) | changes
 
 
 def load_tokenizer(

@@ -9,7 +9,6 @@ from jspec.convert import (
     CheckpointError,
     Repository,
     is_drafter,
-    open_repository,
     read_drafter,
 )
 from jspec.drafters import Drafter
@@ -121,7 +120,7 @@ def _plan_loaded(
 def _open(speculative: SpeculativeConfig, config: EngineConfig) -> Repository:
     name = str(speculative.model or config.model)
     try:
-        return open_repository(name, speculative.revision, config.download_dir)
+        return config.open(name, speculative.revision)
     except CheckpointError as error:
         mtp.check_name(name, error)
         raise

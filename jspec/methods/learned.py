@@ -13,7 +13,6 @@ from jspec.convert import (
     DrafterFormat,
     Repository,
     named_target,
-    open_repository,
 )
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.learned import Blueprint, LearnedDrafter
@@ -32,7 +31,7 @@ _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of 
 
 def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
     """If `model` is a drafter that names its target, the config has each put in its place."""
-    repository = open_repository(config.model, config.revision, config.download_dir)
+    repository = config.open(config.model, config.revision)
     target = named_target(repository.read_json("config.json") or {})
     speculative = config.speculative_config or SpeculativeConfig()
     if not target or speculative.model not in (None, config.model):
@@ -43,7 +42,7 @@ def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
             f"target, {target}, as the model, or leave method out."
         )
     try:
-        repository = open_repository(target, None, config.download_dir)
+        repository = config.open(target)
     except CheckpointError as error:
         raise SetupError(
             f"{config.model} is a drafter, and its target cannot be opened: {error} Or name the "

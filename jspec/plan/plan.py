@@ -10,6 +10,7 @@ from jspec.convert import read_scheme
 from jspec.decode.state import StepFlags
 from jspec.layers import Placement
 from jspec.loader.model import build_model, read_config, text_setting
+from jspec.loader.overrides import with_overrides
 from jspec.loader.stages import spread_over_stages
 from jspec.loader.tokenizer import Text, plan_text
 from jspec.loader.weights import Weights, plan_weights
@@ -66,6 +67,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         place = replace(place, kernels=hardware.choose_kernels(config))
     with problems.collect():
         config, repository = open_target(config)
+        repository = with_overrides(repository, config)
         model_config = read_config(repository)
         stored_dtype = text_setting(model_config, "dtype", "torch_dtype")
         if stored_dtype is None and read_scheme(repository):

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
+from jspec.loader.tokenizer import read_template
 from jspec.protocol.tools import FORMATS
 from jspec.utils.errors import SetupError
 
@@ -16,6 +16,7 @@ class Dialect:
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
     enable_auto_tool_choice: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
@@ -25,11 +26,6 @@ class Dialect:
                 "--enable-auto-tool-choice needs --tool-call-parser. "
                 f"Add one of {', '.join(FORMATS)}."
             )
-        if (template := given.get("chat_template")) is not None and "{" not in template:
-            try:
-                given["chat_template"] = Path(template).expanduser().read_text("utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise SetupError(
-                    f"Cannot read --chat-template {template} ({error}). Name a Jinja file in UTF-8."
-                ) from error
+        if (template := given.get("chat_template")) is not None:
+            given["chat_template"] = read_template(template)
         return cls(**given)

@@ -15,11 +15,13 @@ def finite(entry: Logprob) -> float:
     return entry.logprob if entry.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
-def for_chat(output: CompletionOutput, count: int, spelling: Spelling) -> Json:
+def for_chat(
+    output: CompletionOutput, count: int | None, spelling: Spelling, *, as_ids: bool
+) -> Json:
     def entry(token: int, step: Step) -> Json:
         found = step[token]
         return {
-            "token": found.decoded_token,
+            "token": _id(token) if as_ids else found.decoded_token,
             "logprob": finite(found),
             "bytes": (*spelling[token],),
         }
@@ -32,14 +34,22 @@ def for_chat(output: CompletionOutput, count: int, spelling: Spelling) -> Json:
 
 
 def for_completion(
-    tokens: list[int], steps: Sequence[Step | None], texts: list[str], offsets: list[int]
+    tokens: list[int],
+    steps: Sequence[Step | None],
+    texts: list[str],
+    offsets: list[int],
+    *,
+    as_ids: bool,
 ) -> Json:
+    texts = list(map(_id, tokens)) if as_ids else texts
     rows = list(zip(tokens, steps, texts, strict=True))
     return {
         "tokens": texts,
         "text_offset": offsets,
         "token_logprobs": [step and finite(step[token]) for token, step, _ in rows],
-        "top_logprobs": [step and _by_text(step, token, text) for token, step, text in rows],
+        "top_logprobs": [
+            step and _by_text(step, token, text, as_ids) for token, step, text in rows
+        ],
     }
 
 
@@ -51,7 +61,7 @@ def for_prompt(steps: Sequence[Step | None]) -> list[Json | None]:
 
 
 def text_of(token: int, entry: Logprob) -> str:
-    return f"token_id:{token}" if entry.decoded_token is None else entry.decoded_token
+    return _id(token) if entry.decoded_token is None else entry.decoded_token
 
 
 def aligned(tokens: list[int], text: str, spelling: Spelling) -> Iterator[tuple[str, int]]:
@@ -66,11 +76,15 @@ def aligned(tokens: list[int], text: str, spelling: Spelling) -> Iterator[tuple[
             at = min(at + len(piece), len(text))
 
 
-def _by_text(step: Step, chosen: int, text: str) -> dict[str, float]:
+def _id(token: int) -> str:
+    return f"token_id:{token}"
+
+
+def _by_text(step: Step, chosen: int, text: str, as_ids: bool) -> dict[str, float]:
     """Two tokens can spell the same. The less likely then goes by its id, unless it was chosen."""
     named = {text: finite(step[chosen])}
     for token, entry in step.items():
         if token != chosen:
             name = text_of(token, entry)
-            named[f"token_id:{token}" if name in named else name] = finite(entry)
+            named[_id(token) if as_ids or name in named else name] = finite(entry)
     return named

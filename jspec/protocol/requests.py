@@ -21,6 +21,7 @@ _SAMPLING = field_names(SamplingParams) - {"logprobs", "detokenize", "output_kin
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _COMMON = {"model": str, "stream": bool, "stream_options": dict, "response_format": dict}
 _COMMON |= {"return_token_ids": bool, "add_special_tokens": bool, "cache_salt": str}
+_COMMON |= {"return_tokens_as_token_ids": bool, "vllm_xargs": dict}
 _TYPES: dict[str, dict[str, Any]] = {
     COMPLETIONS: _COMMON | {"prompt": str | list, "logprobs": int, "echo": bool},
     CHAT: _COMMON
@@ -36,7 +37,8 @@ _KEYS = {
         honoured=frozenset({*types, *_SAMPLING, *_GUIDED}),
         meaningless=frozenset(
             """user metadata service_tier safety_identifier request_id verbosity
-            prompt_cache_key prompt_cache_retention prompt_cache_options""".split()
+            prompt_cache_key prompt_cache_retention prompt_cache_options
+            spaces_between_special_tokens""".split()
         ),
         unsupported={
             "best_of": (1,),
@@ -47,7 +49,6 @@ _KEYS = {
             "priority": (0,),
             "length_penalty": (1,),
             "include_reasoning": (True,),
-            "spaces_between_special_tokens": (True,),
             **dict.fromkeys("functions function_call chat_template audio".split(), ()),
         },
     )
@@ -63,6 +64,7 @@ class Call:
     stream: bool = False
     include_usage: bool = False
     return_token_ids: bool = False
+    tokens_as_ids: bool = False
     echo: bool = False
     prompt_logprobs: bool = False
     tool_format: Format | None = None
@@ -74,8 +76,9 @@ def read_call(
     route: str, body: Any, reader: PromptReader, dialect: Dialect, defaults: dict[str, Any]
 ) -> Call:
     """`defaults` are sampling options. Raises `RequestError`."""
-    body = _checked(route, body)
+    body = checked(body, _KEYS[route], _TYPES[route], "messages" if route == CHAT else "prompt")
     options = defaults | {key: body[key] for key in _SAMPLING & body.keys()}
+    options |= {"extra_args": body["vllm_xargs"]} if "vllm_xargs" in body else {}
     forms = _forms(body)
     if route == CHAT:
         call = _chat(body, reader, dialect, options, forms)
@@ -96,22 +99,23 @@ def read_call(
         stream=stream,
         include_usage=include_usage,
         return_token_ids=ids,
+        tokens_as_ids=body.get("return_tokens_as_token_ids", dialect.return_tokens_as_token_ids),
         prompt_logprobs="prompt_logprobs" in body,
     )
 
 
-def _checked(route: str, body: Any) -> dict[str, Any]:
+def checked(body: Any, keys: Keys, types: dict[str, Any], needed: str) -> dict[str, Any]:
     """Without its nulls, which mean the default."""
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
-    kept, problems = _KEYS[route].sort({k: v for k, v in body.items() if v is not None})
-    for key, kind in _TYPES[route].items():
+    kept, problems = keys.sort({k: v for k, v in body.items() if v is not None})
+    for key, kind in types.items():
         if key in kept and not isinstance(kept[key], kind):
             problems.append(
                 f"{key} is {kept[key]!r:.80}, but must be {getattr(kind, '__name__', kind)}."
             )
-    if (needed := "messages" if route == CHAT else "prompt") not in kept:
-        problems.append(f"{route} needs {needed}. Add that.")
+    if needed not in kept:
+        problems.append(f"{keys.where} needs {needed}. Add that.")
     if problems:
         raise RequestError(" ".join(problems[:8]))
     return kept
@@ -158,7 +162,8 @@ def _completion(
         options.setdefault("prompt_logprobs", body.get("logprobs", 0))
     params = _params(options, forms, len(given) if several else 1)
     read = functools.partial(
-        reader.completion, add_special_tokens=body.get("add_special_tokens", True)
+        reader.for_request(params).completion,
+        add_special_tokens=body.get("add_special_tokens", True),
     )
     return Call(False, list(map(read, given if several else [given])), params, echo=echo)
 
@@ -179,7 +184,9 @@ def _chat(
 
     schemas = dict(map(_schema, body.get("tools", [])[:MAX_PARTS]))
     parallel = body.get("parallel_tool_calls", True)
-    prompt = reader.chat(body["messages"], **_template_options(body, dialect))
+    if "truncate_prompt_tokens" in options:
+        reader = reader.for_request(SamplingParams(**options))
+    prompt = reader.chat(body["messages"], **template_options(body, dialect))
     has_channels = prompt.thinking == "channels"
     if not has_channels:
         continued = body.get("continue_final_message", False)
@@ -226,7 +233,7 @@ def _schema(tool: Any) -> tuple[str, dict[str, Any]]:
     raise RequestError(f"A tool must have a function with a name and a schema, not {tool!r:.80}.")
 
 
-def _template_options(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+def template_options(body: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
     variables = body.get("chat_template_kwargs", {})
     if reserved := variables.keys() & {"chat_template", "messages", "self"}:
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}. Leave it out.")

@@ -150,7 +150,10 @@ class Reply:
         if calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            choice["logprobs"] = logprobs.for_chat(output, call.params.logprobs or 0, spelling)
+            count = None if call.params.logprobs == -1 else call.params.logprobs
+            choice["logprobs"] = logprobs.for_chat(
+                output, count, spelling, as_ids=call.tokens_as_ids
+            )
         return choice
 
     def _completion(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
@@ -165,7 +168,10 @@ class Reply:
             pieces = self._pieces(result.prompt_token_ids, echoed)
             tokens, steps = result.prompt_token_ids + tokens, (result.prompt_logprobs or []) + steps
             texts, offsets = [t for t, _ in pieces] + texts, [at for _, at in pieces] + offsets
-        return choice | {"logprobs": logprobs.for_completion(tokens, steps, texts, offsets)}
+        as_ids = self._call.tokens_as_ids
+        return choice | {
+            "logprobs": logprobs.for_completion(tokens, steps, texts, offsets, as_ids=as_ids)
+        }
 
     def _offsets(self, index: int, output: CompletionOutput) -> list[int]:
         """Where each token begins in the choice's text. One that it leaves out takes no room."""

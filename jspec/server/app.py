@@ -12,15 +12,18 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+import jspec
+from jspec.api.absent import METHODS
 from jspec.api.outputs import RequestOutput
 from jspec.engine import request as engine_request
 from jspec.engine.engine import Engine
+from jspec.engine.metrics import Metrics
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.requests import CHAT, COMPLETIONS, Call, read_call
 from jspec.protocol.responses import Json, Reply, error_body
+from jspec.protocol.tokens import DETOKENIZE, MAX_TEXT_BYTES, TOKENIZE, detokenize, tokenize
 from jspec.server.access import Access
 from jspec.server.driver import Driver
-from jspec.server.metrics import Metrics
 from jspec.server.sending import EventStream, encode
 from jspec.text.prompts import PromptReader
 from jspec.utils.errors import JspecError, RequestError
@@ -28,6 +31,7 @@ from jspec.utils.errors import JspecError, RequestError
 MAX_BODY_BYTES = 16 * 2**20
 _BODY_SECONDS = 60
 _MOST_UNSENT = 64  # Outputs of one stream.
+_POOLING = "/classify /pooling /rerank /score /v1/embeddings /v1/rerank /v1/score".split()
 Outputs = asyncio.Queue[RequestOutput | JspecError]
 
 
@@ -57,9 +61,14 @@ class Service:
         guarded = APIRouter(dependencies=[Depends(self._access.client)])
         for route in CHAT, COMPLETIONS:
             guarded.add_api_route(route, self._complete, methods=["POST"])
+        for route in TOKENIZE, DETOKENIZE:
+            guarded.add_api_route(route, self._translate, methods=["POST"])
+        for route in _POOLING:
+            guarded.add_api_route(route, _refuse_pooling, methods=["POST"])
         guarded.add_api_route("/v1/models", self._models)
         app.include_router(guarded)
         app.add_api_route("/health", self._health)
+        app.add_api_route("/version", lambda: _json({"version": jspec.__version__}))
         app.add_api_route("/metrics", self._render_metrics)
         for kind in HTTPException, JspecError, ClientDisconnect, Exception:
             app.add_exception_handler(kind, _refusal)
@@ -79,14 +88,29 @@ class Service:
         facts["max_model_len"] = self._plan.memory.max_model_len
         return _json({"object": "list", "data": [{"id": name, **facts} for name in self._names]})
 
-    async def _complete(self, http: Request) -> Response:
-        await self._health()
+    async def _translate(self, http: Request) -> Response:
+        def answer(data: bytes) -> str:
+            function = tokenize if http.scope["route"].path == TOKENIZE else detokenize
+            return json.dumps(function(self._parse(data), self._plan, self._dialect))
+
+        self._take_place()
+        try:
+            body = await asyncio.to_thread(answer, await _read_body(http, MAX_TEXT_BYTES))
+        finally:
+            self._open -= 1
+        return Response(body, media_type="application/json")
+
+    def _take_place(self) -> None:
         if self._open >= self._most:
             message = f"{self._open} requests are open. Try again, or raise --max-queued-requests."
             raise HTTPException(429, message, {"Retry-After": "1"})
         self._open += 1
+
+    async def _complete(self, http: Request) -> Response:
+        await self._health()
+        self._take_place()
         try:
-            body, [entropy] = await _read_body(http), self._entropy.spawn(1)
+            body, [entropy] = await _read_body(http, MAX_BODY_BYTES), self._entropy.spawn(1)
             route, client = http.scope["route"].path, await self._access.client(http)
             call, requests = await asyncio.to_thread(self._prepare, route, body, client, entropy)
         except BaseException:
@@ -119,13 +143,7 @@ class Service:
         self, route: str, data: bytes, client: str, entropy: np.random.Generator
     ) -> tuple[Call, list[engine_request.Request]]:
         """On another thread, since tokenising and compiling a grammar can take a while."""
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The body is not valid JSON ({error}). Correct it.") from error
-        model = body.get("model") if isinstance(body, dict) else None
-        if model and model not in self._names:
-            raise HTTPException(404, f"There is no model {model!r:.80}. Use {self._names[0]}.")
+        body = self._parse(data)
         call = read_call(
             route, body, self._reader, self._dialect, self._plan.text.sampling_defaults
         )
@@ -133,6 +151,16 @@ class Service:
             prompt._replace(cache_salt=client + prompt.cache_salt) for prompt in call.prompts
         ]
         return call, engine_request.make_requests(prompts, call.params, self._plan, entropy)
+
+    def _parse(self, data: bytes) -> Any:
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The body is not valid JSON ({error}). Correct it.") from error
+        model = body.get("model") if isinstance(body, dict) else None
+        if model and model not in self._names:
+            raise HTTPException(404, f"There is no model {model!r:.80}. Use {self._names[0]}.")
+        return body
 
     def _close(self, requests: list[engine_request.Request], watcher: asyncio.Task[None]) -> None:
         self._watchers.discard(watcher)
@@ -146,19 +174,23 @@ async def _disconnection(http: Request) -> None:
         pass
 
 
-async def _read_body(http: Request) -> bytes:
+async def _refuse_pooling(http: Request) -> Response:
+    raise HTTPException(404, f"{http.url.path} is not supported. {METHODS['embed']}")
+
+
+async def _read_body(http: Request, most: int) -> bytes:
     # A web page can post other types to a local port without asking.
     if not http.headers.get("content-type", "").lower().startswith("application/json"):
         raise HTTPException(415, "The body must be JSON. Send Content-Type: application/json.")
-    too_large = HTTPException(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it.")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = HTTPException(413, f"The body is over {most:,} bytes. Shorten it.")
+    if int(http.headers.get("content-length", 0)) > most:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):  # It holds a place in the queue.
             async for part in http.stream():
                 body += part
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > most:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"The body took over {_BODY_SECONDS} s. Send it again.") from None

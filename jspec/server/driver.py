@@ -2,15 +2,14 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jspec.api.outputs import RequestOutput
 from jspec.engine.engine import Engine
+from jspec.engine.metrics import Metrics
 from jspec.engine.request import Request
 from jspec.engine.request_queue import RequestQueue
-from jspec.server.metrics import Metrics
 from jspec.utils.console import logger
 from jspec.utils.errors import JspecError
 
@@ -22,7 +21,6 @@ class _Order(NamedTuple):
     streamed: bool
     deliver: Deliver
     is_behind: Callable[[], bool]
-    arrived: float
 
 
 class _Cancellation(NamedTuple):
@@ -31,7 +29,7 @@ class _Cancellation(NamedTuple):
 
 class Driver:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics, self._queue = engine, metrics, RequestQueue(engine)
+        self._engine, self._metrics, self._queue = engine, metrics, RequestQueue(engine, metrics)
         engine.stepper.expects_arrivals = True
         self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
         self._orders: dict[Request, _Order] = {}
@@ -51,7 +49,7 @@ class Driver:
 
         While its reader is behind, a stream's output stays in its sequences, to come as one piece.
         """
-        self._inbox.put(_Order(requests, streamed, deliver, is_behind, time.monotonic()))
+        self._inbox.put(_Order(requests, streamed, deliver, is_behind))
 
     def cancel(self, requests: list[Request]) -> None:
         self._inbox.put(_Cancellation(requests))
@@ -86,19 +84,17 @@ class Driver:
                 continue
             for request in order.requests:
                 self._orders[request] = order
-                self._metrics.arrive(request, order.arrived)
             self._queue.add(order.requests, streamed=order.streamed)
         return True
 
     def _step(self) -> None:
         reports = []
         for request in self._queue.step():
-            self._metrics.progress(request)
             order = self._orders[request]
             if request.finished or (order.streamed and not order.is_behind()):
                 reports.append((request, request.report(request.sequences)))
         # A client may ask for these as soon as it has its answer.
-        self._metrics.refresh(self._queue.generated)
+        self._metrics.refresh()
         for request, report in reports:
             order = self._orders.pop(request) if request.finished else self._orders[request]
             if report is not None:

@@ -5,6 +5,7 @@ each form is tried in turn, and accepted only if a copy with numbers for its par
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -23,6 +24,14 @@ MAX_PARTS = 8192
 _INSTRUCTIONS = "system", "developer"
 _KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
 _MARK = re.compile(r"7391\d{7}")
+_IN_PARTS = {"auto": (False, True), "string": (False,), "openai": (True,)}
+"""For each content format, whether to try content as text, as a list of parts, or as each."""
+
+
+class _Joined(str):
+    """Content that came in parts."""
+
+    parts: list[str]
 
 
 def is_conversation(value: Any) -> bool:
@@ -39,17 +48,27 @@ def with_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def render_chat(tokenizer: Tokenizer, messages: Conversation, options: Mapping[str, Any]) -> str:
-    """`options` are those of `apply_chat_template`. Raises `RequestError`."""
+    """`options` are `apply_chat_template`'s, and the content format. Raises `RequestError`."""
     _check_shape(messages, options.get("tools"))
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise RequestError("This model has no chat template. Use generate, or pass one.")
     options = with_thinking(options) | {"tools": options.get("tools") or None}
+    content_format = options.pop("chat_template_content_format", "auto")
+    if content_format not in list(_IN_PARTS):
+        raise RequestError(
+            f"chat_template_content_format is {content_format!r:.80}. Give auto, string or openai."
+        )
 
-    def render(messages: list[Message], **changes: Any) -> str:
+    def render_as(in_parts: bool, messages: list[Message], **changes: Any) -> str:
+        messages = list(map(_in_parts, messages)) if in_parts else messages
         return tokenizer.apply_chat_template(messages, tokenize=False, **options | changes)
 
     plain, problems = list(map(_plain, messages)), []
-    for form in _forms(plain, str(options.get("chat_template") or tokenizer.chat_template)):
+    template = str(options.get("chat_template") or tokenizer.chat_template)
+    for in_parts, form in (
+        (p, f) for p in _IN_PARTS[content_format] for f in _forms(plain, template)
+    ):
+        render = functools.partial(render_as, in_parts)
         try:
             text = render(form)
         except Exception as error:  # A template can raise anything.
@@ -60,9 +79,14 @@ def render_chat(tokenizer: Tokenizer, messages: Conversation, options: Mapping[s
                 "The chat template does not use tools, so the model would never see them. "
                 "Leave tools out, or use a chat template that lists them."
             )
+        if in_parts and content_format == "auto" and "{'type': 'text'" in text:
+            continue  # It prints the list.
         if not (lost := _lost(render, form)):
             return text
-        problems.insert(0, f"The chat template {lost}. Reword that, or use another chat template.")
+        problems.insert(
+            len(problems) * in_parts,
+            f"The chat template {lost}. Reword that, or use another chat template.",
+        )
     raise RequestError(problems[0])
 
 
@@ -87,7 +111,8 @@ def _plain(given: Mapping[str, Any]) -> Message:
     if isinstance(parts := message["content"], list):
         if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
             raise RequestError("Only text content is supported. Remove the message's other parts.")
-        message["content"] = "\n".join(part["text"] for part in parts)
+        message["content"] = _Joined("\n".join(texts := [part["text"] for part in parts]))
+        message["content"].parts = texts
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     if reasoning := message.get("reasoning_content", message.get("reasoning")):
@@ -95,6 +120,11 @@ def _plain(given: Mapping[str, Any]) -> Message:
         # gpt-oss's template refuses both beside a call.
         message.setdefault("thinking", "" if _calls(message) and message["content"] else reasoning)
     return message
+
+
+def _in_parts(message: Message) -> Message:
+    texts = getattr(content := message["content"], "parts", [content] if content else [])
+    return message | {"content": [{"type": "text", "text": text} for text in texts]}
 
 
 def _forms(messages: list[Message], template: str) -> Iterator[list[Message]]:

@@ -1,9 +1,14 @@
 """Prompts and conversations, as users give them, to token ids."""
 
+import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from jspec.api.absent import REMEDIES
+from jspec.api.inputs import PromptType, Tokenization
+from jspec.api.sampling_params import SamplingParams
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.text.chat import Conversation as Conversation
@@ -12,11 +17,11 @@ from jspec.text.reasoning import Thinking, awaits_channel
 from jspec.text.schemas import Check
 from jspec.utils.errors import RequestError
 
-PromptInput = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": [...]}`."""
+PromptInput = PromptType
 
 _CHARACTERS_PER_TOKEN = 16  # Several times the average of any real text.
 _TRIAL_CHARACTERS_PER_TOKEN = 6
+_NOT_TEXT = "multi_modal_data", "prompt_embeds", "encoder_prompt"
 _SLACK = 64  # Tokens. A text's last word may have more when it is cut.
 
 
@@ -62,13 +67,30 @@ def read_prediction(
     return tokens[:limit], len(tokens) > limit or len(text) < len(prediction)
 
 
+def kept_tokens(asked: int | None, params: SamplingParams, max_model_len: int) -> int | None:
+    """What a `truncate_prompt_tokens` comes to. -1 leaves room for the output."""
+    return max(max_model_len - (params.max_tokens or 1), 1) if asked == -1 else asked
+
+
+@dataclass(frozen=True)
 class PromptReader:
-    def __init__(self, tokenizer: Tokenizer | None, max_tokens: int) -> None:
-        self._tokenizer, self._max_tokens = tokenizer, max_tokens
+    _tokenizer: Tokenizer | None
+    _max_tokens: int
+    _content_format: str = "auto"
+    _options: Tokenization = field(default_factory=Tokenization)
+    _kept: int | None = None
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        return cls(plan.text.tokenizer, plan.memory.max_model_len)
+        content_format = plan.config.chat_template_content_format
+        return cls(plan.text.tokenizer, plan.memory.max_model_len, content_format)
+
+    def for_request(self, params: SamplingParams, options: Tokenization | None = None) -> Self:
+        """One that truncates as either asks. Other readers refuse a text that is far too long."""
+        options = options or self._options
+        asked = params.truncate_prompt_tokens, options.kept
+        counts = [kept_tokens(each, params, self._max_tokens) for each in asked]
+        return replace(self, _options=options, _kept=min(filter(None, counts), default=None))
 
     def either(self, prompt: Any, **template_options: Any) -> Prompt:
         """A conversation to answer, or anything else to complete."""
@@ -77,6 +99,11 @@ class PromptReader:
         return self.completion(prompt)
 
     def completion(self, prompt: Any, *, add_special_tokens: bool = True) -> Prompt:
+        for key in _NOT_TEXT if isinstance(prompt, Mapping) else ():
+            if (value := prompt.get(key)) is not None and not (
+                isinstance(value, dict) and not value
+            ):
+                raise RequestError(f"{key} is not supported. {REMEDIES['enable_prompt_embeds']}")
         match prompt:
             case {"cache_salt": salt, **rest}:
                 if not isinstance(salt, str | None):
@@ -85,12 +112,10 @@ class PromptReader:
                 return read._replace(cache_salt=salt or "")
             case {"prompt_token_ids": tokens}:
                 try:
-                    text = prompt.get("prompt")
-                    return Prompt(
-                        text if isinstance(text, str) else None, list(map(operator.index, tokens))
-                    )
+                    text, tokens = prompt.get("prompt"), list(map(operator.index, tokens))
                 except TypeError as error:
                     raise RequestError("prompt_token_ids must be a list of integers.") from error
+                return Prompt(text if isinstance(text, str) else None, self._cut(tokens))
             case [int(), *_]:
                 return self.completion({"prompt_token_ids": prompt})
             case str(text) | {"prompt": str(text)}:
@@ -104,6 +129,9 @@ class PromptReader:
         self, messages: Conversation, /, *, add_special_tokens: bool = False, **options: Any
     ) -> Prompt:
         """`options` are the template's."""
+        options["chat_template_content_format"] = (
+            options.get("chat_template_content_format") or self._content_format
+        )
         text = render_chat(self._require_tokenizer(), messages, options)
         tokens = self._encode(text, add_special_tokens=add_special_tokens)
         return Prompt(text, tokens, True, "channels" if awaits_channel(text) else None)
@@ -114,15 +142,33 @@ class PromptReader:
             text.encode()
         except UnicodeError as error:
             raise RequestError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from error
+        if self._options.add_special_tokens is not None:
+            add_special_tokens = self._options.add_special_tokens
+        encode = functools.partial(
+            tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False
+        )
         size = _TRIAL_CHARACTERS_PER_TOKEN * self._max_tokens + _SLACK
-        while size < len(text):  # Its beginning may be too long already.
-            if len(tokenizer.encode(text[:size], verbose=False)) > self._max_tokens + _SLACK:
+        while size < len(text):  # A part of it may be too long already.
+            part = text[-size:] if self._options.truncation_side == "left" else text[:size]
+            if len(tokens := encode(part)) > self._max_tokens + _SLACK:
+                if self._kept and self._kept <= self._max_tokens:
+                    return self._cut(tokens)
                 raise RequestError(
                     f"The prompt has {len(text):,} characters, too many for "
                     f"max_model_len={self._max_tokens}. Shorten it, or raise max_model_len."
                 )
             size *= 2
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return self._cut(encode(text))
+
+    def _cut(self, tokens: list[int]) -> list[int]:
+        if kept := self._kept:
+            tokens = tokens[-kept:] if self._options.truncation_side == "left" else tokens[:kept]
+        if (most := self._options.max_length) and len(tokens) > most:
+            raise RequestError(
+                f"The prompt has {len(tokens):,} tokens, more than max_length={most}. Shorten it, "
+                "or set truncation=True."
+            )
+        return tokens
 
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

@@ -9,10 +9,11 @@ EXTRAS = {
     "bench": ("gguf", "matplotlib>=3.7", "torch>=2.6"),
     "cuda": ("jax[cuda13]<0.12.2",),
     "datasets": ("datasets>=4",),
+    "lm-eval": ("lm-eval>=0.4.13",),
     "notebook": ("ipykernel>=6", "ipywidgets>=8", "matplotlib>=3.7"),
     "parquet": ("pyarrow>=15",),
     "ray": ("ray>=2.40",),
-    "serve": ("fastapi>=0.115", "prometheus-client>=0.20", "uvicorn>=0.30"),
+    "serve": ("fastapi>=0.115", "uvicorn>=0.30"),
     "tpu": ("jax[tpu]<0.12.2",),
 }
 

@@ -62,7 +62,7 @@ def test_counts_with_units(text, count):
         ("-sc.metod mtp", "Did you mean 'method'"),
         ("-sc [] -sc.method mtp", "no key of an object"),
         ("--host.name a", "takes no JSON"),
-        ("--hf-overrides.rope_theta 1", "hf_overrides=.* is not supported"),
+        ("--pooler-config.task embed", "pooler_config=.* is not supported"),
         ("--max-model-len 2kb", "max_model_len is '2kb'"),
     ],
 )

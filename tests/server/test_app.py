@@ -14,11 +14,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jspec import SamplingParams
+from jspec.engine.metrics import Metrics
 from jspec.engine.request import make_requests
 from jspec.server import sending
 from jspec.server.app import MAX_BODY_BYTES
 from jspec.server.driver import Driver
-from jspec.server.metrics import Metrics
 from jspec.text.prompts import Prompt
 from tests import tiny
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from jspec.api import absent
 from jspec.api.config.options import (
     FRACTION,
     Keys,
@@ -18,12 +19,14 @@ from jspec.api.config.options import (
     option,
 )
 from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
+from jspec.convert import Repository, open_repository
 from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.errors import SetupError
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype")  # By how their names end.
+_NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype", "_utilization", "block_size")
+"""By how their names end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,19 @@ class EngineConfig:
     tokenizer: str | None = option(None, "take the tokenizer from this name or folder instead")
     skip_tokenizer_init: bool = option(False, "work in token ids, with no tokenizer")
     revision: str | None = option(None, "the model's branch, tag or commit")
+    tokenizer_revision: str | None = option(None, "likewise for the tokenizer")
+    hf_token: bool | str | None = option(None, "for the Hub (default: HF_TOKEN)", secret=True)
+    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = option(
+        None, "changes to the model's config.json"
+    )
+    generation_config: str = option(
+        "auto", "the sampling defaults: the model's (auto), none (vllm), or a folder's"
+    )
+    override_generation_config: Mapping[str, Any] | None = option(None, "changes to those")
+    chat_template: str | None = option(None, "use the template in this file, or this text of one")
+    chat_template_content_format: Literal["auto", "string", "openai"] = option(
+        "auto", "whether the template gets a message's content as text, or as a list of parts"
+    )
     download_dir: str | None = option(None, "where downloads go (default: Hugging Face's cache)")
     trust_remote_code: bool = option(False, "let a checkpoint run its own tokenizer code")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
@@ -116,6 +132,10 @@ class EngineConfig:
             return False
         return speculative.adapts and speculative.rejection_sample_method is None
 
+    def open(self, name: str, revision: str | None = None) -> Repository:
+        token = None if self.hf_token is True else self.hf_token
+        return open_repository(name, revision, self.download_dir, token)
+
     def most_logprobs(self, vocab: int) -> int:
         return vocab if self.max_logprobs < 0 else min(self.max_logprobs, vocab)
 
@@ -137,6 +157,8 @@ class EngineConfig:
         if "dtype" in keys:  # A name, or a dtype of JAX, NumPy or torch.
             name = str(getattr(keys["dtype"], "__name__", keys["dtype"])).removeprefix("torch.")
             keys["dtype"] = _DTYPE_ALIASES.get(name, name)
+        if isinstance(overrides := keys.get("hf_overrides"), Mapping):  # vLLM reads it there too.
+            keys["max_model_len"] = keys.get("max_model_len") or overrides.get("max_model_len")
         for key in keys.keys() & {"max_model_len", "max_num_batched_tokens"}:
             keys[key] = _count(keys[key])
         if keys.get("max_model_len") == -1:
@@ -181,27 +203,30 @@ ENGINE_KEYS = Keys(
     "LLM",
     honoured=field_names(EngineConfig) | set(SPECULATIVE_KEYWORDS),
     meaningless=frozenset(
-        """allowed_local_media_path async_scheduling attention_backend attention_config
-        compilation_config disable_chunked_mm_input disable_custom_all_reduce
+        """allowed_local_media_path allowed_media_domains async_scheduling attention_backend
+        attention_config compilation_config disable_chunked_mm_input disable_custom_all_reduce
         disable_hybrid_kv_cache_manager disable_logprobs_during_spec_decoding
         enable_chunked_prefill enable_flashinfer_autotune enforce_eager kernel_config
         language_model_only limit_mm_per_prompt linear_backend max_cudagraph_capture_size
         max_seq_len_to_capture mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type
         mm_processor_kwargs moe_backend num_lookahead_slots safetensors_load_strategy
-        skip_mm_profiling speculative_disable_mqa_scorer swap_space use_v2_block_manager""".split()
+        skip_mm_profiling speculative_disable_mqa_scorer structured_outputs_config swap_space
+        use_v2_block_manager""".split()
     ),
     unsupported={
-        "tokenizer_mode": ("auto",),
-        "tokenizer_revision": (),
-        "cpu_offload_gb": (0,),
-        "enable_lora": (False,),
-        "hf_overrides": ({},),
-        "hf_token": (True,),  # The token comes from `hf auth login` or HF_TOKEN.
-        "generation_config": ("auto",),
-        "task": ("auto", "generate"),
-        "runner": ("auto", "generate"),
+        **absent.KEYWORDS,
+        "config_format": ("auto", "hf"),
+        "tokenizer_mode": ("auto", "hf", "slow"),
         "use_tqdm_on_load": (True,),
         "typical_acceptance_sampler_posterior_threshold": (),
         "typical_acceptance_sampler_posterior_alpha": (),
+    },
+    remedies={
+        **absent.REMEDIES,
+        **dict.fromkeys(
+            ["config_format", "tokenizer_mode"],
+            "jspec reads Hugging Face's files, which most checkpoints also have. Leave it out.",
+        ),
+        "use_tqdm_on_load": "Set TQDM_DISABLE=1.",
     },
 )

@@ -34,8 +34,10 @@ def between(low: float, high: float) -> Rule:
 FRACTION = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
 
 
-def option(default: Any, help: str, rule: Rule | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "rule": rule})
+def option(default: Any, help: str, rule: Rule | None = None, *, secret: bool = False) -> Any:
+    return dataclasses.field(
+        default=default, repr=not secret, metadata={"help": help, "rule": rule}
+    )
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -85,6 +87,10 @@ class Keys:
     remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For some of those, what to do instead."""
 
+    @property
+    def known(self) -> frozenset[str]:
+        return self.honoured | self.meaningless | frozenset(self.unsupported)
+
     def sort(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The honoured keys, and a message for each refused one."""
         kept, problems = {}, []
@@ -96,8 +102,9 @@ class Keys:
             elif key in self.meaningless:
                 notice(f"{key} has no meaning in jspec, and is ignored.")
             elif key not in self.unsupported:
-                known = [*self.honoured, *self.meaningless, *self.unsupported]
-                problems.append(f"{self.where} has no option {key!r:.80}. {suggest(key, known)}")
+                problems.append(
+                    f"{self.where} has no option {key!r:.80}. {suggest(key, self.known)}"
+                )
             elif value is not None and value not in (fine := self.unsupported[key]):
                 remedy = f"Leave it out, or set it to {fine[0]!r}." if fine else "Leave it out."
                 remedy = self.remedies.get(key, remedy)

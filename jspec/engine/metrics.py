@@ -1,25 +1,27 @@
-"""The server's figures for Prometheus, under vLLM's names."""
+"""Figures about requests, under vLLM's names: for Prometheus, and for `LLM.get_metrics`."""
 
 import time
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import prometheus_client as prometheus
 
+from jspec.api.metrics import Counter, Gauge, Histogram, Metric, Vector
 from jspec.engine.engine import Engine
 from jspec.engine.request import Request
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_BY_POSITION = "spec_decode_num_accepted_tokens_per_pos"
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics:
-    """Only the engine's thread writes them."""
-
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._registry = engine, prometheus.CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
-        self._began: dict[Request, list[float]] = {}  # Its arrival, then its first token.
-        self._counted = {"generation_tokens": 0, "num_preemptions": 0}
+        self._begun, self._ended = weakref.WeakSet[Request](), weakref.WeakSet[Request]()
+        self._preemptions = 0
         self._metrics: dict[str, Any] = {}
         for name, text in {
             "num_requests_running": "Sequences in a slot.",
@@ -39,8 +41,7 @@ class Metrics:
         }.items():
             self._define(prometheus.Counter, name, text)
         self._define(prometheus.Counter, "request_success", "Ended sequences.", "finished_reason")
-        by_position = "spec_decode_num_accepted_tokens_per_pos", "Accepted drafts.", "position"
-        self._define(prometheus.Counter, *by_position)
+        self._define(prometheus.Counter, _BY_POSITION, "Accepted drafts.", "position")
         for name, text in {
             "time_to_first_token_seconds": "From arrival.",
             "e2e_request_latency_seconds": "From arrival to the last token.",
@@ -55,26 +56,30 @@ class Metrics:
         """The page, and its content type."""
         return prometheus.generate_latest(self._registry), prometheus.CONTENT_TYPE_LATEST
 
-    def arrive(self, request: Request, moment: float) -> None:
-        self._began[request] = [moment]
+    def snapshot(self) -> list[Metric]:
+        self.refresh()
+        return [metric for family in self._registry.collect() for metric in self._read(family)]
+
+    def count_tokens(self, count: int) -> None:
+        self._get("generation_tokens").inc(count)
 
     def progress(self, request: Request) -> None:
-        now, began, first = time.monotonic(), self._began[request], request.sequences[0]
-        if len(began) == 1 and first.generated:
-            began.append(now)
-            self._get("time_to_first_token_seconds").observe(now - began[0])
+        first, began = request.sequences[0], request.arrived_at
+        if first.generated and request not in self._begun:
+            self._begun.add(request)
+            self._get("time_to_first_token_seconds").observe(first.first_token_at - began)
             self._get("prompt_tokens").inc(first.prompt_length)
             self._get("prefix_cache_queries").inc(
                 first.prompt_length * bool(self._engine.plan.reuse)
             )
             self._get("prefix_cache_hits").inc(first.reused)
-        if not request.finished:
+        if not request.finished or request in self._ended:
             return
-        del self._began[request]
-        self._get("e2e_request_latency_seconds").observe(now - began[0])
+        self._ended.add(request)
+        self._get("e2e_request_latency_seconds").observe(time.monotonic() - began)
         self._get("request_prompt_tokens").observe(first.prompt_length)
         if first.generated > 1:
-            mean = (now - began[-1]) / (first.generated - 1)
+            mean = (first.last_token_at - first.first_token_at) / (first.generated - 1)
             self._get("request_time_per_output_token_seconds").observe(mean)
         for sequence in request.sequences:
             drafts = sequence.speculation
@@ -84,20 +89,36 @@ class Metrics:
             self._get("spec_decode_num_draft_tokens").inc(drafts.drafted)
             self._get("spec_decode_num_accepted_tokens").inc(drafts.accepted)
             for position, count in enumerate(drafts.accepted_by_position):
-                self._get("spec_decode_num_accepted_tokens_per_pos", position=position).inc(count)
+                self._get(_BY_POSITION, position=position).inc(count)
 
-    def refresh(self, generated: int) -> None:
+    def refresh(self) -> None:
+        """Read the schedulers."""
         schedulers = self._engine.schedulers
         self._get("num_requests_running").set(sum(len(s.running) for s in schedulers))
         self._get("num_requests_waiting").set(
-            sum(not q.finished for s in schedulers for q in s.waiting)
+            sum(not q.finished for s in schedulers for q in s.waiting.copy())
         )
         free = sum(len(s.pool.free) / s.pool.num_pages for s in schedulers) / len(schedulers)
         self._get("kv_cache_usage_perc").set(1 - free)
-        totals = generated, sum(s.preemptions for s in schedulers)
-        for (name, counted), total in zip(self._counted.items(), totals, strict=True):
-            self._get(name).inc(total - counted)
-            self._counted[name] = total
+        before, self._preemptions = self._preemptions, sum(s.preemptions for s in schedulers)
+        self._get("num_preemptions").inc(self._preemptions - before)
+
+    def _read(self, family: prometheus.Metric) -> Iterator[Metric]:
+        def samples(suffix: str) -> list[Any]:
+            return [sample for sample in family.samples if sample.name == family.name + suffix]
+
+        named = family.name, dict(self._labels)
+        if family.name.endswith(_BY_POSITION):
+            counts = [int(sample.value) for sample in samples("_total")]
+            yield Vector(
+                *named, counts + [0] * (self._engine.plan.settings.num_drafts - len(counts))
+            )
+        elif family.type == "histogram":
+            buckets = {sample.labels["le"]: int(sample.value) for sample in samples("_bucket")}
+            yield Histogram(*named, buckets["+Inf"], samples("_sum")[0].value, buckets)
+        else:
+            yield from (Gauge(*named, sample.value) for sample in samples(""))
+            yield from (Counter(family.name, s.labels, int(s.value)) for s in samples("_total"))
 
     def _define(self, kind: Any, name: str, text: str, *labels: str, **options: Any) -> None:
         names = [*self._labels, *labels]
