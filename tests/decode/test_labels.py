@@ -1,6 +1,7 @@
 """Choices, restrictions, users' processors and the modes of logprobs, against transformers."""
 
 import functools
+import io
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ import transformers
 from scipy.special import log_softmax, softmax
 
 from jspec import LLM, RequestError, SetupError
+from jspec.executor import cluster
 from tests import tiny
 
 PROMPT = tiny.prompt(12)
@@ -124,10 +126,11 @@ def echo_in_numpy(logits, tokens, strength=0.0, avoided=()):
     return logits
 
 
-@pytest.fixture(scope="module")
-def processing(make_llm, sibling):
+@pytest.fixture(scope="module", params=[1, tiny.extended(2)])
+def processing(make_llm, sibling, request):
     functions = [functools.partial(echo, back=3)]
     options = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1}
+    options |= {"tensor_parallel_size": request.param, "data_parallel_size": request.param}
     return make_llm(sibling, logits_processors=functions, **options)
 
 
@@ -165,6 +168,16 @@ def test_a_users_processor_and_processed_logprobs(processing, oracle):
             found = [step[token].logprob for token in range(tiny.VOCAB)]
             np.testing.assert_allclose(found, logits[0].log_softmax(0), atol=1e-3)
             assert params.temperature or text[at] == logits.argmax()
+
+
+def test_other_hosts_are_sent_a_processors_number_and_run_their_own_copy(processing):
+    processing.generate(PROMPT, tiny.params(2, bad_words="xy"))
+    engine, theirs = tiny.engine(processing), (object(),)
+    program = next(p for p in engine.runner.ready if p.settings and p.settings.sampling.restricted)
+    call = program, engine.runner.compiler.blank_inputs(program)
+    cluster._Pickler(message := io.BytesIO(), engine.plan.settings.sampling.functions).dump(call)
+    program, (batch, *_) = cluster._Unpickler(io.BytesIO(message.getvalue()), theirs).load()
+    assert program.settings.sampling.functions == batch.sampling.processors[-1].functions == theirs
 
 
 @pytest.mark.parametrize(
