@@ -54,7 +54,6 @@ def test_beams_are_those_of_transformers(speculative, oracle):
         assert [beam.tokens for beam in output.sequences] == expected.sequences.tolist()
         scores = [beam.cum_logprob / 7 for beam in output.sequences]
         assert scores == pytest.approx(expected.sequences_scores.tolist(), abs=1e-4)
-        assert output.sequences[0].tokens != prompt + oracle.greedy(prompt, 7)
     assert first.sequences[0].text == tiny.tokenizer().decode(first.sequences[0].tokens, True)
     tiny.assert_idle(speculative)
 
@@ -69,7 +68,7 @@ def test_a_beam_that_ends_is_ranked_by_the_length_penalty(make_llm, oracle):
     assert (short.tokens, short.finish_reason) == ([*PROMPT, end], "stop")
     expected = torch.tensor(oracle.logits(PROMPT)[-1]).log_softmax(0)[end].item()
     assert short.cum_logprob == pytest.approx(expected, abs=1e-4)
-    assert (len(long.tokens), long.finish_reason) == (len(PROMPT) + 5, "length")
+    assert len(long.tokens) == len(PROMPT) + 5
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ ENGINE_KEYS = Keys(
         **absent.REMEDIES,
         **dict.fromkeys(
             ["config_format", "tokenizer_mode"],
-            "jspec reads Hugging Face's files, which most checkpoints also have. Leave it out.",
+            "jspec reads Hugging Face's files, which most checkpoints also have.",
         ),
         "use_tqdm_on_load": "Set TQDM_DISABLE=1.",
     },

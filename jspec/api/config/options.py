@@ -107,7 +107,7 @@ class Keys:
                 )
             elif value is not None and value not in (fine := self.unsupported[key]):
                 remedy = f"Leave it out, or set it to {fine[0]!r}." if fine else "Leave it out."
-                remedy = self.remedies.get(key, remedy)
+                remedy = f"{remedy} {self.remedies.get(key, '')}".strip()
                 problems.append(f"{key}={value!r:.80} is not supported. {remedy}")
         return kept, problems
 
