@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tests.quick import UNOPTIMISED
 
 from jspec.api.config import EngineConfig
 from jspec.layers import Block, CacheLayout, PackedBlock
@@ -11,6 +10,7 @@ from jspec.pallas_kernels import compiler_options
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from tests import tiny
+from tests.quick import UNOPTIMISED
 
 TOKENS = tiny.prompt(46)
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.quick import UNOPTIMISED
 
 from jspec import SetupError
 from jspec.api.config import EngineConfig
@@ -12,6 +11,7 @@ from jspec.layers import Block, CacheLayout
 from jspec.models.llama import Llama
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
+from tests.quick import UNOPTIMISED
 
 
 def share(monkeypatch):
