@@ -1,11 +1,13 @@
 """Array operations: one function each, with a `jnp` reference and, where it pays, a kernel."""
 
 from jspec.pallas_kernels.attention import (
+    Branches,
     KVPages,
     Selection,
     attention_kernel,
     block_attention,
     latent_attention,
+    move_entries,
     paged_attention,
     select_positions,
     sparse_latent_attention,
@@ -20,7 +22,13 @@ from jspec.pallas_kernels.backend import (
     has_pallas,
     is_addressable,
 )
-from jspec.pallas_kernels.delta_rule import DeltaWeights, Recurrence, Spans, gated_delta_rule
+from jspec.pallas_kernels.delta_rule import (
+    DeltaWeights,
+    Recurrence,
+    Spans,
+    gated_delta_rule,
+    keep_path,
+)
 from jspec.pallas_kernels.heads import Heads, Rotation, cache_heads
 from jspec.pallas_kernels.matmul import (
     Groups,
@@ -44,6 +52,7 @@ from jspec.pallas_kernels.storage import (
 
 __all__ = [
     "Ballot",
+    "Branches",
     "DeltaWeights",
     "Groups",
     "Heads",
@@ -71,9 +80,11 @@ __all__ = [
     "has_mosaic_gpu",
     "has_pallas",
     "is_addressable",
+    "keep_path",
     "latent_attention",
     "matmul",
     "matmul_kernel",
+    "move_entries",
     "paged_attention",
     "route",
     "select_positions",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Literal
 
-from jspec.api.display import html, plots
+from jspec.api.display import html, plots, trees
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +33,10 @@ class Speculation:
     drafted_by_position: tuple[int, ...] = field(default=(), compare=False, repr=False)
     """How many rounds had a first draft, a second, and so on."""
     accepted_by_position: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    trees: int = field(default=0, compare=False, repr=False)
+    """The rounds that verified a tree. Each adds its depth to `drafted`."""
+    branched: int = field(default=0, compare=False, repr=False)
+    """Those of them that accepted a draft which was not the drafter's first choice."""
 
     @property
     def acceptance_by_position(self) -> tuple[float, ...]:
@@ -55,6 +59,8 @@ class Speculation:
             self.accepted + other.accepted,
             _add(self.drafted_by_position, other.drafted_by_position),
             _add(self.accepted_by_position, other.accepted_by_position),
+            self.trees + other.trees,
+            self.branched + other.branched,
         )
 
 
@@ -70,6 +76,25 @@ def count_rounds(rounds: list[tuple[int, int]]) -> Speculation:
 
 def _add(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(sum, zip_longest(a, b, fillvalue=0)))
+
+
+@dataclass(frozen=True, repr=False)
+class DraftTree:
+    """The drafts of one round. Printed or shown, it is drawn with the accepted path marked."""
+
+    token_ids: list[int]
+    parents: list[int]
+    """The node that each follows, or -1 for the text before the round."""
+    accepted: list[int]
+    """The nodes that were accepted, in order."""
+    texts: list[str]
+    """Each node's token as text, or its id if there is no tokenizer."""
+
+    def __repr__(self) -> str:
+        return trees.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return html.tree(trees.lines(self))
 
 
 @dataclass(frozen=True)
@@ -91,6 +116,8 @@ class CompletionOutput:
     """Where each token's text ends. That can be past the end of `text`, if some is held back."""
     reasoning: str = ""
     """What a model that answers in channels, as gpt-oss does, has written before its `text`."""
+    tree: DraftTree | None = field(default=None, compare=False, repr=False)
+    """If rounds have verified trees: the first of those in which most drafts were accepted."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

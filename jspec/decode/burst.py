@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jspec.decode.proposal import Drafts, draft_context, propose
+from jspec.decode.proposal import draft_context, propose
 from jspec.decode.round import Carry, Round, run_round
 from jspec.decode.state import DecodeBatch, PrefillBatch, State, StepFlags
-from jspec.drafters import Drafter
+from jspec.drafters import Drafter, Proposal
 from jspec.drafters.combined import Bypass, Combined
 from jspec.drafters.prediction import PredictionLookup
 from jspec.models import Model
@@ -57,12 +57,14 @@ def burst(
 
 def draft(
     target: Model, drafter: Drafter, state: State, batch: DecodeBatch, *, settings: StepFlags
-) -> tuple[State, Drafts]:
+) -> tuple[State, Proposal]:
     """The first step of a round alone. A burst of one round takes it from there."""
     _, batch, held = _begin(target, state, batch)
     context = draft_context(target, state, batch, batch.sampler(held, settings), settings)
     drafts, state = propose(_wrapped(drafter, settings), state, batch, context, settings)
-    return state, drafts._replace(probs=None)
+    return state, Proposal(
+        drafts.tokens, drafts.lengths, parents=drafts.tree and drafts.tree.parents
+    )
 
 
 def _wrapped(drafter: Drafter, flags: StepFlags) -> Drafter:

@@ -5,7 +5,8 @@ attends, and recurrent layers pass their state from row to row. Chunks of one pr
 share a pass, and so can the rows that decode.
 """
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from jspec.layers import Block, PackedBlock
 from jspec.models import Model, Output
 from jspec.pallas_kernels import Kernels
 from jspec.sampling.logprobs import Logprobs, logprobs_of
+from jspec.sampling.tree import pick
 
 
 class Scores(NamedTuple):
@@ -30,6 +32,18 @@ class Scores(NamedTuple):
     output: Output
     """For such a row, `hidden` is that of its prompt's last token."""
     prefilled: Output | None = None
+
+    def kept(
+        self, target: Model, counts: Int[Array, " rows"], path: Int[Array, "rows steps"] | None
+    ) -> Self:
+        """As if each row had held only its first `counts` tokens. In a tree, those of `path`."""
+        block = replace(self.block, counts=self.block.counts.clip(max=counts))
+        if path is None:
+            return self._replace(block=block)
+        (hidden, taps, cache), tokens = self.output, pick(block.tokens, path)
+        hidden, taps = jax.tree.map(lambda array: pick(array, path), (hidden, taps))
+        output = Output(hidden, taps, target.keep_path(block, cache, path))
+        return self._replace(block=replace(block, tokens=tokens, branches=None), output=output)
 
 
 def score(

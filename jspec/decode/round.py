@@ -1,14 +1,13 @@
 """One round: propose, score, accept, commit. Plain decoding is a round with no drafts."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
 from jspec.decode.prefill import Scores, commit_chunks, score
-from jspec.decode.proposal import draft_context, propose
+from jspec.decode.proposal import Drafts, draft_context, propose
 from jspec.decode.state import DecodeBatch, PrefillBatch, State, StepFlags
 from jspec.decode.synthetic import force_acceptance
 from jspec.drafters import DraftContext, Drafter, Observation
@@ -16,6 +15,7 @@ from jspec.drafters.ngram_search import leading
 from jspec.models import Model
 from jspec.sampling.logprobs import Logprobs
 from jspec.sampling.sampler import Judgement
+from jspec.sampling.tree import Tree, pick
 
 
 class Carry(NamedTuple):
@@ -26,6 +26,25 @@ class Carry(NamedTuple):
     sampler: PyTree
 
 
+class TreeReport(NamedTuple):
+    """A round's tree, and how it fared."""
+
+    tokens: Int[Array, "*rounds rows nodes"]
+    parents: Int[Array, "*rounds rows nodes"]
+    sizes: Int[Array, "*rounds rows"]
+    path: Int[Array, "*rounds rows depth"]
+    """It begins with the nodes that were accepted."""
+    trunk_drafted: Int[Array, "*rounds rows"]
+    """The length of the chain that would have been drafted instead, as far as the tree holds it."""
+    trunk_accepted: Int[Array, "*rounds rows"]
+
+    @classmethod
+    def of(cls, tree: Tree, path: Int[Array, "rows 1+depth"]) -> Self:
+        nodes, trunk = path[:, 1:] - 1, tree.trunk
+        accepted = ((jnp.diff(path) > 0) & pick(trunk, nodes)).sum(1)
+        return cls(tree.tokens, tree.parents, tree.sizes, nodes, trunk.sum(1), accepted)
+
+
 class Round(NamedTuple):
     """What a round tells the host."""
 
@@ -33,11 +52,13 @@ class Round(NamedTuple):
     counts: Int[Array, "*rounds rows"]
     """How many of `tokens` were committed."""
     drafted: Int[Array, "*rounds rows"]
+    """How many drafts could have been accepted: a chain's length, or a tree's depth."""
     failed: Bool[Array, "*rounds rows"]
     """The target's logits for the next token were not finite."""
     logprobs: Logprobs | None = None
     prompt_logprobs: Logprobs | None = None
     """Of the token after each position of the chunks, if the round had any."""
+    tree: TreeReport | None = None
 
 
 def run_round(
@@ -48,21 +69,20 @@ def run_round(
     context = draft_context(target, state, batch, sampler, flags)
 
     with jax.named_scope("propose"):
-        (drafts, drafted, probs), state = propose(drafter, state, batch, context, flags)
+        drafts, state = propose(drafter, state, batch, context, flags)
 
     with jax.named_scope("score"):
-        tokens = jnp.concatenate([context.last_tokens(1).clip(0), drafts], axis=1)
-        block = context.block(tokens, batch.lengths - 1, jnp.where(batch.active, drafted + 1, 0))
-        scores = score(target, drafter.taps, state, block, chunks)
+        scores = score(target, drafter.taps, state, drafts.block(context, batch.active), chunks)
 
     with jax.named_scope("accept"):
-        judgement = sampler.judge(target, scores.output.hidden, drafts, drafted, probs)
-        judgement = force_acceptance(judgement, drafted, batch.lengths, flags.forced_length)
-        result, ended = _accepted(drafts, drafted, judgement, batch)
+        judgement = sampler.judge(target, scores.output.hidden, *drafts)
+        judgement = force_acceptance(judgement, drafts.lengths, batch.lengths, flags.forced_length)
+        result, ended = _accepted(drafts, judgement, batch)
 
     with jax.named_scope("commit"):
-        kept = jnp.arange(tokens.shape[1])[None] < result.counts[:, None]
+        kept = jnp.arange(flags.num_drafts + 1)[None] < result.counts[:, None]
         sampler_state, logprobs = sampler.commit(judgement, result.tokens, kept)
+        scores = scores.kept(target, result.counts, judgement.path)
         state, prompt_logprobs = _committed(drafter, state, context, scores, result, flags), None
         if chunks and scores.prefilled:
             state, prompt_logprobs = commit_chunks(
@@ -77,19 +97,21 @@ def run_round(
 
 
 def _accepted(
-    drafts: Int[Array, "rows drafts"],
-    drafted: Int[Array, " rows"],
+    drafts: Drafts,
     judgement: Judgement,
     batch: DecodeBatch,
 ) -> tuple[Round, Bool[Array, " rows"]]:
     """Each row's new tokens, and whether it ends: after a stop token, or before a NaN."""
-    stays = jnp.arange(drafts.shape[1] + 1)[None] < judgement.accepted[:, None]
-    tokens = jnp.where(stays, jnp.pad(drafts, ((0, 0), (0, 1))), judgement.token[:, None])
+    tokens = judgement.tokens(drafts.tokens)
     stop = leading((tokens[:, :, None] != batch.sampling.stop_tokens[:, None]).all(-1))
     failure = leading(~judgement.broken)
     wanted = jnp.where(batch.active, jnp.minimum(judgement.accepted, stop) + 1, 0)
     counts, failed = jnp.minimum(wanted, failure), failure < wanted
-    return Round(tokens, counts, drafted, failed), failed | (stop < counts)
+    result = Round(tokens, counts, drafts.lengths, failed)
+    if drafts.tree and judgement.path is not None:
+        report = TreeReport.of(drafts.tree, judgement.path)
+        result = result._replace(drafted=drafts.tree.depths.max(1), tree=report)
+    return result, failed | (stop < counts)
 
 
 def _committed(
@@ -109,9 +131,16 @@ def _committed(
     state = state._replace(history=history, cache=cache)
     if flags.deferred_prefill and not flags.num_drafts:
         return state
-    block, proposed = replace(block, counts=block.counts.clip(max=result.counts)), flags.num_drafts
     assert block.slots is not None
     seen = Observation(
-        context.target, block.slots, block, result.tokens, hidden, taps, proposed > 0, previous
+        context.target,
+        block.slots,
+        block,
+        result.tokens,
+        hidden,
+        taps,
+        flags.num_drafts > 0,
+        previous,
+        flags.num_nodes > 0,
     )
     return state._replace(drafter=drafter.observe(state.drafter, seen))

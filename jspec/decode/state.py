@@ -21,6 +21,10 @@ class StepFlags:
 
     kernels: Kernels
     num_drafts: int = 0
+    """The length of a chain, or the greatest depth of a tree."""
+    num_nodes: int = 0
+    """The size of a tree. Zero for a chain."""
+    num_children: int = 1
     sampling: SamplingFlags = SamplingFlags()
     predictions: bool = False
     """Rows that have a prediction draft from it."""
@@ -30,6 +34,10 @@ class StepFlags:
     """The drafter needs only tokens, so it observes nothing at rest, and catches up later."""
     forced_length: float = 0
     """For timing random weights: tokens per round, whatever the drafts are."""
+
+    @property
+    def num_verified(self) -> int:
+        return self.num_nodes or self.num_drafts
 
 
 class State(NamedTuple):
@@ -68,6 +76,8 @@ class DecodeBatch(NamedTuple):
     lengths: Int[Array, " rows"]
     max_lengths: Int[Array, " rows"]
     max_drafts: Int[Array, " rows"]
+    places: Int[Array, " rows"]
+    """How many tokens its pages hold. A tree may need more than the sequence ever will."""
     page_table: Int[Array, "rows max_pages"]
     window_table: Int[Array, "rows max_pages"] | None
     sampling: SamplingInputs

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.layers import Block, CacheLayout
 from jspec.models import Model
 from jspec.sampling.sampler import Sampler
+from jspec.sampling.tree import Tree
 from jspec.utils.errors import SetupError
 
 
@@ -23,6 +24,9 @@ class Proposal(NamedTuple):
     depend on the drafts before it, but not on its own value or a later one's."""
     probs: Float[Array, "rows drafts vocab"] | None = None
     """The distributions that `DraftContext.sample` drew `tokens` from, if it did."""
+    parents: Int[Array, "rows drafts"] | None = None
+    """For a tree: the earlier draft that each follows, or -1 for the text itself. Put likelier
+    drafts first, since a row that is short of room verifies only the first few."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +36,19 @@ class DraftContext:
     target: Model
     """Lends its `embed(tokens)`, `logits(hidden)`, `vocab_size` and `hidden_size`."""
     num_drafts: int
+    """The length of a chain, and the greatest depth of a tree."""
+    num_nodes: int = 0
+    """If it is not zero, the proposal may be a tree of so many drafts."""
+    num_children: int = 1
+    """The most that a node of that tree should have."""
     slots: Int[Array, " rows"]
     """Each row's index into per-sequence state. That of a padding row is past the end."""
     lengths: Int[Array, " rows"]
     """Tokens so far, prompt included. The first draft is for this position."""
     limits: Int[Array, " rows"]
-    """The most drafts that each row can use. Pages are reserved for no more."""
+    """The most drafts that each row can use in a line. A chain has pages for no more."""
+    _room: Int[Array, " rows"] | None = None
+    """The most nodes that each row has pages for."""
     _history: Int[Array, "slots max_len"]
     _sampler: Sampler
     _pages: Block
@@ -64,6 +75,14 @@ class DraftContext:
         """Input for layers that keep a cache in the rows' pages."""
         return replace(self._pages, tokens=tokens, starts=starts, counts=counts)
 
+    def tree_block(self, tree: Tree, wanted: Bool[Array, " rows"], *, anchor: bool) -> Block:
+        """The anchor and a tree's nodes. Or the nodes alone, each a position earlier."""
+        assert self._room is not None
+        tokens = jnp.hstack([self.last_tokens(1).clip(0)] * anchor + [tree.tokens])
+        counts = jnp.where(wanted, jnp.minimum(tree.sizes, self._room) + anchor, 0)
+        branches = tree.branches(self.lengths - 1 + anchor, anchor=anchor)
+        return replace(self.block(tokens, self.lengths - 1, counts), branches=branches)
+
     def sample(
         self,
         logits: Float[Array, "rows any_vocab"],
@@ -75,10 +94,22 @@ class DraftContext:
         Also returns the probabilities for `Proposal`, or None if drafts are never sampled. `logits`
         are indexed by target token id, and may be padded to another size than the target's.
         """
+        return self._sampler.draft(self._fitted(logits), drafts, step, step < self.limits)
+
+    def candidates(
+        self,
+        logits: Float[Array, "rows beam any_vocab"],
+        paths: Int[Array, "rows beam depth"],
+        step: Int[Array, ""] | int,
+    ) -> tuple[Float[Array, "rows beam children"], Int[Array, "rows beam children"]]:
+        """`sample` for a tree: the log-chances of the best tokens after each path, and those."""
+        count = min(self.num_children, self.num_nodes, self.target.vocab_size)
+        return self._sampler.candidates(self._fitted(logits), paths, step, count)
+
+    def _fitted(self, logits: Float[Array, "*batch any_vocab"]) -> Float[Array, "*batch vocab"]:
         vocab = self.target.vocab_size
-        logits = logits[:, :vocab].astype(jnp.float32)
-        logits = jnp.pad(logits, ((0, 0), (0, vocab - logits.shape[1])), constant_values=-jnp.inf)
-        return self._sampler.draft(logits, drafts, step, step < self.limits)
+        padding = [(0, 0)] * (logits.ndim - 1) + [(0, max(vocab - logits.shape[-1], 0))]
+        return jnp.pad(logits[..., :vocab].astype(jnp.float32), padding, constant_values=-jnp.inf)
 
 
 @dataclass(frozen=True)
@@ -103,6 +134,8 @@ class Observation:
     prefill, in rounds without drafts, and for rows drafted by lookup or a prediction."""
     previous_tokens: Int[Array, " rows"] | None = None
     """After a round, the token before each row's block, or -1. None in prefill."""
+    from_tree: bool = False
+    """The round verified a tree, so the block need not be the first drafts that were proposed."""
 
 
 class Drafter(nnx.Module, abc.ABC):
@@ -115,6 +148,8 @@ class Drafter(nnx.Module, abc.ABC):
     """Target layers whose input `observe` receives. The number of layers names the last output."""
     shares_prefixes: bool = False
     """Your drafter allows prefix caching: it needs nothing of a skipped prefix but its pages."""
+    branches: bool = False
+    """It proposes a tree when `context.num_nodes` is not zero."""
 
     def init_state(self, layout: CacheLayout) -> PyTree:
         """Arrays to keep between rounds, indexed by page or by slot. The plan counts them."""
@@ -147,12 +182,20 @@ def ask(drafter: Drafter, state: PyTree, context: DraftContext) -> tuple[Proposa
     """`propose`, with the shapes of its answer checked, and no probabilities unless some rule
     will read them."""
     answer, state = drafter.propose(state, context)
-    proposal, shape = Proposal(*answer), (len(context.lengths), context.num_drafts)
-    shapes = shape, shape[:1], (*shape, context.target.vocab_size)
+    proposal = Proposal(*answer)
+    if proposal.parents is not None and not context.num_nodes:
+        raise SetupError(
+            f"{type(drafter).__name__}.propose gave parents in a round that takes a chain. Return "
+            "a tree only if context.num_nodes is not zero."
+        )
+    drafts = context.num_drafts if proposal.parents is None else context.num_nodes
+    shape = len(context.lengths), drafts
+    shapes = shape, shape[:1], (*shape, context.target.vocab_size), shape
     for name, array, expected in zip(Proposal._fields, proposal, shapes, strict=True):
         if array is not None and array.shape != expected:
             raise SetupError(
                 f"{type(drafter).__name__}.propose gave {name} of shape {array.shape}. "
                 f"Return shape {expected}."
             )
-    return proposal if context._sampler.flags.uncoupled else proposal._replace(probs=None), state
+    is_read = context._sampler.flags.uncoupled and not context.num_nodes
+    return proposal if is_read else proposal._replace(probs=None), state

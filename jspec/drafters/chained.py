@@ -4,19 +4,22 @@ Position t pairs the target's state there with the token at t + 1, and predicts 
 """
 
 import abc
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, limits_within
 from jspec.drafters.learned import keep_newest
+from jspec.drafters.trees import Expansion, Level, grow_tree, over_beam
 from jspec.layers import Block, CacheLayout, LayerOutput
 from jspec.models import Model
 from jspec.pallas_kernels import Selection
+from jspec.sampling.tree import pick
 
 
 class ChainState(NamedTuple):
@@ -34,6 +37,7 @@ class ChainedDrafter(Drafter):
     committed position again, on the target's states.
     """
 
+    branches = True
     hidden_size: int
     max_length: int
     selected: int = 0
@@ -79,6 +83,9 @@ class ChainedDrafter(Drafter):
         # Until a sequence has two tokens, the target has run on nothing of it.
         limits = limits_within(context, self.max_length) * (lengths > 1)
         output, selection = jax.tree.map(lambda held: held[context.slots], state[1:])
+        if context.num_nodes:
+            proposal, cache = self._grow(context, limits, output, selection, state.cache)
+            return proposal, state._replace(cache=cache)
 
         def choose(output: Array, drafts: Array, step: Array | int) -> tuple[Array, Array | None]:
             token, probs = context.sample(self.predict(target, output[:, 0]), drafts, step)
@@ -99,3 +106,24 @@ class ChainedDrafter(Drafter):
         probs = None if first is None or rest is None else jnp.concatenate([first[None], rest])
         proposal = Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1))
         return proposal, state._replace(cache=cache)
+
+    def _grow(
+        self,
+        context: DraftContext,
+        limits: Int[Array, " rows"],
+        output: Float[Array, "rows 1 embed"],
+        selection: Selection | None,
+        cache: PyTree,
+    ) -> tuple[Proposal, PyTree]:
+        """Each level runs all the nodes again, each on its parent's output."""
+        predict = functools.partial(over_beam, functools.partial(self.predict, context.target))
+        selection = jax.tree.map(lambda held: held.repeat(context.num_nodes, 1), selection)
+
+        def expand(level: Level, cache: PyTree) -> tuple[Expansion, PyTree]:
+            block = context.tree_block(level.tree, level.step < limits, anchor=False)
+            block = replace(block, selection=selection)
+            output, cache, _ = self.step(context.target, level.memory, block, cache)
+            output = pick(output, level.beam)
+            return Expansion(predict(output), output), cache
+
+        return grow_tree(context, limits, Expansion(predict(output), output), expand, cache)

@@ -2,6 +2,8 @@
 
 Which rows are replaced depends on the committed text alone, never on a sampled draft. To the
 acceptance rule, a looked-up draft is then a sample from a distribution with one outcome.
+
+A tree has room for both, so there nothing is replaced.
 """
 
 import abc
@@ -14,8 +16,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from jspec.drafters.base import DraftContext, Drafter, Observation, Proposal, ask
+from jspec.drafters.trees import as_proposal, as_tree
 from jspec.layers import CacheLayout
 from jspec.layers.skipping import only_if
+from jspec.sampling.tree import Tree
 
 
 class Lookup(Drafter):
@@ -42,6 +46,8 @@ class CombinedState(NamedTuple):
 class Combined(Drafter):
     """Drafts by `lookup` for the rows in which it has a match, and by `inner` for the others."""
 
+    branches = True
+
     def __init__(self, lookup: Lookup, inner: Drafter) -> None:
         self.lookup, self.inner, self.taps = lookup, inner, inner.taps
 
@@ -51,8 +57,9 @@ class Combined(Drafter):
 
     def observe(self, state: CombinedState, seen: Observation) -> CombinedState:
         state = state._replace(lookup=self.lookup.observe(state.lookup, seen))
-        if not seen.proposed:
-            return state._replace(inner=self.inner.observe(state.inner, seen))
+        if seen.from_tree or not seen.proposed:
+            inner = self.inner.observe(state.inner, replace(seen, proposed=False))
+            return state._replace(inner=inner)
         replaced = state.replaced[seen.slots]
         inner = _observe_beside(self.inner, state.inner, seen, replaced, len(state.replaced))
         return state._replace(inner=inner)
@@ -61,6 +68,9 @@ class Combined(Drafter):
         self, state: CombinedState, context: DraftContext
     ) -> tuple[Proposal, CombinedState]:
         found, sure, lookup = self.lookup.offer(state.lookup, context)
+        if context.num_nodes:
+            own, inner = ask(self.inner, state.inner, context)
+            return _merged([found, own], context), state._replace(lookup=lookup, inner=inner)
         proposal, inner, rows = _propose_beside(self.inner, state.inner, context, found, sure)
         replaced = state.replaced.at[context.slots].set(rows, mode="drop")
         return proposal, CombinedState(lookup, inner, replaced)
@@ -80,6 +90,14 @@ class Bypass(Drafter):
     ) -> tuple[Proposal, CombinedState]:
         proposal, inner = ask(self.inner, state.inner, context)
         return proposal, state._replace(inner=inner)
+
+
+def _merged(proposals: list[Proposal], context: DraftContext) -> Proposal:
+    """One tree, to which they take turns to add their best nodes."""
+    trees = [as_tree(proposal, context) for proposal in proposals]
+    ranks = [jnp.where(t.depths > 0, -jnp.arange(context.num_nodes)[None], -jnp.inf) for t in trees]
+    paths = jnp.hstack([tree.paths for tree in trees])
+    return as_proposal(Tree.best(paths, jnp.hstack(ranks), context.num_nodes))
 
 
 def _propose_beside(

@@ -12,6 +12,7 @@ The block is always run whole, since its slots may see later ones.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -19,8 +20,10 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.drafters.base import DraftContext, Observation, Proposal, limits_within
 from jspec.drafters.learned import Blueprint, LearnedDrafter
+from jspec.drafters.trees import Expansion, Level, grow_tree, over_beam
 from jspec.layers import Block, BlockAttention, CacheLayout, Linear, TransformerLayer
 from jspec.models import Model
+from jspec.sampling.tree import pick
 
 
 class Slot(NamedTuple):
@@ -36,8 +39,9 @@ class Slot(NamedTuple):
 class DFlash(LearnedDrafter):
     """Its state is each layer's keys and values of the target's states."""
 
+    branches = True
     least_survival = 0.0
-    """Drafts that are less likely than this to be accepted, by its own confidence, are cut."""
+    """A chain ends where its own confidence in a draft's acceptance falls below this."""
 
     def __init__(
         self,
@@ -131,6 +135,8 @@ class DFlash(LearnedDrafter):
             return (token, memory, drafts.at[:, step].set(token)), (probs, confidence)
 
         logits, hidden, memory = self.fill(context.target, block, state, count)
+        if context.num_nodes:
+            return self._grow(context, limits, logits, hidden, memory), state
         (*_, drafts), (probs, confidence) = lax.scan(
             draft,
             (anchors, memory, jnp.zeros((len(anchors), count), jnp.int32)),
@@ -141,3 +147,27 @@ class DFlash(LearnedDrafter):
             survival = jnp.cumprod(nnx.sigmoid(confidence), axis=0)
             limits = jnp.minimum(limits, (survival >= self.least_survival).sum(0))
         return Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1)), state
+
+    def _grow(
+        self,
+        context: DraftContext,
+        limits: Int[Array, " rows"],
+        logits: Float[Array, "drafts rows draft_vocab"],
+        hidden: Float[Array, "drafts rows embed"],
+        memory: Array | None,
+    ) -> Proposal:
+        """Unless slots are refined, all nodes of a level share theirs, so the beam can be whole."""
+        shared = type(self).refine is DFlash.refine
+
+        def slot(step: Array | int, previous: Array, memory: Array | None) -> Expansion:
+            own = (array[step, :, None].repeat(previous.shape[1], 1) for array in (logits, hidden))
+            refined = over_beam(self.refine, *own, previous, memory)
+            return Expansion(over_beam(self.by_target_id, refined.logits), refined.memory)
+
+        def expand(level: Level, _: None) -> tuple[Expansion, None]:
+            beam = level.beam[:, :1] if shared else level.beam
+            known = jax.tree.map(lambda a: pick(a, beam), (level.tree.tokens, level.memory))
+            return slot(level.step, *known), None
+
+        first = slot(0, context.last_tokens(1), None if memory is None else memory[:, None])
+        return grow_tree(context, limits, first, expand, beam=context.num_nodes * shared)[0]

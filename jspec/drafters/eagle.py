@@ -1,6 +1,6 @@
 """EAGLE (arXiv 2401.15077): a layer that extrapolates the target's last hidden state.
 
-EAGLE-2 has the same weights. Its drafts are verified here as a chain, not as a tree.
+EAGLE-2 has the same weights. It differs only in how it grows its trees.
 """
 
 from typing import Any

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.drafters.base import DraftContext, Observation, Proposal, limits_within
 from jspec.drafters.learned import Blueprint, LearnedDrafter, keep_newest
+from jspec.drafters.trees import Expansion, Level, grow_tree
 from jspec.layers import CacheLayout, Linear
 from jspec.models import Source
 
@@ -18,6 +19,7 @@ Hidden = Float[Array, "slots 1 embed"]
 class Medusa(LearnedDrafter):
     """Its state is the hidden state from which the target chose each sequence's anchor."""
 
+    branches = True
     renamed = {"d2t": "token_map"}
 
     def __init__(self, blueprint: Blueprint, *, heads: int, depth: int, bias: bool) -> None:
@@ -61,13 +63,23 @@ class Medusa(LearnedDrafter):
     def propose(self, state: Hidden, context: DraftContext) -> tuple[Proposal, Hidden]:
         lengths = context.lengths
         limits = limits_within(context, self.max_length) * (lengths > 1)
+        slots = [self._predict(step, state[context.slots, 0]) for step in range(context.num_drafts)]
+        if context.num_nodes:
+            stacked = jnp.stack(slots)[:, :, None]
+
+            def expand(level: Level, _: None) -> tuple[Expansion, None]:
+                return Expansion(stacked[level.step]), None
+
+            first = Expansion(stacked[0])
+            return grow_tree(context, limits, first, expand, beam=context.num_nodes)[0], state
         drafts, all_probs = jnp.zeros((len(lengths), context.num_drafts), jnp.int32), []
-        for step in range(context.num_drafts):
-            x = state[context.slots, 0]
-            for block in self.blocks[step]:
-                x += nnx.silu(block(x, jnp.float32))
-            logits = self.by_target_id(self.through(self.lm_heads[step], x))
+        for step, logits in enumerate(slots):
             token, probs = context.sample(logits, drafts, step)
             drafts = drafts.at[:, step].set(token)
             all_probs += [] if probs is None else [probs]
         return Proposal(drafts, limits, jnp.stack(all_probs, 1) if all_probs else None), state
+
+    def _predict(self, head: int, x: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
+        for block in self.blocks[head]:
+            x += nnx.silu(block(x, jnp.float32))
+        return self.by_target_id(self.through(self.lm_heads[head], x))

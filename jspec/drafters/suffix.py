@@ -3,12 +3,14 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int
 
 from jspec.drafters.base import DraftContext
 from jspec.drafters.ngram import NgramDrafter
-from jspec.drafters.ngram_search import NOTHING, best_match
+from jspec.drafters.ngram_search import NOTHING, best_match, best_matches
 from jspec.layers import CacheLayout
+from jspec.sampling.tree import pick
 
 _STRETCH = 16384  # A full corpus is long, and on an accelerator every step of a loop has a price.
 
@@ -59,3 +61,13 @@ class SuffixDrafter(NgramDrafter):
         size, place = best_match(ending, state.read, state.size, stretch)
         tokens = state.read(place[:, None] + jnp.arange(context.num_drafts)[None])
         return jnp.maximum(size, own_size), jnp.where((size > own_size)[:, None], tokens, own)
+
+    def find_several(
+        self, state: Corpus, context: DraftContext
+    ) -> tuple[Int[Array, "rows matches"], Int[Array, "rows matches drafts"]]:
+        own_sizes, own = super().find_several(None, context)
+        ending, stretch = context.last_tokens(self.longest), min(_STRETCH, self.capacity)
+        sizes, places = best_matches(ending, state.read, state.size, stretch, context.num_children)
+        tokens = state.read(places[..., None] + jnp.arange(context.num_drafts)[None, None])
+        sizes, kept = lax.top_k(jnp.hstack([own_sizes, sizes]), context.num_children)
+        return sizes, pick(jnp.hstack([own, tokens]), kept)

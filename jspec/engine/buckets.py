@@ -33,7 +33,7 @@ class Buckets:
 
     def burst(self, sequences: int, flags: StepFlags) -> ProgramKey:
         """It only decodes."""
-        return ProgramKey(burst, Capacity(self.rows(sequences), flags.num_drafts), flags)
+        return ProgramKey(burst, Capacity(self.rows(sequences), flags.num_verified), flags)
 
     def packed(self, sequences: int, flags: StepFlags) -> list[ProgramKey]:
         """They prefill too, smallest first. Idle rows take no tokens, so rows come in few sizes."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jspec.decode.burst import burst
 from jspec.decode.state import StepFlags
 from jspec.engine.buckets import Buckets
-from jspec.engine.draft_control import Choice, Conditions, DraftControl
+from jspec.engine.draft_control import Budget, Choice, Conditions, DraftControl
 from jspec.engine.draft_lengths import DraftLengths
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.sampling_inputs import sampling_flags
@@ -76,18 +76,18 @@ class Dispatcher:
         size = max(map(len, work.running)) if work.prefills else work.size
         variants = self._variants(sequences, size, work.lockstep)
         likely = control.likely(self._buckets.rows(size), list(variants), _is_predicted(sequences))
-        order = dict.fromkeys([likely, *sorted(variants, key=lambda k: (k > 0, -k))])
-        fitting = {drafts: self._buckets.burst(size, variants[drafts]) for drafts in order}
+        order = dict.fromkeys([likely, *sorted(variants, key=_urgency)])
+        fitting = {budget: self._buckets.burst(size, variants[budget]) for budget in order}
         wishes = [needed for program in fitting.values() for needed in self._needs(program)]
         ready = self._ready(sequences, size, variants)
         if work.prefills:
-            packed = self._variants(sequences, size, False)
-            drafts = max(packed) if likely and work.size else min(packed)
+            packed = _chains(self._variants(sequences, size, False))
+            drafts = max(packed) if likely.drafts and work.size else min(packed)
             wanted = self._cheapest(self._buckets.packed(size, packed[drafts]), work)
             others = [p for p in ready if p.capacity.tokens and not p.given_drafts]
             alike = [p for p in others if p.settings == wanted.settings]
             program = self._cheapest(alike or others or [wanted], work)
-            choice, wishes = Choice(program.capacity.drafts), [*wishes, wanted]
+            choice, wishes = Choice(_budget(program)), [*wishes, wanted]
         else:
             options = self._options(work, fitting, ready, control) or {likely: fitting[likely]}
             choice = control.choose(
@@ -97,7 +97,7 @@ class Dispatcher:
                 unread=self._unread(sequences),
                 predicted=_is_predicted(sequences),
             )
-            program = options[choice.drafts]
+            program = options[choice.budget]
         return Dispatch(program, choice, control, [] if self.waits else wishes)
 
     def conditions(self, program: ProgramKey) -> Conditions:
@@ -130,35 +130,35 @@ class Dispatcher:
             for lockstep in {False, _has_grammar(mixture)}:
                 for flags in self._variants(mixture, size, lockstep).values():
                     yield from self._buckets.burst(size, flags).parts
-            packed = self._variants(mixture, size, False)
+            packed = _chains(self._variants(mixture, size, False))
             for drafts in min(packed), max(packed) if size > 1 else min(packed):
                 yield from self._buckets.packed(size, packed[drafts])
 
     def _variants(
         self, sequences: list[Sequence], size: int, lockstep: bool
-    ) -> dict[int, StepFlags]:
-        """By number of drafts. Without any, predictions and grammars need nothing special."""
+    ) -> dict[Budget, StepFlags]:
+        """Without drafts, predictions and grammars need nothing special."""
         base, predicted = self._plan.settings, _is_predicted(sequences)
         base = replace(base, sampling=sampling_flags(sequences, base.sampling))
         drafting = replace(base, predictions=predicted, given_drafts=lockstep)
-        lengths = self._lengths.allowed(sequences, size, self._buckets.rows(size), predicted)
-        return {k: replace(drafting if k else base, num_drafts=k) for k in lengths}
+        budgets = self._lengths.allowed(sequences, size, self._buckets.rows(size), predicted)
+        return {k: _within(k, drafting if k.drafts else base) for k in budgets}
 
     def _needs(self, program: ProgramKey) -> list[ProgramKey]:
         return [*program.parts, *self._buckets.catch_ups[: bool(program.capacity.drafts)]]
 
     def _ready(
-        self, sequences: list[Sequence], size: int, variants: dict[int, StepFlags]
+        self, sequences: list[Sequence], size: int, variants: dict[Budget, StepFlags]
     ) -> list[ProgramKey]:
         """The programs that could run these now, or else those on their way that can run anything.
 
-        Predictions and grammars can do without programs of their own, only more slowly.
+        Predictions, grammars and trees can do without programs of their own, only more slowly.
         """
-        allowed = set(variants.values())
+        allowed = {*variants.values(), *_chains(variants).values()}
         if not self._lengths.is_pinned(sequences):
             plain = replace(next(iter(allowed)), predictions=False, given_drafts=False)
-            lengths = self._lengths.allowed(sequences, size, self._buckets.rows(size), False)
-            allowed |= {replace(plain, num_drafts=drafts) for drafts in lengths}
+            budgets = self._lengths.allowed(sequences, size, self._buckets.rows(size), False)
+            allowed |= {_within(budget, plain) for budget in budgets}
         allowed |= {replace(flags, given_drafts=False) for flags in allowed}
         started, done = () if self.waits else self._compiler.started, self._compiler.done
         bursts = sorted(
@@ -171,11 +171,11 @@ class Dispatcher:
     def _options(
         self,
         work: Work,
-        fitting: dict[int, ProgramKey],
+        fitting: dict[Budget, ProgramKey],
         ready: list[ProgramKey],
         control: DraftControl,
-    ) -> dict[int, ProgramKey]:
-        """The programs to choose from, by number of drafts. They have the same rows and tokens."""
+    ) -> dict[Budget, ProgramKey]:
+        """The programs to choose from. They have the same rows and tokens."""
         if self.waits or not ready:
             return fitting if self.waits else {}
 
@@ -183,12 +183,13 @@ class Dispatcher:
             return program.capacity.rows, program.capacity.tokens
 
         def cost(program: ProgramKey) -> tuple[bool, float]:
-            tokens = control.tokens(program.capacity.drafts)
+            tokens = control.tokens(_budget(program))
             fits = shape(program) in map(shape, fitting.values())
             return not fits, self._buckets.round_cost(program.capacity, work.size) / tokens
 
         best = shape(min(ready, key=cost))
-        return {p.capacity.drafts: p for p in ready if shape(p) == best}  # The last wins.
+        options = {_budget(p): p for p in ready if shape(p) == best}  # The last wins.
+        return {k: program for k, program in options.items() if k in fitting} or options
 
     def _cheapest(self, programs: Collection[ProgramKey], work: Work) -> ProgramKey:
         """For a pass of prefill."""
@@ -209,6 +210,25 @@ class Dispatcher:
         if not self._plan.settings.deferred_prefill:
             return 0
         return sum(max(s.prompt_length - s.observed, 0) for s in sequences if s.params.speculate)
+
+
+def _budget(program: ProgramKey) -> Budget:
+    assert program.settings is not None
+    return Budget(program.settings.num_drafts, program.settings.num_nodes)
+
+
+def _within(budget: Budget, flags: StepFlags) -> StepFlags:
+    return replace(flags, num_drafts=budget.drafts, num_nodes=budget.nodes)
+
+
+def _chains(variants: dict[Budget, StepFlags]) -> dict[Budget, StepFlags]:
+    """A pass that also prefills has no width to spare for a tree."""
+    return {Budget(k.drafts): replace(flags, num_nodes=0) for k, flags in variants.items()}
+
+
+def _urgency(budget: Budget) -> tuple[bool, int, int]:
+    """Plain decoding is compiled first, and trees last."""
+    return budget.drafts > 0, budget.nodes, -budget.drafts
 
 
 def _is_predicted(sequences: list[Sequence]) -> bool:

@@ -7,15 +7,18 @@ it did lose, so one that pays is repeated at once, and together they never cost 
 
 A length that was never timed also saves whatever it is guessed to gain. Plain decoding is timed at
 once, so a drafter that cannot pay is dropped within the first rounds.
+
+A tree is one more length. Its yield is known as a multiple of the chain's, which its trunk shows.
 """
 
+import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jspec.api.config.speculative import MAX_DRAFTS
 from jspec.decode.burst import MAX_ROUNDS
@@ -25,6 +28,22 @@ _TIMINGS = 3  # Their median shrugs off one slow spell.
 _PROBE_SECONDS = 0.05  # In a shorter burst, launching would hide the cost of a round.
 # Only a longer length can show that acceptance has recovered. Others are just timed again.
 _EAGER_SHARE, _IDLE_SHARE = 0.02, 0.0025
+_GAIN_PER_DOUBLING = 0.12  # A guess at the share of drafts that twice the nodes add.
+_GUESS_WEIGHT = 8  # That guess counts as so many rounds.
+
+
+class Budget(NamedTuple):
+    """What a round may draft: a chain of `drafts`, or a tree of that depth with `nodes`."""
+
+    drafts: int
+    nodes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.nodes or self.drafts
+
+
+PLAIN = Budget(0)
 
 
 class Acceptance:
@@ -35,13 +54,18 @@ class Acceptance:
         self._reached[0], self._kept[0] = 8, 6  # A new drafter is trusted for a few rounds.
         self.is_known = False
 
-    def add(self, accepted: Int[np.ndarray, " samples"], drafts: int, rounds: int) -> None:
+    def add(
+        self,
+        accepted: Int[np.ndarray, " samples"],
+        drafted: Int[np.ndarray, " samples"],
+        rounds: int,
+    ) -> None:
         fading = min(max(0.5 ** (rounds / _HALF_LIFE), 2 / self._reached[0]), 1)
         self._reached *= fading
         self._kept *= fading
-        self._reached[:drafts] += (accepted[:, None] >= np.arange(drafts)).sum(0)
-        self._kept[:drafts] += (accepted[:, None] > np.arange(drafts)).sum(0)
-        self.is_known |= bool(drafts and accepted.size)
+        self._reached += (np.minimum(accepted + 1, drafted)[:, None] > np.arange(MAX_DRAFTS)).sum(0)
+        self._kept += (accepted[:, None] > np.arange(MAX_DRAFTS)).sum(0)
+        self.is_known |= bool(drafted.any())
 
     def expected(self, drafts: int) -> float:
         """Drafts accepted per round. A position seldom reached is taken to be like the last."""
@@ -63,16 +87,20 @@ class Conditions(NamedTuple):
 
 
 class Choice(NamedTuple):
-    drafts: int
+    budget: Budget
     conditions: Conditions | None = None
     probe_rounds: int = 0
     """How long the burst may be, if it is a probe."""
     speed: float = 0.0
     """Tokens per row and second, at the best length."""
-    shares: Mapping[int, float] = {}
+    shares: Mapping[Budget, float] = {}
     """Of the burst's time, what each other length saves."""
     stake: float = 0.0
     """The savings that a probe spends."""
+
+    @property
+    def drafts(self) -> int:
+        return self.budget.drafts
 
 
 class DraftControl:
@@ -85,57 +113,65 @@ class DraftControl:
     def __init__(self, free_tokens: int, draft_cost: float) -> None:
         self._free_tokens, self._draft_cost = free_tokens, draft_cost
         self._acceptance = Acceptance()
-        self._timings: dict[tuple[Conditions, int], deque[float]] = defaultdict(
+        self._timings: dict[tuple[Conditions, Budget], deque[float]] = defaultdict(
             lambda: deque(maxlen=_TIMINGS)
         )
-        self._savings: dict[tuple[Conditions, int], float] = defaultdict(float)
+        self._savings: dict[tuple[Conditions, Budget], float] = defaultdict(float)
+        self._yields: dict[Budget, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        """For each tree: its recent tokens, and those that a chain was expected to give."""
 
-    def tokens(self, drafts: int, drafting: float = 1) -> float:
+    def tokens(self, budget: Budget, drafting: float = 1) -> float:
         """Per row and round, if that share of the rows draft."""
-        return 1 + drafting * self._acceptance.expected(drafts)
+        accepted = self._acceptance.expected(budget.drafts)
+        if budget.nodes:
+            gain = 1 + _GAIN_PER_DOUBLING * math.log2(1 + budget.nodes / budget.drafts)
+            guess = np.array([1 + gain * accepted, 1 + accepted])
+            tree, chain = self._yields[budget] + _GUESS_WEIGHT * guess
+            accepted = min((1 + accepted) * tree / chain - 1, budget.drafts)
+        return 1 + drafting * accepted
 
-    def likely(self, rows: int, lengths: Sequence[int], predicted: bool = False) -> int:
-        """The length that seems best, going by timings only if there are some to compare."""
+    def likely(self, rows: int, budgets: Sequence[Budget], predicted: bool = False) -> Budget:
+        """The one that seems best, going by timings only if there are some to compare."""
         for compiling in False, True:
-            if len(costs := self._costs(Conditions(rows, 0, compiling), lengths)) > 1:
+            if len(costs := self._costs(Conditions(rows, 0, compiling), budgets)) > 1:
                 return max(costs, key=lambda k: self.tokens(k) / costs[k])
         # The longest shows most of a new drafter, but a large batch would pay dearly for that.
         # A prediction is the user's word that it will pay.
         if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
-            return max(lengths)
-        return max(lengths, key=lambda k: self.tokens(k) / self._work(rows, k))
+            return max(budgets, key=lambda k: (k.drafts, -k.nodes))
+        return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
 
     def choose(
         self,
         conditions: Conditions,
-        lengths: Sequence[int],
+        budgets: Sequence[Budget],
         drafting: float,
         unread: int = 0,
         predicted: bool = False,
     ) -> Choice:
-        """`drafting` is the share of rows that draft. `lengths` ascend. Asking changes nothing.
+        """`drafting` is the share of rows that draft. `budgets` ascend. Asking changes nothing.
 
         `unread` counts the prompts' tokens that a resting drafter would first have to read.
         """
-        if not (costs := self._costs(conditions, lengths)):
-            first = self.likely(conditions.rows, lengths, predicted) if drafting else lengths[0]
+        if not (costs := self._costs(conditions, budgets)):
+            first = self.likely(conditions.rows, budgets, predicted) if drafting else budgets[0]
             return Choice(first, conditions)
 
-        tokens = {k: self.tokens(k, drafting) for k in lengths}
-        work = {k: self._work(conditions.rows, k) for k in lengths}
+        tokens = {k: self.tokens(k, drafting) for k in budgets}
+        work = {k: self._work(conditions.rows, k) for k in budgets}
         best = max(costs, key=lambda k: tokens[k] / costs[k])
         speed, shares = tokens[best] / costs[best], {}
-        if lengths[0] == 0 and 0 not in costs:
-            return Choice(0, conditions, 1, speed)
-        longer = min((k for k in lengths if k > best), default=None)
+        if PLAIN in budgets and PLAIN not in costs:
+            return Choice(PLAIN, conditions, 1, speed)
+        longer = min((k for k in budgets if k > best), default=None)
         rounds = min(max(int(_PROBE_SECONDS / costs[best]), 1), MAX_ROUNDS)
-        waking = 0.0 if best else unread * self._draft_cost * costs[best] / work[best]
-        for k in (k for k in lengths if k != best):
+        waking = 0.0 if best.drafts else unread * self._draft_cost * costs[best] / work[best]
+        for k in (k for k in budgets if k != best):
             eager = k == longer or len(self._timings[conditions, k]) < _TIMINGS
             shares[k] = _EAGER_SHARE if eager else _IDLE_SHARE
             if k not in costs:
-                spared = (1 + self._draft_cost * min(k, best)) / (1 + self._draft_cost * best)
-                costs[k] = costs[best] * work[k] / work[best] * spared
+                fewer, usual = (1 + self._draft_cost * b.drafts for b in (min(k, best), best))
+                costs[k] = costs[best] * work[k] / work[best] * fewer / usual
                 shares[k] = max(shares[k], 1 - speed * costs[k] / tokens[k])
             stake = waking + rounds * max(costs[k] - tokens[k] / speed, costs[best])
             if self._savings[conditions, k] >= stake:
@@ -143,10 +179,24 @@ class DraftControl:
         return Choice(best, conditions, 0, speed, shares)
 
     def count(
-        self, drafts: int, counts: Int[np.ndarray, "rounds sequences"], judged: np.ndarray
+        self,
+        budget: Budget,
+        counts: Int[np.ndarray, "rounds sequences"],
+        judged: Bool[np.ndarray, "rounds sequences"],
+        trunks: Int[np.ndarray, "2 rounds sequences"] | None = None,
     ) -> None:
-        """A burst's tokens per round, and which of those counts say something about the drafter."""
-        self._acceptance.add(counts[judged] - 1, drafts, int(counts.any(1).sum()))
+        """A burst's tokens per round, and which of those counts say something about the drafter.
+
+        For trees, `trunks` has how many of their first choices were accepted, and drafted.
+        """
+        tokens, rounds = counts[judged], int(counts.any(1).sum())
+        if trunks is None:
+            self._acceptance.add(tokens - 1, np.full_like(tokens, budget.drafts), rounds)
+            return
+        accepted, drafted = trunks[:, judged]
+        self._acceptance.add(accepted, drafted.clip(1), rounds)  # An empty tree is a miss too.
+        self._yields[budget] *= 0.5 ** (rounds / _HALF_LIFE / 4)
+        self._yields[budget] += tokens.sum(), tokens.size * self.tokens(Budget(budget.drafts))
 
     def time(
         self,
@@ -158,16 +208,16 @@ class DraftControl:
         conditions, rounds = choice.conditions, int(counts.any(1).sum())
         if conditions is None or not rounds:
             return
-        self._timings[conditions, choice.drafts].append(seconds / rounds)
-        for drafts, share in choice.shares.items():
-            self._savings[conditions, drafts] += share * seconds
+        self._timings[conditions, choice.budget].append(seconds / rounds)
+        for budget, share in choice.shares.items():
+            self._savings[conditions, budget] += share * seconds
         if choice.probe_rounds:
             earned = rounds * counts[counts > 0].mean() / choice.speed
-            self._savings[conditions, choice.drafts] = choice.stake + earned - seconds - catching_up
+            self._savings[conditions, choice.budget] = choice.stake + earned - seconds - catching_up
 
-    def _costs(self, conditions: Conditions, lengths: Sequence[int]) -> dict[int, float]:
-        timings = {k: self._timings[conditions, k] for k in lengths}
+    def _costs(self, conditions: Conditions, budgets: Sequence[Budget]) -> dict[Budget, float]:
+        timings = {k: self._timings[conditions, k] for k in budgets}
         return {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
 
-    def _work(self, rows: int, drafts: int) -> int:
-        return rows * (drafts + 1) + self._free_tokens
+    def _work(self, rows: int, budget: Budget) -> int:
+        return rows * (budget.size + 1) + self._free_tokens

@@ -1,6 +1,7 @@
-"""The numbers of drafts that a batch may choose from."""
+"""The chains and trees that a batch may choose from."""
 
 from jspec.drafters import Drafter
+from jspec.engine.draft_control import PLAIN, Budget
 from jspec.plan import Plan
 from jspec.scheduler.sequence import Sequence
 from jspec.utils.console import notice
@@ -12,7 +13,7 @@ class DraftLengths:
 
     def allowed(
         self, sequences: list[Sequence], size: int, rows: int, predicted: bool
-    ) -> tuple[int, ...]:
+    ) -> tuple[Budget, ...]:
         """Ascending, for `size` sequences in a program of `rows` rows."""
         speculative, most = self._speculative, self._plan.settings.num_drafts
         if predicted and not (most := self._plan.memory.drafts_with_predictions(rows)):
@@ -24,13 +25,16 @@ class DraftLengths:
         if speculative is not None:
             most = speculative.drafts_for_batch(size, most)
         if not (most and any(s.params.speculate for s in sequences)):
-            return (0,)
+            return (PLAIN,)
+        nodes = 0 if predicted else self._plan.memory.nodes_for(rows)
         if self.is_pinned(sequences):
-            return (most,)
+            return (Budget(most, nodes),)
         # A user's drafter may be written for just the number of drafts that they asked for.
-        if predicted or (speculative is not None and isinstance(speculative.model, Drafter)):
-            return 0, most
-        return tuple(sorted({0, most // 4 * (most >= 8), most // 2, most}))
+        lengths = {0, most}
+        if not (predicted or (speculative is not None and isinstance(speculative.model, Drafter))):
+            lengths |= {most // 4 * (most >= 8), most // 2}
+        trees = {nodes, min(max(nodes // 2, most), nodes)} - {0}
+        return tuple(sorted([*map(Budget, lengths), *(Budget(most, n) for n in trees)]))
 
     def is_pinned(self, sequences: list[Sequence]) -> bool:
         """Unless its noise is coupled, a sample depends on the lengths, and so could not repeat."""

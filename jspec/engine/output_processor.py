@@ -1,10 +1,12 @@
 """Writes what the device returned into the sequences."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from jspec.api.outputs import Logprob, count_rounds
+from jspec.api.outputs import DraftTree, Logprob, count_rounds
 from jspec.decode.burst import BurstOutput
-from jspec.decode.round import Round
+from jspec.decode.round import Round, TreeReport
 from jspec.engine.acceptance_monitor import AcceptanceMonitor
 from jspec.loader.tokenizer import Tokenizer
 from jspec.sampling.logprobs import Logprobs
@@ -65,9 +67,25 @@ class OutputProcessor:
                 if failed[row][step] and not sequence.finished:
                     sequence.fail(_failure(sequence))
             speculation = count_rounds(rounds)
+            if outputs.tree and speculation.drafted:
+                accepted = [count for _, count in rounds]
+                self._keep_best_tree(sequence, outputs.tree, row, accepted)
+                branched = int((outputs.tree.trunk_accepted[: len(rounds), row] < accepted).sum())
+                trees = speculation.drafted_by_position[0]
+                speculation = replace(speculation, trees=trees, branched=branched)
             sequence.speculation += speculation
             if not sequence.prediction:  # A poor one is no fault of the drafter's.
                 self._monitor.add(speculation)
+
+    def _keep_best_tree(
+        self, sequence: Sequence, trees: TreeReport, row: int, accepted: list[int]
+    ) -> None:
+        step = accepted.index(most := max(accepted))
+        if sequence.tree is None or most > len(sequence.tree.accepted):
+            tokens, parents, size, path, *_ = (array[step, row].tolist() for array in trees)
+            tokens, tokenizer = tokens[:size], self._tokenizer
+            spell = str if tokenizer is None else lambda token: tokenizer.decode([token])
+            sequence.tree = DraftTree(tokens, parents[:size], path[:most], [*map(spell, tokens)])
 
     def _entry(
         self,

@@ -102,6 +102,7 @@ class Request:
             finish_reason=sequence.finish_reason,
             stop_reason=sequence.stop_reason,
             speculation=sequence.speculation,
+            tree=sequence.tree,
             from_drafter=sequence.from_drafter[tokens:],
             _text_ends=[end - characters for end in sequence.text_ends[tokens:]],
         )

@@ -2,8 +2,9 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from concurrent import futures
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -190,10 +191,18 @@ class Stepper:
     def _launch(
         self, batches: list[Batch], dispatch: Dispatch, rounds: int, catching_up: float
     ) -> PendingBurst:
+        if nodes := dispatch.choice.budget.nodes:
+            with uninterrupted():
+                for scheduler, batch in zip(self.schedulers, batches, strict=True):
+                    scheduler.lend_pages(
+                        batch.decoding, rounds, nodes, self.plan.memory.max_model_len
+                    )
         result = self.runner.launch(dispatch.program, batches, rounds)
         pending = PendingBurst(batches, dispatch, rounds, catching_up, result)
         for sequence in pending.decoding:
             sequence.ahead += self._most_tokens(pending, sequence)
+            if nodes:
+                sequence.noise_seen = len(sequence.tokens) + sequence.ahead
         return pending
 
     def _most_tokens(self, pending: PendingBurst, sequence: Sequence) -> int:
@@ -223,15 +232,22 @@ class Stepper:
     def _learn(self, pending: PendingBurst, outputs: list[BurstOutput], seconds: float) -> None:
         """What a burst says about the cost of rounds, and about the drafter."""
         (program, choice, control, _), decoding = pending.dispatch, pending.decoding
-        pairs = zip(pending.batches, outputs, strict=True)
-        counts = np.hstack([out.rounds.counts[:, : len(batch.decoding)] for batch, out in pairs])
+
+        def joined(read: Callable[[Any], Any]) -> np.ndarray:
+            pairs = zip(pending.batches, outputs, strict=True)
+            own = [np.array(read(out.rounds))[..., : len(batch.decoding)] for batch, out in pairs]
+            return np.concatenate(own, -1)
+
+        counts, trunks = joined(lambda rounds: rounds.counts), None
+        if choice.budget.nodes:
+            trunks = joined(lambda rounds: (rounds.tree.trunk_accepted, rounds.tree.trunk_drafted))
         # Near its limit a sequence has no room for drafts, which is no fault of the drafter's.
         verified = [
             s.params.speculate and (program.given_drafts or not s.grammar) for s in decoding
         ]
         room = np.multiply(verified, [s.max_length - len(s.tokens) for s in decoding])
         judged = (counts > 0) & (room - counts.cumsum(0) + counts > choice.drafts)
-        control.count(choice.drafts, counts, judged)
+        control.count(choice.budget, counts, judged, trunks)
         if pending.prefills or not counts.any():
             return
         if choice.conditions == self._dispatcher.conditions(program):

@@ -44,6 +44,10 @@ class ProgramKey(NamedTuple):
         return self.settings is not None and self.settings.given_drafts
 
     @property
+    def is_tree(self) -> bool:
+        return self.settings is not None and self.settings.num_nodes > 0
+
+    @property
     def parts(self) -> tuple["ProgramKey", ...]:
         """Itself, after the program that makes its drafts, if grammars must see those."""
         split = self.function is burst and self.given_drafts
@@ -51,7 +55,7 @@ class ProgramKey(NamedTuple):
 
     def __str__(self) -> str:
         rows, drafts, tokens, *_ = self.capacity
-        sizes = {"row": rows, "draft": drafts, "token": tokens}
+        sizes = {"row": rows, "node" if self.is_tree else "draft": drafts, "token": tokens}
         named = ", ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in sizes.items() if n)
         return f"{self.function.__name__} ({named})"
 
@@ -170,7 +174,9 @@ class Compiler:
             inputs = (build.decode(Batch([], []), capacity.rows, settings),)
         elif settings is not None:
             tokens: Any = np.zeros((capacity.rows, capacity.drafts + 1), np.int32)
-            drafts = Proposal(tokens[:, 1:], tokens[:, 0]) if settings.given_drafts else None
+            parents = tokens[:, 1:] if settings.num_nodes else None
+            given = Proposal(tokens[:, 1:], tokens[:, 0], parents=parents)
+            drafts = given if settings.given_drafts else None
             inputs = build.burst(Batch([], []), capacity, settings, 0, drafts)
         return join_replicas([inputs] * self._replicas)
 

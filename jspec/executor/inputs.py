@@ -75,24 +75,26 @@ class InputBuilder:
     def decode(
         self, batch: Batch, rows: int, flags: StepFlags, drafts: Proposal | None = None
     ) -> DecodeBatch:
-        """With `drafts`, each row's are cut before the first that its grammar forbids."""
+        """With `drafts`, each row's are cut after the last that its grammar has a mask for."""
         pad, sequences, words = Padding(rows), batch.rows, math.ceil(self.vocab_size / 32)
-        drafts = drafts and Proposal(drafts.tokens, np.array(drafts.lengths))  # type: ignore[arg-type]
-        allowed = _masks(sequences, drafts, (rows, flags.num_drafts + 1, words))
+        drafts = drafts and drafts._replace(lengths=np.array(drafts.lengths))  # type: ignore[arg-type]
+        layout = self.memory.layout
+        allowed = _masks(sequences, drafts, (rows, flags.num_verified + 1, words))
         return DecodeBatch(
             lengths=pad.column((len(s.tokens) for s in sequences), 1),
             max_lengths=pad.column((s.max_length for s in sequences), 1),
             max_drafts=pad.column(
                 (flags.num_drafts * s.params.speculate for s in batch.decoding), 0
             ),
+            places=pad.column((self._pages_held(s) for s in sequences), 1) * layout.page_size,
             sampling=sampling_inputs(
                 pad,
                 sequences,
                 flags.sampling,
                 allowed,
-                num_drafts=flags.num_drafts,
+                num_drafts=flags.num_verified,
                 words=words,
-                coupled=flags.given_drafts,
+                coupled=flags.given_drafts or flags.num_nodes > 0,
             ),
             one_token=pad.column(
                 (bool(s.grammar) and not flags.given_drafts for s in sequences), False
@@ -101,6 +103,9 @@ class InputBuilder:
             drafts=drafts,
             **self._places(pad, sequences),
         )
+
+    def _pages_held(self, sequence: Sequence) -> int:
+        return min(len(sequence.pages), len(sequence.window_pages or sequence.pages))
 
     def _places(self, pad: Padding, sequences: list[Sequence]) -> dict[str, Any]:
         layout = self.memory.layout
@@ -122,7 +127,10 @@ def _masks(
     for row, sequence in enumerate(sequences):
         if sequence.grammar:
             tokens = drafts.tokens[row, : drafts.lengths[row]].tolist() if drafts else []
-            masks = sequence.grammar.masks(tokens)
+            is_tree = drafts and drafts.parents is not None
+            masks = sequence.grammar.masks(
+                tokens, drafts.parents[row].tolist() if is_tree else None
+            )
             allowed[row, : len(masks)] = masks
             if drafts:
                 drafts.lengths[row] = len(masks) - 1

@@ -53,8 +53,8 @@ def sampling_inputs(
 ) -> SamplingInputs:
     """`allowed` is the first round's masks, `[rows, num_drafts + 1, words]`, or None without any.
 
-    `coupled` makes every row share its noise with the drafter. That is for drafts that pass
-    through the host, where they lose their probabilities.
+    `coupled` makes every row share its noise with the drafter. That is for trees, and for drafts
+    that pass through the host, where they lose their probabilities.
     """
     used, rows = _in_use(sequences, flags), Padding(pad.rows)
     processors: list[LogitsProcessor] = []
@@ -121,7 +121,7 @@ def _randomness(pad: Padding, sequences: list[Sequence], coupled: bool = False) 
         top_p=pad.column((p.top_p for p in options), 1.0),
         min_p=pad.column((p.min_p for p in options), 0.0),
         keys=pad.table((s.key for s in sequences), 2, np.uint32(0)),
-        coupled=pad.column((s.coupled or coupled for s in sequences), False),
+        coupled=pad.column((s.is_coupled or coupled for s in sequences), False),
     )
 
 

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int
 
 from jspec.decode.state import State
 from jspec.drafters import Drafter
 from jspec.drafters.combined import Combined
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS, PredictionLookup, Predictions
 from jspec.drafters.suffix import Corpus, CorpusUpdate
-from jspec.layers import CacheLayout, Recurrence
+from jspec.layers import CacheLayout
+from jspec.layers.delta_net import map_recurrences
 from jspec.models import Model
 
 
@@ -58,12 +59,10 @@ def copy_slot(
 ) -> tuple[State, None]:
     """Give `slot` the recurrent state of `source`."""
 
-    def copied(part: PyTree) -> PyTree:
-        if not isinstance(part, Recurrence):
-            return part
-        return jax.tree.map(lambda held: held.at[slot].set(held[source], mode="drop"), part)
+    def copied(held: Array) -> Array:
+        return held.at[slot].set(held[source], mode="drop")
 
-    return jax.tree.map(copied, state, is_leaf=lambda part: isinstance(part, Recurrence)), None
+    return map_recurrences(lambda part: jax.tree.map(copied, part), state), None
 
 
 def write_corpus(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.fusion import Fusion
@@ -16,7 +16,14 @@ from jspec.layers.linear import Linear
 from jspec.layers.norm import RMSNorm, for_kernels
 from jspec.layers.rope import Rope
 from jspec.layers.weight import Placement, Weight
-from jspec.pallas_kernels import Heads, KVPages, block_attention, cache_heads, paged_attention
+from jspec.pallas_kernels import (
+    Heads,
+    KVPages,
+    block_attention,
+    cache_heads,
+    move_entries,
+    paged_attention,
+)
 from jspec.utils.errors import SetupError
 
 
@@ -97,6 +104,9 @@ class Attention(nnx.Module):
             mixed *= jax.nn.sigmoid(self._heads.gates(projected).astype(jnp.float32))
         return LayerOutput(self.o_proj(mixed.reshape(*x.shape[:2], -1), jnp.float32), cache)
 
+    def keep_path(self, block: Block, cache: KVPages, path: Int[Array, "rows steps"]) -> KVPages:
+        return move_entries(cache, *self._where(block), path, block.kernels)
+
     def _project(self, x: Float[Array, "rows width inputs"]) -> Float[Array, "rows width outputs"]:
         return self.projections.whole(self, x)
 
@@ -108,8 +118,10 @@ class Attention(nnx.Module):
         return cache.attend(*self._heads.split(projected, block.positions), self.scale)
 
     def _attend(self, projected: Array, block: Block, pages: KVPages) -> tuple[Array, KVPages]:
-        where = self._where(block)
-        queries, pages = cache_heads(self._heads, projected, pages, *where, block.kernels)
+        where, positions = self._where(block), block.branches and block.positions
+        queries, pages = cache_heads(
+            self._heads, projected, pages, *where, block.kernels, positions
+        )
         mixed = paged_attention(
             queries,
             pages,
@@ -118,6 +130,7 @@ class Attention(nnx.Module):
             kernels=block.kernels,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks.get_value(),
+            branches=block.branches,
         )
         return mixed, pages
 

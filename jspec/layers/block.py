@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.pallas_kernels import Kernels, Selection
+from jspec.pallas_kernels import Branches, Kernels, Selection
 from jspec.pallas_kernels.storage import after
 
 
@@ -49,9 +49,13 @@ class Block:
     selection: Selection | None = None
     """The positions that sparse attention is to read, if an earlier layer has chosen them."""
     is_prefill: bool = field(default=False, metadata={"static": True})
+    branches: Branches | None = None
+    """If the tokens form a tree. Their places in the cache are consecutive all the same."""
 
     @property
     def positions(self) -> Int[Array, "rows width"]:
+        if self.branches:
+            return self.branches.positions
         return self.starts[:, None] + jnp.arange(self.tokens.shape[1])[None]
 
     @property

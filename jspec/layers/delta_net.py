@@ -1,9 +1,11 @@
 """Gated DeltaNet: a recurrence in place of attention, which can go back over rejected drafts."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.fusion import Fusion
@@ -11,7 +13,7 @@ from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule
+from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule, keep_path
 from jspec.utils.errors import SetupError
 
 
@@ -75,6 +77,12 @@ class GatedDeltaNet(nnx.Module):
         gated, cache = block.mix(self._mix, cache, qkvz, ba)
         return LayerOutput(self.out_proj(gated, jnp.float32), cache)
 
+    def keep_path(
+        self, block: Block, cache: Recurrence, path: Int[Array, "rows steps"]
+    ) -> Recurrence:
+        assert block.slots is not None
+        return keep_path(cache, block.slots, block.starts, block.counts, path)
+
     def _mix(
         self,
         block: Block,
@@ -94,4 +102,17 @@ class GatedDeltaNet(nnx.Module):
         spans = Spans(block.slots, block.starts, block.counts, *block.extent)
         # The exact GELU needs `erf`, which Pallas cannot lower to Triton.
         kernels = "reference" if self.activation.name == "gelu" else block.kernels
-        return gated_delta_rule(qkvz, ba, weights, cache, spans, self.place.dtype, kernels)
+        return gated_delta_rule(
+            qkvz, ba, weights, cache, spans, self.place.dtype, kernels, block.branches
+        )
+
+
+def map_recurrences(change: Callable[[Recurrence], Recurrence], caches: PyTree) -> PyTree:
+    """The others stay as they are."""
+
+    def is_recurrence(part: PyTree) -> bool:
+        return isinstance(part, Recurrence)
+
+    return jax.tree.map(
+        lambda part: change(part) if is_recurrence(part) else part, caches, is_leaf=is_recurrence
+    )

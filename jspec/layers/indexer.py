@@ -56,4 +56,4 @@ class Indexer(nnx.Module):
     ) -> tuple[Selection, Array]:
         where = block.page_table, block.starts, block.counts
         cache = write_entries(cache, keys, *where)
-        return select_positions(queries, weights, cache, *where, self.limit), cache
+        return select_positions(queries, weights, cache, *where, self.limit, block.branches), cache

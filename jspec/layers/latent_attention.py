@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.fusion import Fusion
@@ -23,6 +23,7 @@ from jspec.pallas_kernels import (
     Selection,
     batched_einsum,
     latent_attention,
+    move_entries,
     sparse_latent_attention,
     write_pages,
 )
@@ -118,6 +119,12 @@ class LatentAttention(nnx.Module):
         y = self.o_proj(values.reshape(*x.shape[:2], -1), jnp.float32)
         return LayerOutput(y, LatentCache(pages, index_keys), selection if self.shares else None)
 
+    def keep_path(
+        self, block: Block, cache: LatentCache, path: Int[Array, "rows steps"]
+    ) -> LatentCache:
+        where = block.page_table, block.starts, block.counts
+        return move_entries(cache, *where, path, block.kernels)
+
     def _attend(
         self,
         block: Block,
@@ -132,7 +139,14 @@ class LatentAttention(nnx.Module):
             new = jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))), new)
         pages = write_pages(pages, *new, *where)
         if selection is None:
-            mixed = latent_attention(*both, pages, *where, scale=self.scale, kernels=block.kernels)
+            mixed = latent_attention(
+                *both,
+                pages,
+                *where,
+                scale=self.scale,
+                kernels=block.kernels,
+                branches=block.branches,
+            )
         else:
             mixed = sparse_latent_attention(
                 *both, pages, selection, scale=self.scale, kernels=block.kernels

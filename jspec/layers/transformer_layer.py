@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from jspec.layers.block import AnyBlock, CacheLayout, LayerOutput
+from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
 from jspec.layers.norm import RMSNorm, for_kernels
 from jspec.pallas_kernels import add_and_norm
 
@@ -23,6 +23,9 @@ class Mixer(Protocol):
 
     def __call__(self, x: Stream, block: AnyBlock, cache: Any) -> LayerOutput: ...
 
+    def keep_path(self, block: Block, cache: Any, path: Int[Array, "rows steps"]) -> PyTree:
+        """After a tree: the cache as if the block had been the first `counts` columns of `path`."""
+
 
 class TransformerLayer(nnx.Module):
     def __init__(
@@ -36,6 +39,9 @@ class TransformerLayer(nnx.Module):
 
     def init_cache(self, layout: CacheLayout) -> PyTree:
         return self.self_attn.init_cache(layout)
+
+    def keep_path(self, block: Block, cache: PyTree, path: Int[Array, "rows steps"]) -> PyTree:
+        return self.self_attn.keep_path(block, cache, path)
 
     def __call__(self, x: Stream, block: AnyBlock, cache: PyTree) -> LayerOutput:
         if self.pre_norm:

@@ -77,3 +77,14 @@ def check_taps(drafter: Drafter, target: Model) -> None:
             f"The drafter taps layers {list(drafter.taps)}, but the target has "
             f"{target.num_layers}. Use taps from 0 to {target.num_layers}."
         )
+
+
+def count_nodes(speculative: SpeculativeConfig | None, drafting: DrafterPlan) -> int | None:
+    """The largest tree that was asked for. None if there may be any that pay."""
+    asked = speculative.tree_nodes if speculative else 0
+    if asked and not drafting.drafter.branches:
+        raise SetupError(
+            f"{drafting.description} drafts only chains. Leave out num_tree_nodes, or have it "
+            "propose trees and set branches = True."
+        )
+    return asked if drafting.drafter.branches else 0

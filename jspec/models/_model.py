@@ -10,7 +10,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.layers import AnyBlock, CacheLayout, Embedding, Linear, Placement, RMSNorm
+from jspec.layers import AnyBlock, Block, CacheLayout, Embedding, Linear, Placement, RMSNorm
+from jspec.layers.delta_net import map_recurrences
 from jspec.layers.transformer_layer import run_deferring
 from jspec.models._mtp import MTPHead
 from jspec.models._pipeline import Pipeline
@@ -65,6 +66,11 @@ class Model(StoredModule):
             for index, layer in enumerate(self.layers)
         ]
 
+    def keep_path(self, block: Block, cache: PyTree, path: Int[Array, "rows steps"]) -> PyTree:
+        """After a tree: the cache as if the block had been the first `counts` columns of `path`."""
+        pairs = zip(self.layers, cache, strict=True)
+        return [held and layer.keep_path(block, held, path) for layer, held in pairs]
+
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return self.embed_tokens(tokens)
 
@@ -105,6 +111,8 @@ class Model(StoredModule):
     def __call__(self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...] = ()) -> Output:
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
         if self.pipeline is not None:
+            if isinstance(block, Block) and block.branches:
+                cache = map_recurrences(lambda held: held.with_room_for(*block.tokens.shape), cache)
             run = functools.partial(self.pipeline, list(self.layers), taps)
             stream, cache = block.mix(run, cache, self.enter(block))
             return Output(self.leave(stream.x), stream.taps, cache)

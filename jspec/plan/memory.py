@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ from jaxtyping import PyTree
 
 from jspec.api.config import EngineConfig
 from jspec.decode.burst import MAX_ROUNDS
+from jspec.api.config.speculative import MAX_NODES
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
 from jspec.layers import CacheLayout, Recurrence, Weight
-from jspec.methods.base import DrafterPlan
+from jspec.methods.base import DrafterPlan, count_nodes
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
 from jspec.plan.hardware import Hardware
@@ -33,6 +34,9 @@ _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 # one pass over the weights.
 _PREDICTED_DRAFTS, _PREDICTED_DRAFTS_ON_CPU = 7, 5
 _SPARED_FOR_PREDICTIONS = 48 * 2**20  # Beyond the temporaries that plain decoding needs.
+_TREE_TOKENS = (
+    256  # Over all rows. Beyond that a pass is bound by arithmetic, and width costs time.
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,16 @@ class Memory:
     """The most drafts per round for a request with a prediction. Zero if it cannot have any."""
     round_tokens: int
     """How many tokens one round can score, over all its rows, within the temporaries."""
+    max_nodes: int
+    """Of one row's tree. Zero if there are only chains."""
+    least_nodes: int
+    """A batch that leaves each row fewer drafts chains."""
+    tree_tokens: int
+    """How many tokens the trees of a batch may have between them."""
+
+    def nodes_for(self, rows: int) -> int:
+        nodes = min(self.max_nodes, self.tree_tokens // rows - 1)
+        return nodes if nodes >= self.least_nodes else 0
 
     @property
     def max_predicted_tokens(self) -> int:
@@ -124,9 +138,21 @@ class _Sizer:
         least = size_of(self.caches(1, 1))
         self.page_bytes = size_of(self.caches(2, 1)) - least
         self.slot_bytes = size_of(self.caches(1, 2)) - least
+        asked = count_nodes(config.speculative_config, drafting)
+        self.asked_nodes = asked or 0
+        self.max_nodes = (MAX_NODES - 1) * (not self.on_cpu) if asked is None else asked
         self.chunk_width = (
             _RECURRENT_CHUNK_WIDTH if is_recurrent(self.caches(1, 1)) else _CHUNK_WIDTH
         )
+
+    @functools.cached_property
+    def node_bytes(self) -> int:
+        """Recurrent layers hold a node's inputs until its fate is known, and those before it."""
+        if not (self.max_nodes and is_recurrent(self.caches(1, 1))):
+            return self.scoring
+        longer = replace(self.layout(1, 1), rewind=self.num_drafts + 1)
+        rewinding = jax.eval_shape(lambda: self.target.init_cache(longer))
+        return self.scoring + 2 * (size_of(rewinding) - size_of(self.caches(1, 1)[0]))
 
     def pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
@@ -170,6 +196,9 @@ class _Sizer:
             budget=self.budget,
             predicted_drafts=self.predicted_drafts,
             round_tokens=self._working(slots) // self.scoring,
+            max_nodes=self.max_nodes,
+            least_nodes=min(self.max_nodes, self.num_drafts + 1),
+            tree_tokens=min(self._working(slots) // self.node_bytes, _TREE_TOKENS),
         )
 
     def cost_of(self, slots: int) -> int:
@@ -186,7 +215,8 @@ class _Sizer:
         """The part of that which grows with the tokens in a round, or in a pass of prefill."""
         burst = slots * (self.num_drafts + 1) * self.scoring
         packed = max(self.prefill_tokens, 2 * slots * (self.num_drafts + 1))
-        usual = max(burst, packed * self.activations)
+        trees = min(slots * (self.asked_nodes + 1), _TREE_TOKENS) * bool(self.asked_nodes)
+        usual = max(burst, packed * self.activations, trees * self.node_bytes)
         predicted = (self.predicted_drafts + 1) * self.scoring
         return max(usual, predicted, min(slots * predicted, usual + _SPARED_FOR_PREDICTIONS))
 

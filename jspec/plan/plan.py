@@ -98,7 +98,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     settings = StepFlags(
         place.kernels,
         num_drafts,
-        SamplingFlags(
+        num_children=speculative.tree_children if speculative else 1,
+        sampling=SamplingFlags(
             rule=speculative.rule if speculative else "block",
             greedy_drafts=speculative is not None and speculative.draft_sample_method == "greedy",
             uncoupled=speculative is not None and not config.couples_samples,

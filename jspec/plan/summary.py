@@ -52,6 +52,7 @@ def summarise(plan: Plan) -> PlanSummary:
         plan.drafting.description,
         plan.drafting.weights and plan.drafting.weights.quantization,
         settings.num_drafts and f"{'up to ' * adapts}{settings.num_drafts} drafts per round",
+        memory.nodes_for(1) and f"trees of up to {memory.nodes_for(1)} nodes",
         settings.forced_length and f"synthetic acceptance length {settings.forced_length}",
     ]
     cache = [

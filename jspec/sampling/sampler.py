@@ -7,9 +7,12 @@ Noise decides what is exact. A coupled row has one Gumbel draw per position and 
 drafter and target. Its text is then the target's noisy argmax, whatever was drafted. An uncoupled
 row is verified by probabilities instead, which needs noise that nobody has used before. Its keys
 therefore include the round, identified by the row's length when the round began.
+
+A tree is verified by matching alone, so its rows are all coupled. A level shares its noise.
 """
 
 import enum
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jspec.layers.skipping import only_if
 from jspec.models import Model
 from jspec.pallas_kernels import Kernels
 from jspec.pallas_kernels.acceptance import (
@@ -29,10 +33,15 @@ from jspec.pallas_kernels.acceptance import (
     accept_sampled,
     find_peaks,
 )
+from jspec.sampling.candidates import best_of
 from jspec.sampling.logprobs import Logprobs, as_sampled, logprobs_of, no_logprobs
 from jspec.sampling.processors import Positions, Text, any_active, process
 from jspec.sampling.state import SamplingFlags, SamplingInputs
+from jspec.sampling.tree import Tree, pick
 from jspec.sampling.truncation import truncate
+
+# How far a drafter's scores are taken to be from the target's. A tree is wider where this is large.
+_DOUBT = 0.75
 
 
 class _Use(enum.IntEnum):
@@ -50,6 +59,14 @@ class Judgement(NamedTuple):
     """The positions whose logits are not finite, or where no token is left."""
     logprobs: Logprobs | None
     """Of those tokens. They are zeros if no row asked for them."""
+    path: Int[Array, "rows width"] | None = None
+    """In a tree: the block's columns that those positions are in."""
+
+    def tokens(self, drafts: Int[Array, "rows drafts"]) -> Int[Array, "rows width"]:
+        """The drafts that stay, and then the target's token to the end of the row."""
+        drafts = drafts if self.path is None else pick(drafts, self.path[:, 1:] - 1)
+        stays = jnp.arange(drafts.shape[1] + 1)[None] < self.accepted[:, None]
+        return jnp.where(stays, jnp.pad(drafts, ((0, 0), (0, 1))), self.token[:, None])
 
 
 def init_state(
@@ -88,8 +105,8 @@ class Sampler:
 
         Also gives its probabilities, which the compiler drops where nothing reads them.
         """
-        steps, options = jnp.asarray(step)[None], self.inputs.randomness
-        logits, peaks = self._read(logits[:, None], drafts, steps)
+        steps, options = jnp.asarray(step)[None, None], self.inputs.randomness
+        logits, peaks = self._read(logits[:, None], _beginnings(drafts, steps), steps)
         if options is None or self.flags.greedy_drafts:
             return peaks.token[:, 0], None
         sampled = (self._samples & wanted)[:, None] & jnp.isfinite(peaks.logit)
@@ -106,6 +123,38 @@ class Sampler:
         probs = jnp.exp(shaping.log_weights(logits[:, 0])) / total
         return token[:, 0], jnp.where(sampled, probs, jnp.arange(probs.shape[1])[None] == token)
 
+    @functools.partial(jax.jit, static_argnames="count")
+    def candidates(
+        self,
+        logits: Float[Array, "rows beam vocab"],
+        paths: Int[Array, "rows beam depth"],
+        step: Int[Array, ""] | int,
+        count: int,
+    ) -> tuple[Float[Array, "rows beam count"], Int[Array, "rows beam count"]]:
+        """The tokens that the target is likeliest to choose after each path of `step` drafts, and
+        the logarithms of their chances.
+
+        The noise that the target will sample with is known already, so it is part of the guess.
+        """
+        steps, options = jnp.asarray(step)[None, None], self.inputs.randomness
+        columns = jnp.broadcast_to(jnp.where(steps > 0, -1, 0), logits.shape[:2])
+        scores, peaks = self._read(logits, paths, columns)
+        if options is not None and not self.flags.greedy_drafts:
+            sampled = self._samples[:, None] & jnp.isfinite(peaks.logit)
+
+            def add_noise(logits: Array) -> Array:
+                kept = truncate(logits, peaks, options, sampled).shaping
+                _, temperature, floor = map(jnp.atleast_3d, kept)
+                keys = Keys(*map(jnp.atleast_3d, self._keys(_Use.TARGET, steps)))
+                noise = keys.gumbel(jnp.arange(logits.shape[2])[None, None]) * sampled[..., None]
+                # The target may keep a token that the drafter cuts, but luck is then no reason.
+                return logits / temperature + jnp.where(logits < floor, noise.clip(max=0), noise)
+
+            scores = only_if(sampled.any(), add_noise, scores)
+        best, tokens = best_of(scores, count)
+        chances = best / _DOUBT - jax.nn.logsumexp(scores / _DOUBT, -1, keepdims=True)
+        return jnp.where(jnp.isfinite(chances), chances.clip(max=0), -jnp.inf), tokens
+
     def judge(
         self,
         target: Model,
@@ -113,33 +162,43 @@ class Sampler:
         drafts: Int[Array, "rows drafts"],
         lengths: Int[Array, " rows"],
         draft_probs: Float[Array, "rows drafts vocab"] | None,
+        tree: Tree | None = None,
     ) -> Judgement:
-        wants_logprobs, steps = self.inputs.logprobs, jnp.arange(hidden.shape[1])
+        """With a `tree`, the drafts are its nodes."""
+        wants_logprobs, columns = self.inputs.logprobs, jnp.arange(hidden.shape[1])[None]
+        paths = _beginnings(drafts, columns)
+        if tree:
+            paths = jnp.pad(tree.paths, ((0, 0), (1, 0), (0, 0)), constant_values=-1)
         top = self.flags.max_logprobs
-        blank = no_logprobs(*hidden.shape[:2], vocab=target.vocab_size, count=top)
+        blank = no_logprobs(len(paths), paths.shape[2] + 1, vocab=target.vocab_size, count=top)
 
         def by_best_tokens() -> Judgement:
             choices, finite = target.best_tokens(hidden)
+            (accepted, token), path = _match(choices, drafts, lengths, tree)
             logprobs = None if wants_logprobs is None else blank
-            return Judgement(*accept_matching(choices, drafts, lengths), ~finite, logprobs)
+            return Judgement(accepted, token, pick(~finite, path), logprobs, path)
 
         def by_logits() -> Judgement:
-            logits, peaks = self._read(target.logits(hidden), drafts, steps)
-            accepted, token = self._verify(logits, peaks, drafts, lengths, draft_probs)
+            logits, peaks = self._read(target.logits(hidden), paths, columns)
+            (accepted, token), path = self._verify(
+                logits, peaks, drafts, lengths, draft_probs, tree
+            )
+            judgement = Judgement(accepted, token, pick(~peaks.finite, path), None, path)
             if wants_logprobs is None:
-                return Judgement(accepted, token, ~peaks.finite, None)
+                return judgement
 
             def report() -> Logprobs:
-                shown, padded = logits, jnp.pad(drafts, ((0, 0), (0, 1)))
+                shown = pick(logits, path)
                 if self.flags.processed_logprobs:
-                    shown = as_sampled(logits, peaks, self.inputs.randomness, self._samples)
+                    own = jax.tree.map(lambda array: pick(array, path), peaks)
+                    shown = as_sampled(shown, own, self.inputs.randomness, self._samples)
                 elif self.inputs.processors:  # They wrote over the logits, to save a copy.
-                    shown = lax.cond(self._processes, lambda: target.logits(hidden), lambda: logits)
-                tokens = jnp.where(steps[None] < accepted[:, None], padded, token[:, None])
-                return logprobs_of(tokens, shown, top)
+                    shown = lax.cond(
+                        self._processes, lambda: target.logits(pick(hidden, path)), lambda: shown
+                    )
+                return logprobs_of(judgement.tokens(drafts), shown, top)
 
-            logprobs = lax.cond(wants_logprobs, report, lambda: blank)
-            return Judgement(accepted, token, ~peaks.finite, logprobs)
+            return judgement._replace(logprobs=lax.cond(wants_logprobs, report, lambda: blank))
 
         if not target.split.tensor:
             return by_logits()
@@ -171,13 +230,11 @@ class Sampler:
     def _read(
         self,
         logits: Float[Array, "rows width vocab"],
-        drafts: Int[Array, "rows drafts"],
-        steps: Int[Array, " width"],
+        paths: Int[Array, "rows width depth"],
+        columns: Int[Array, "#rows width"],
     ) -> tuple[Float[Array, "rows width vocab"], Peaks]:
         """The logits as the processors leave them, and their peaks."""
-        earlier = jnp.arange(drafts.shape[1])[None, None] < steps[None, :, None]
-        paths = jnp.where(earlier, drafts[:, None], -1)
-        positions = Positions(self.lengths, paths, self.inputs.stop_tokens, steps[None])
+        positions = Positions(self.lengths, paths, self.inputs.stop_tokens, columns)
         logits, were_finite = process(self.inputs.processors, self.state, logits, positions)
         peaks = find_peaks(logits, kernels=self.kernels)
         usable = were_finite & jnp.isfinite(peaks.logit)  # They may have ruled out every token.
@@ -190,40 +247,64 @@ class Sampler:
         drafts: Int[Array, "rows drafts"],
         lengths: Int[Array, " rows"],
         draft_probs: Float[Array, "rows drafts vocab"] | None,
-    ) -> Verdict:
-        steps, options = jnp.arange(logits.shape[1]), self.inputs.randomness
+        tree: Tree | None,
+    ) -> tuple[Verdict, Int[Array, "rows depth+1"] | None]:
+        columns, options = jnp.arange(logits.shape[1])[None], self.inputs.randomness
         if options is None:
-            return accept_matching(peaks.token, drafts, lengths)
+            return _match(peaks.token, drafts, lengths, tree)
 
-        def sample() -> Verdict:
-            # A position that overflowed matters only if it is reached, so the drafts end there.
-            usable = jnp.where(peaks.finite, lengths[:, None], steps[None]).min(1)
-            usable = jnp.minimum(usable, lengths)
-            sampled = self._samples[:, None] & (steps[None] <= usable[:, None]) & peaks.finite
+        def sample() -> tuple[Verdict, Array | None]:
+            steps, usable = columns, lengths
+            if tree:
+                steps = jnp.pad(tree.depths, ((0, 0), (1, 0)))
+            else:  # A position that overflowed matters only if it is reached, so drafts end there.
+                usable = jnp.where(peaks.finite, lengths[:, None], columns).min(1).clip(max=lengths)
+            sampled = self._samples[:, None] & (columns <= usable[:, None]) & peaks.finite
             target = truncate(logits, peaks, options, sampled & jnp.isfinite(peaks.logit))
             keys = self._keys(_Use.TARGET, steps)
             if draft_probs is None or not self.flags.uncoupled:
                 # For drafts that were not sampled, too, matching a sample is the best rule.
-                return accept_matching(target.sample(keys, kernels=self.kernels)[0], drafts, usable)
+                return _match(target.sample(keys, kernels=self.kernels)[0], drafts, usable, tree)
             return accept_sampled(
                 target,
                 drafts,
                 usable,
                 keys,
                 draft_probs=draft_probs,
-                uniforms=self._keys(_Use.ACCEPT, steps[:-1]).uniform(jnp.zeros_like(drafts)),
+                uniforms=self._keys(_Use.ACCEPT, steps[:, :-1]).uniform(jnp.zeros_like(drafts)),
                 coupled=options.coupled | ~self._samples,
                 rule=self.flags.rule,
                 kernels=self.kernels,
-            )
+            ), None
 
         return lax.cond(
-            self._samples.any(), sample, lambda: accept_matching(peaks.token, drafts, lengths)
+            self._samples.any(), sample, lambda: _match(peaks.token, drafts, lengths, tree)
         )
 
-    def _keys(self, use: _Use, steps: Int[Array, " width"]) -> Keys:
+    def _keys(self, use: _Use, steps: Int[Array, "#rows width"]) -> Keys:
         options, lengths = self.inputs.randomness, self.lengths
         assert options is not None
         occasion = jnp.where(options.coupled, 0, lengths * len(_Use) + use)
-        words = jnp.broadcast_arrays(occasion[:, None], lengths[:, None] + steps[None])
+        words = jnp.broadcast_arrays(occasion[:, None], lengths[:, None] + steps)
         return Keys(*(options.keys[:, i, None] + w.astype(jnp.uint32) for i, w in enumerate(words)))
+
+
+def _beginnings(
+    drafts: Int[Array, "rows drafts"], steps: Int[Array, "1 width"]
+) -> Int[Array, "rows width drafts"]:
+    """A chain's paths: its first so many drafts."""
+    return jnp.where(
+        jnp.arange(drafts.shape[1])[None, None] < steps[..., None], drafts[:, None], -1
+    )
+
+
+def _match(
+    choices: Int[Array, "rows drafts+1"],
+    drafts: Int[Array, "rows drafts"],
+    lengths: Int[Array, " rows"],
+    tree: Tree | None,
+) -> tuple[Verdict, Int[Array, "rows depth+1"] | None]:
+    if tree is None:
+        return accept_matching(choices, drafts, lengths), None
+    path = tree.follow(choices)
+    return Verdict((jnp.diff(path) > 0).sum(1), pick(choices, path)[:, -1]), path

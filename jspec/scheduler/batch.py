@@ -32,6 +32,7 @@ class Batch(NamedTuple):
 class Capacity(NamedTuple):
     rows: int
     drafts: int = 0
+    """In each row: the length of a chain, or the nodes of a tree."""
     tokens: int = 0
     """Of a pass that can prefill, those of the rows that decode included."""
     chunks: int = 0

@@ -121,6 +121,19 @@ class Scheduler:
             self._reserve(rows, rounds)
         return has_room
 
+    def lend_pages(self, rows: list[Sequence], rounds: int, nodes: int, limit: int) -> None:
+        """For the nodes of trees, while there are pages to spare, up to a length of `limit`.
+
+        A row that gets none verifies a smaller tree. `free_finished` takes them back.
+        """
+        for sequence in rows:
+            end = min(self._reach(sequence, rounds) + nodes, limit)
+            held = [(self.pool, sequence.pages), (self.window_pool, sequence.window_pages)]
+            held = held[: 1 + bool(self.window)]
+            if all(pool.shortfall(pages, end) <= len(pool.free) for pool, pages in held):
+                for pool, pages in held:
+                    pool.resize(pages, end)
+
     def missed(self, rows: list[Sequence]) -> dict[Sequence, int]:
         """How many tokens a drafter with deferred prefill must see before it drafts for these."""
         coming = set[int]()

@@ -5,7 +5,7 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
-from jspec.api.outputs import FinishReason, Logprob, Speculation
+from jspec.api.outputs import DraftTree, FinishReason, Logprob, Speculation
 from jspec.api.sampling_params import SamplingParams
 from jspec.plan.processors import Arguments
 from jspec.text.detokenizer import Detokenizer
@@ -26,6 +26,8 @@ class Sequence:
     key: tuple[int, int] = (0, 0)
     coupled: bool = False
     """Drafter and target share their noise, so its text does not depend on what is drafted."""
+    noise_seen: int = 0
+    """Trees have been shaped by the shared noise of positions before this one."""
     detokenizer: Detokenizer | None = None
     grammar: Grammar | None = None
     restrictions: Restrictions | None = None
@@ -73,6 +75,7 @@ class Sequence:
     cumulative_logprob: float = 0.0
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     speculation: Speculation = field(default_factory=Speculation)
+    tree: DraftTree | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: str | None = None
@@ -95,6 +98,11 @@ class Sequence:
         """The first position of the prompt whose logprobs are still wanted, or infinity."""
         known = self.prompt_length if self.prompt_logprobs is None else len(self.prompt_logprobs)
         return known if known < self.prompt_length else math.inf
+
+    @property
+    def is_coupled(self) -> bool:
+        """Where a tree stops depends on its deeper noise. Fresh noise there would bias samples."""
+        return self.coupled or len(self.tokens) < self.noise_seen
 
     @property
     def prefilled(self) -> bool:

@@ -92,22 +92,34 @@ class Grammar:
             self._scout.behind.append(token)
         return not self._matcher.is_stopped() or self._passes_check()
 
-    def masks(self, drafts: list[int]) -> UInt32[np.ndarray, "kept+1 words"]:
-        """What may follow the text, and each draft up to the first that is forbidden or costly.
+    def masks(
+        self, drafts: list[int], parents: list[int] | None = None
+    ) -> UInt32[np.ndarray, "kept+1 words"]:
+        """What may follow the text, and each draft of a chain or a tree, while that is affordable.
 
         It waits for `prepare`. A grammar that has failed allows anything, and `advance` refuses it.
+        So does the mask after a forbidden draft, which nothing can reach.
         """
+        anything = np.full(self.words, ANY)
         if (first := self.prepare().result()) is None:
-            return np.full((1, self.words), ANY)
-        drafts = drafts[: next((n for n, t in enumerate(drafts) if t in self._ends), None)]
-        preamble = self._preamble.copy()
-        masks = [self._widened(first, preamble)]
-        while drafts and preamble.takes(drafts[0]):
-            drafts = drafts[1:]
-            masks.append(self._widened(first, preamble))
-        if drafts:
-            masks += self._usable_scout().look_ahead(drafts, first)
-        return np.stack(masks)
+            return anything[None]
+        masks, preambles = {-1: self._widened(first, self._preamble)}, {-1: self._preamble}
+        answers: dict[int, tuple[int, ...]] = {-1: ()}  # What each draft's path adds to the answer.
+        links = zip(drafts, parents or range(-1, len(drafts)), strict=False)
+        for node, (token, parent) in enumerate(links):
+            if parent not in answers or token in self._ends:  # Nothing follows the end.
+                continue
+            preambles[node] = preambles[parent].copy()
+            if not answers[parent] and preambles[node].takes(token):
+                answers[node], masks[node] = (), self._widened(first, preambles[node])
+            else:
+                answers[node] = (*answers[parent], token)
+        ahead = {node: tokens for node, tokens in answers.items() if tokens}
+        found = self._usable_scout().look_ahead([*ahead.values()], first) if ahead else []
+        masks |= {node: mask for node, mask in zip(ahead, found, strict=False) if mask is not None}
+        unknown = min([*ahead][len(found) :], default=len(drafts))
+        last = max(node for node in masks if node < unknown)
+        return np.stack([masks.get(node, anything) for node in range(-1, last + 1)])
 
     def _widened(self, mask: Mask, preamble: Preamble) -> Mask:
         if preamble.is_open:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import UInt32
 
 Mask = UInt32[np.ndarray, " words"]
+Path = tuple[int, ...]
 Matcher = Any  # An `llguidance.LLMatcher`.
 
 # In seconds. A usual mask takes well under a millisecond.
@@ -63,12 +64,15 @@ class Scout:
         self._task = (_slow_lane if self.is_costly else _quick_lane).submit(self._next_mask, tokens)
         return self._task
 
-    def look_ahead(self, drafts: list[int], first: Mask) -> list[Mask]:
-        """The masks after as many `drafts` as are allowed and affordable. `first` precedes them."""
+    def look_ahead(self, paths: list[Path], first: Mask) -> list[Mask | None]:
+        """The masks after as many `paths` as are affordable, or None for one that is forbidden.
+
+        `first` precedes them. Each is an earlier one, or nothing, and one more token.
+        """
         if self.is_costly:
             return []
-        found: list[Mask] = []
-        self._task = _quick_lane.submit(self._look_ahead, drafts, first, found)
+        found: list[Mask | None] = []
+        self._task = _quick_lane.submit(self._look_ahead, paths, first, found)
         self.is_costly |= bool(wait([self._task], PATIENCE).not_done)
         return found[:]
 
@@ -82,17 +86,24 @@ class Scout:
             self.error = self._matcher.get_error()
         return None if self.error else mask
 
-    def _look_ahead(self, drafts: list[int], mask: Mask, found: list[Mask]) -> None:
-        deadline, taken = time.thread_time() + QUICK, 0
-        for token in drafts:
-            if not allows(mask, token) or time.thread_time() > deadline:
+    def _look_ahead(self, paths: list[Path], first: Mask, found: list[Mask | None]) -> None:
+        deadline, masks = time.thread_time() + QUICK, dict[Path, Mask]({(): first})
+        taken: Path = ()
+        for path in paths:
+            if time.thread_time() > deadline:
                 break
-            mask, taken = self._mask_after([token]), taken + 1
-            if self._matcher.is_error():
-                return
-            found.append(mask)
-        if taken:
-            self._matcher.rollback(taken)
+            if path[:-1] in masks and allows(masks[path[:-1]], path[-1]):
+                kept = len(taken) if path[:-1] == taken else 0
+                self._roll_back(len(taken) - kept)
+                masks[path], taken = self._mask_after([*path[kept:]]), path
+                if self._matcher.is_error():
+                    return
+            found.append(masks.get(path))
+        self._roll_back(len(taken))
+
+    def _roll_back(self, tokens: int) -> None:
+        if tokens:
+            self._matcher.rollback(tokens)
 
     def _mask_after(self, tokens: list[int]) -> Mask:
         began = time.thread_time()

@@ -9,6 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention import mosaic_gpu, tpu
+from jspec.pallas_kernels.attention.branches import Branches
+from jspec.pallas_kernels.attention.moves import move_entries
 from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from jspec.pallas_kernels.attention.problem import Attention, Tiling, attend_with
 from jspec.pallas_kernels.attention.selection import Selection, select_positions
@@ -18,11 +20,13 @@ from jspec.pallas_kernels.storage import pad_to
 from jspec.pallas_kernels.tuning import XLA
 
 __all__ = [
+    "Branches",
     "KVPages",
     "Selection",
     "attention_kernel",
     "block_attention",
     "latent_attention",
+    "move_entries",
     "paged_attention",
     "select_positions",
     "sparse_latent_attention",
@@ -42,6 +46,7 @@ def paged_attention(
     kernels: Kernels,
     window: int | None = None,
     sinks: Float[Array, " heads"] | None = None,
+    branches: Branches | None = None,
 ) -> Float[Array, "rows width heads head_dim"]:
     """Query `i` of a row stands at position `starts + i`, and attends to positions up to its own.
 
@@ -50,10 +55,12 @@ def paged_attention(
     Scores, softmax and sums are in float32.
 
     With a `window`, a query sees only that many positions, its own included. A head's sink is one
-    more score in the softmax, whose value is zero.
+    more score in the softmax, whose value is zero. With `branches`, a query sees only its own path.
     """
     where = pages, page_table, starts, counts
-    mixed, _ = _attend(queries, None, *where, scale, window, kernels, sinks=sinks)
+    mixed, _ = _attend(
+        queries, None, *where, scale, window, kernels, sinks=sinks, branches=branches
+    )
     return mixed.astype(queries.dtype)
 
 
@@ -113,10 +120,13 @@ def latent_attention(
     *,
     scale: float,
     kernels: Kernels,
+    branches: Branches | None = None,
 ) -> Float[Array, "rows width heads latent"]:
     """`paged_attention` where each value, a latent, is also the greater part of its own key."""
     where = pages, page_table, starts, counts
-    mixed, _ = _attend(rope_queries, latent_queries, *where, scale, None, kernels)
+    mixed, _ = _attend(
+        rope_queries, latent_queries, *where, scale, None, kernels, branches=branches
+    )
     return mixed.astype(latent_queries.dtype)
 
 
@@ -172,6 +182,7 @@ def _attend(
     *,
     past: bool = False,
     sinks: Array | None = None,
+    branches: Branches | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """The mixed values, and the logarithm of the softmax's denominator.
 
@@ -187,7 +198,15 @@ def _attend(
         reach, latent = min(window or longest, longest), latent_queries is not None
         tiling = Attention.of(kernels, queries, pages, reach, latent).choose()
     arrays = queries, latent_queries, pages, page_table, starts, counts
+    sight = branches and branches.sight(window)
     mixed, lse = attend_with(
-        tiling, *arrays, scale=scale, kernels=kernels, window=window, past=past, sinks=sinks
+        tiling,
+        *arrays,
+        scale=scale,
+        kernels=kernels,
+        window=window,
+        past=past,
+        sinks=sinks,
+        sight=sight,
     )
     return mixed[..., :value_dim], lse

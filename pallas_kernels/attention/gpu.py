@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
+from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
 from jspec.pallas_kernels.attention.reference import MASKED
 from jspec.pallas_kernels.precision import dot
@@ -82,6 +83,7 @@ def attend(
     past: bool,
     tiling: Tiling,
     interpret: bool,
+    sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
@@ -110,6 +112,7 @@ def attend(
         page_table,
         starts,
         counts,
+        sight,
     )
     if tiling.splits > 1:
         mixed, lse = _merge(mixed, lse, queries.dtype, interpret)
@@ -149,6 +152,7 @@ def _kernel(
     table_ref: Ref,
     starts_ref: Ref,
     counts_ref: Ref,
+    sight_ref: Ref | None,
     mixed_ref: Ref,
     log_total_ref: Ref,
     *,
@@ -168,8 +172,13 @@ def _kernel(
         _load(ref, (row, columns, query_heads), columns < count) for ref in queries_refs
     )
 
+    least, fields = start + lax.div(first, group), []  # No query stands before `least`.
+    if sight_ref is not None:
+        least, own = sight_ref[row, 0, 0] - 1, jnp.minimum(columns, width - 1)
+        fields = [sight_ref[row, own, field][:, None] for field in range(sight_ref.shape[2])]
+
     # This tile needs positions [oldest, end), and this program takes its share of those steps.
-    oldest = jnp.maximum(start + lax.div(first, group) - window + 1, 0) if window else 0
+    oldest = jnp.maximum(least - window + 1, 0) if window else 0
     reach = 0 if past else jnp.minimum(count, lax.div(first + tiling.queries - 1, group) + 1)
     end = jnp.where(first < count * group, jnp.maximum(start + reach, oldest), oldest)
     steps = pl.cdiv(end - oldest, tiling.keys)
@@ -188,7 +197,9 @@ def _kernel(
         if latent_queries:
             scores += dot(latent_queries[0], values, (1, 1))
         visible = seen[None] <= newest[:, None]
-        if window:
+        if fields:
+            visible &= sees(fields, seen[None])
+        elif window:
             visible &= seen[None] > (start + columns - window)[:, None]
         scores = jnp.where(visible, scores * (scale * _LOG2_E), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))

@@ -15,9 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
 from jspec.pallas_kernels.attention.reference import MASKED
-from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head, merge_splits
+from jspec.pallas_kernels.attention.tiles import by_key_head, by_query, by_query_head, merge_splits
 
 Ref = Any
 _TILE = 64  # Queries in a program, and keys in a step. `wgmma` multiplies no fewer rows.
@@ -52,6 +53,7 @@ def attend(
     past: bool,
     tiling: Tiling,
     interpret: bool,
+    sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, dim = queries.shape
     _, page_size, kv_heads, _ = pages.keys.shape
@@ -85,7 +87,14 @@ def attend(
             grid=(rows, tiles, splits * kv_heads),
             grid_names=("row", "tile", "part"),
             interpret=_interpreter() if interpret else None,
-        )(grouped, *(p.reshape(-1, kv_heads, dim) for p in pages), page_table, starts, counts)
+        )(
+            grouped,
+            *(part.reshape(-1, kv_heads, dim) for part in pages),
+            page_table,
+            starts,
+            counts,
+            [] if sight is None else [by_query(sight, group, _TILE).swapaxes(1, 2)],
+        )
 
     real = width * group
     mixed, lse = merge_splits(mixed[:, :, :, :real], lse[:, :, :, :real, None])
@@ -106,6 +115,7 @@ def _kernel(
     table_ref: Ref,
     starts_ref: Ref,
     counts_ref: Ref,
+    sight_refs: list[Ref],
     mixed_ref: Ref,
     log_total_ref: Ref,
     queries: Ref,
@@ -127,7 +137,8 @@ def _kernel(
 
     # This tile needs positions [oldest, end), and this program takes its share of those steps.
     start, count = starts_ref[row], counts_ref[row]
-    oldest = jnp.maximum(start + lax.div(first, group) - window + 1, 0) if window else 0 * start
+    least = sight_refs[0][row, 0, 0] - 1 if sight_refs else start + lax.div(first, group)
+    oldest = jnp.maximum(least - window + 1, 0) if window else 0 * start
     end = start if past else start + jnp.minimum(count, lax.div(first + _TILE - 1, group) + 1)
     needed = (first < count * group) & (oldest < end)
     oldest -= lax.rem(oldest, piece)
@@ -161,6 +172,13 @@ def _kernel(
             lax.broadcasted_iota(jnp.int32, (_TILE, _TILE), axis), plgpu.Layout.WGMMA
         )
 
+    by_row = plgpu.Layout.WGMMA.reduce(1)
+    fields = [
+        plgpu.load(ref.at[row, field, pl.ds(first, _TILE)], (), layout=by_row, optimized=False)
+        for ref in sight_refs
+        for field in range(ref.shape[1])
+    ]
+
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
         stage = lax.rem(index, stages)
@@ -175,7 +193,9 @@ def _kernel(
         seen = iota(1) + (begin + index * _TILE - start)
         behind = iota(0) + first - seen * group
         visible = (behind >= 0) & (seen < end - start)
-        if window:
+        if fields:
+            visible &= sees([across(field, _TILE) for field in fields], seen + start)
+        elif window:
             visible &= behind < window * group
         scores = jnp.where(visible, scores * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
@@ -189,7 +209,7 @@ def _kernel(
         return new_peak, total * decay + weights.sum(1), mixed
 
     def per_query(value: float) -> Array:
-        return plgpu.layout_cast(jnp.full(_TILE, value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        return plgpu.layout_cast(jnp.full(_TILE, value, jnp.float32), by_row)
 
     nothing = plgpu.layout_cast(jnp.zeros((_TILE, dim), jnp.float32), plgpu.Layout.WGMMA)
     peak, total, mixed = lax.fori_loop(0, steps, step, (per_query(MASKED), per_query(0), nothing))

@@ -1,10 +1,11 @@
 """One layer's paged keys and values."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jspec.pallas_kernels.attention.tpu_pages import is_interleaved
 from jspec.pallas_kernels.storage import pad_to, to_storage
@@ -49,22 +50,56 @@ def write_entries(
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
 ) -> Shaped[Array, "pages page_size *entry"]:
-    num_pages, page_size = pages.shape[:2]
     steps = jnp.arange(entries.shape[1])[None]
-    index, offset = jnp.divmod(starts[:, None] + steps, page_size)
+    where = locate(pages, page_table, starts[:, None] + steps, steps < counts[:, None])
+    return write_stored(pages, to_storage(pad_to(entries, pages.shape[-1]), pages.dtype), *where)
+
+
+def locate(
+    pages: Shaped[Array, "pages page_size *entry"],
+    page_table: Int[Array, "rows max_pages"],
+    places: Int[Array, "rows width"],
+    wanted: Bool[Array, "rows width"],
+) -> tuple[Int[Array, "rows width"], Int[Array, "rows width"]]:
+    """Their pages and offsets. One that is not `wanted` gets a page past the end."""
+    index, offset = jnp.divmod(places, pages.shape[1])
     page = jnp.take_along_axis(page_table, index, axis=1, mode="clip")
-    page = jnp.where(steps < counts[:, None], page, num_pages)  # Out of range, so dropped.
-    stored = to_storage(pad_to(entries, pages.shape[-1]), pages.dtype)
+    return jnp.where(wanted, page, len(pages)), offset
 
-    def by_token(pages: Array) -> Array:
-        return pages.at[page, offset].set(stored, mode="drop")
 
+def read_stored(
+    pages: Shaped[Array, "pages page_size *entry"],
+    page: Int[Array, "rows width"],
+    offset: Int[Array, "rows width"],
+) -> Shaped[Array, "rows width *entry"]:
+    return _as_held(
+        pages,
+        lambda pages: pages[page, offset],
+        lambda pages: pages.swapaxes(1, 2)[_each_head(pages, page, offset)],
+    )
+
+
+def write_stored(
+    pages: Shaped[Array, "pages page_size *entry"],
+    stored: Shaped[Array, "rows width *entry"],
+    page: Int[Array, "rows width"],
+    offset: Int[Array, "rows width"],
+) -> Shaped[Array, "pages page_size *entry"]:
     def by_head(pages: Array) -> Array:
-        """A TPU would reorder the whole cache to bring a token's heads together."""
-        heads = jnp.arange(pages.shape[2])[None, None]
-        where = page[..., None], heads, offset[..., None]
+        where = _each_head(pages, page, offset)
         return pages.swapaxes(1, 2).at[where].set(stored, mode="drop").swapaxes(1, 2)
 
+    return _as_held(pages, lambda pages: pages.at[page, offset].set(stored, mode="drop"), by_head)
+
+
+def _as_held(
+    pages: Array, by_token: Callable[[Array], Array], by_head: Callable[[Array], Array]
+) -> Array:
+    """A TPU would reorder the whole cache to bring a token's heads together."""
     if pages.ndim == 3 or is_interleaved(pages):
         return by_token(pages)
     return lax.platform_dependent(pages, tpu=by_head, default=by_token)
+
+
+def _each_head(pages: Array, page: Array, offset: Array) -> tuple[Array, Array, Array]:
+    return page[..., None], jnp.arange(pages.shape[2])[None, None], offset[..., None]

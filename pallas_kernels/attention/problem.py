@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jspec.pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
+from jspec.pallas_kernels.attention.branches import Sight
 from jspec.pallas_kernels.attention.pages import KVPages
 from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_tpu
 from jspec.pallas_kernels.storage import to_storage
@@ -123,18 +124,19 @@ def attend_with(
     window: int | None = None,
     past: bool = False,
     sinks: Float[Array, " heads"] | None = None,
+    sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """By the kernel whose tiling this is."""
     arguments = pages, page_table, starts, counts, scale, window, past
     interpret = is_interpreted(kernels)
     if isinstance(tiling, gpu.Tiling):
-        return gpu.attend(queries, latent_queries, sinks, *arguments, tiling, interpret)
+        return gpu.attend(queries, latent_queries, sinks, *arguments, tiling, interpret, sight)
     if isinstance(tiling, mosaic_gpu.Tiling):
-        mixed, lse = mosaic_gpu.attend(queries, *arguments, tiling, interpret)
+        mixed, lse = mosaic_gpu.attend(queries, *arguments, tiling, interpret, sight)
     elif isinstance(tiling, tpu.Tiling):
-        mixed, lse = tpu.attend(queries, latent_queries, *arguments, tiling, interpret)
+        mixed, lse = tpu.attend(queries, latent_queries, *arguments, tiling, interpret, sight)
     else:
-        mixed, lse = reference.attend(queries, latent_queries, *arguments)
+        mixed, lse = reference.attend(queries, latent_queries, *arguments, sight)
     if sinks is None:
         return mixed, lse
     share = jax.nn.sigmoid(lse - sinks[None, None])

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
 from jspec.pallas_kernels.precision import einsum
 from jspec.pallas_kernels.storage import take
@@ -35,10 +36,11 @@ def attend(
     scale: float,
     window: int | None,
     past: bool,
+    sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """One item at a time stays in a CPU's cache. An accelerator needs many to fill a launch."""
     rows, width = queries.shape[:2]
-    arrays = queries, latent_queries, pages, page_table, starts, counts
+    arrays = queries, latent_queries, pages, page_table, starts, counts, sight
     in_turns = functools.partial(attend_in_turns, scale=scale, window=window, past=past)
     many = max(min(rows, 64, 1024 // width), 8)
     return lax.platform_dependent(
@@ -55,6 +57,7 @@ def attend_in_turns(
     page_table: Int[Array, "rows max_pages"],
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
+    sight: Sight | None = None,
     *,
     scale: float,
     window: int | None,
@@ -67,7 +70,8 @@ def attend_in_turns(
     _, page_size, kv_heads, value_dim = pages.values.shape
     item_pages = max(tokens // page_size, 1)
     tokens = item_pages * page_size
-    skipped = jnp.maximum(starts - window + 1, 0) // page_size if window else jnp.zeros_like(starts)
+    least = starts if sight is None else sight[:, 0, 0] - 1  # No query stands before this.
+    skipped = jnp.maximum(least - window + 1, 0) // page_size if window else jnp.zeros_like(starts)
     lengths = (starts if past else starts + counts) - skipped * page_size
     sizes = jnp.where(counts > 0, lax.div(lengths + tokens - 1, tokens), 0)
     ends = jnp.cumsum(sizes)
@@ -117,7 +121,12 @@ def attend_in_turns(
         seen = lax.broadcasted_iota(jnp.int32, scores.shape, 4)
         behind = (own(starts) - first * page_size).reshape(-1, 1, 1, 1, 1) + columns - seen
         visible = behind > columns if past else behind >= 0
-        scores = jnp.where(visible & (behind < window) if window else visible, scores, -jnp.inf)
+        if sight is not None:
+            fields = jnp.unstack(own(sight)[:, None, :, None, None], axis=-1)
+            visible &= sees(fields, seen + (first * page_size).reshape(-1, 1, 1, 1, 1))
+        elif window:
+            visible &= behind < window
+        scores = jnp.where(visible, scores, -jnp.inf)
 
         peak, total, mixed = map(own, carry)
         new_peak = jnp.maximum(peak, over_row(jnp.maximum, MASKED, scores.max(-1, keepdims=True)))

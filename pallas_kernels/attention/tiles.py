@@ -6,7 +6,9 @@ With two query heads to a key head, its queries are (position 0, head 0), (0, 1)
 import functools
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+from jspec.pallas_kernels.attention.branches import Sight
 
 
 def by_key_head(
@@ -17,6 +19,11 @@ def by_key_head(
     grouped = queries.reshape(rows, width, kv_heads, -1, dim).swapaxes(1, 2)
     grouped = grouped.reshape(rows, kv_heads, -1, dim)
     return jnp.pad(grouped, ((0, 0), (0, 0), (0, -grouped.shape[2] % tile), (0, 0)))
+
+
+def by_query(sight: Sight, group: int, tile: int) -> Int[Array, "rows queries fields"]:
+    """It is the same for every key head."""
+    return by_key_head(sight[:, :, None].repeat(group, 2), 1, tile)[:, 0]
 
 
 def by_query_head(

@@ -16,9 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
+from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
 from jspec.pallas_kernels.attention.reference import MASKED
-from jspec.pallas_kernels.attention.tiles import by_key_head, by_query_head
+from jspec.pallas_kernels.attention.tiles import by_key_head, by_query, by_query_head
 from jspec.pallas_kernels.attention.tpu_pages import as_laid_out, is_readable, read_heads
 from jspec.pallas_kernels.backend import tpu_call
 from jspec.pallas_kernels.precision import dot
@@ -76,6 +77,7 @@ def attend(
     past: bool,
     tiling: Tiling,
     interpret: bool,
+    sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
@@ -85,7 +87,8 @@ def attend(
 
     first = jnp.arange(tiles)[None] * tile
     start, count = jnp.broadcast_to(starts[:, None], (rows, tiles)), counts[:, None]
-    oldest = jnp.maximum(start + first // group - window + 1, 0) if window else 0 * start
+    least = start + first // group if sight is None else sight[:, :1, 0].repeat(tiles, 1) - 1
+    oldest = jnp.maximum(least - window + 1, 0) if window else 0 * start
     end = start if past else start + jnp.minimum(count, (first + tile - 1) // group + 1)
     needed = (first < count * group) & (oldest < end)
     held = jnp.where(needed, pl.cdiv(end, page_size) - oldest // page_size, 0)
@@ -96,6 +99,11 @@ def attend(
             (None, kv_heads, tile, dim), lambda p, _: (lax.div(p, tiles), 0, lax.rem(p, tiles), 0)
         )
 
+    def sight_of(fields: int) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, tile, fields), lambda p, _: (lax.div(p, tiles), lax.rem(p, tiles), 0)
+        )
+
     def table_of(ahead: int) -> pl.BlockSpec:
         return pl.BlockSpec(
             (None, 1, page_table.shape[1]),
@@ -104,6 +112,7 @@ def attend(
         )
 
     grouped = [by_key_head(q, kv_heads, tile) for q in (queries, latent_queries) if q is not None]
+    sights = [] if sight is None else [by_query(sight, group, tile)]
     views = [as_laid_out(part) for part in pages]
     lines = [step_pages * math.prod(v.shape[1:]) * v.dtype.itemsize // (4 * LANES) for v in views]
     shape = grouped[0].shape[:3]
@@ -116,6 +125,7 @@ def attend(
             grid=(rows * tiles,),
             in_specs=[
                 [tile_of(part.shape[3]) for part in grouped],
+                [sight_of(part.shape[2]) for part in sights],
                 [table_of(0), table_of(1)],
                 [pl.BlockSpec(memory_space=pl.ANY)] * 2,
             ],
@@ -135,13 +145,14 @@ def attend(
         parallel_axes=0,
         interpret=interpret,
         name="paged_attention" if latent_queries is None else "latent_attention",
-    )(spans, grouped, [page_table[:, None]] * 2, views)
+    )(spans, grouped, sights, [page_table[:, None]] * 2, views)
     return by_query_head(mixed, width, heads), by_query_head(lse, width, heads)[..., 0]
 
 
 def _kernel(
     spans: Ref,
     queries_refs: list[Ref],
+    sight_refs: list[Ref],
     table_refs: list[Ref],
     pages_refs: list[Ref],
     mixed_ref: Ref,
@@ -190,6 +201,7 @@ def _kernel(
         ref[...] = jnp.full(ref.shape, value, jnp.float32)
     queries = lax.rem(program, tiles) * tile + lax.broadcasted_iota(jnp.int32, (tile, 1), 0)
     positions = spans.start[program] + lax.div(queries, group)
+    fields = [ref[:, i : i + 1] for ref in sight_refs for i in range(ref.shape[1])]
 
     @pl.loop(0, steps)
     def _(step: Array) -> None:
@@ -201,7 +213,9 @@ def _kernel(
         seen = lax.broadcasted_iota(jnp.int32, (tile, tokens), 1)
         seen += spans.first_page[program] * page_size + step * tokens
         visible = (seen <= positions) & (seen < spans.end[program])
-        if window:
+        if fields:
+            visible &= sees(fields, seen)
+        elif window:
             visible &= positions - seen < window
         held = (
             [head.astype(dtype) for head in read_heads(buffer.at[slot], words, kv_heads, tokens)]

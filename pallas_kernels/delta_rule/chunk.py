@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.pallas_kernels.precision import dot
 
@@ -24,16 +24,19 @@ def run_chunk(
     inputs: DeltaInputs,
     kept: Int[Array, ""],
     solve: Callable[[Array, Array], Array],
+    follows: Bool[Array, "tokens tokens"] | None = None,
 ) -> tuple[Float[Array, "tokens value_dim"], Float[Array, "key_dim value_dim"]]:
     """`log_decays` are cumulative here. `solve(A, B)` is `(I + A)^-1 B`, for strictly lower A.
 
     Token i adds `k_i u_i` to the state. Its correction u_i depends on the earlier ones through
-    the overlap of their keys with its own, so all of them solve one triangular system.
+    the overlap of their keys with its own, so all of them solve one triangular system. In a tree,
+    a token `follows` only itself and some of the earlier ones.
     """
     queries, keys, values, decayed, strengths = inputs
     index = jnp.arange(len(keys))
     later, earlier = index[:, None], index[None]
-    between = jnp.exp(jnp.where(later >= earlier, decayed[:, None] - decayed[None], -jnp.inf))
+    follows = later >= earlier if follows is None else follows
+    between = jnp.exp(jnp.where(follows, decayed[:, None] - decayed[None], -jnp.inf))
     since_start, strengths = jnp.exp(decayed)[:, None], strengths[:, None]
 
     overlap = jnp.where(later > earlier, strengths * dot(keys, keys, (1, 1)) * between, 0)

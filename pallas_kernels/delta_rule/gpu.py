@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
-from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans, unit
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans, unit
 from jspec.pallas_kernels.masked import Ref, lanes, load, store
 from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import from_storage, to_storage
@@ -40,12 +40,13 @@ def run(
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
+    paths: Paths | None = None,
     *,
     dtype: DTypeLike,
     tiles: Tiles,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
-    (rows, width), (state, settled, recent) = qkvz.shape[:2], cache
+    (rows, width), (state, settled, recent, _) = qkvz.shape[:2], cache
     (heads, _, value_dim), ring = state.shape[1:], recent.shape[1]
     rewind = weights.rewind(cache)
     tokens = rewind + width
@@ -79,10 +80,10 @@ def run(
         grid=(rows, heads, pl.cdiv(value_dim, tiles.band)),
         out_shape=[ShapeDtypeStruct((rows, tokens, heads, value_dim), jnp.float32), like(state)],
         input_output_aliases={0: 1},
-    )(state, settled, windows, weights, spans, runs)
+    )(state, settled, windows, weights, spans, runs, jax.tree.map(jnp.int32, paths))
 
     settled, recent, gated = launch(
-        functools.partial(_finish, rewind=rewind),
+        functools.partial(_finish, rewind=rewind, trailing=0 if paths else rewind),
         "delta_outputs",
         grid=(rows, width),
         out_shape=[
@@ -92,7 +93,9 @@ def run(
         ],
         input_output_aliases={0: 0, 1: 1},
     )(settled, recent, outputs, qkvz, windows, sound, weights, spans)
-    return gated.reshape(rows, width, -1), Recurrence(state, settled, recent)
+    return gated.reshape(rows, width, -1), Recurrence(
+        state, settled, recent, windows if paths else None
+    )
 
 
 def _gather(
@@ -141,6 +144,7 @@ def _recur(
     weights: Ref,
     spans: Ref,
     runs_ref: Ref,
+    paths: Ref | None,
     outputs_ref: Ref,
     new_states_ref: Ref,
     *,
@@ -155,18 +159,21 @@ def _recur(
     band = pl.program_id(2) * band_size + lanes(min(value_dim, band_size), _CHUNK)
     slot, continued = spans.slots[first], spans.starts[first] > 0
 
-    def prepare(row: Array, tokens: Array, settled: Array) -> DeltaInputs:
+    def prepare(row: Array, convolves: list[Array], settled: Array) -> DeltaInputs:
+        """For each tap, where the tokens' inputs are in the window. The last are their own."""
+        tokens = convolves[-1] - taps + 1
+
         def convolved(start: Array | int, columns: Array, size: int) -> Array:
             inside, columns = columns[None] < size, start + columns[None]
-            total = jnp.zeros((_CHUNK, columns.size), jnp.float32)
-            for tap in range(taps):
-                x = load(windows_ref, row, tokens[:, None] + tap, key_head, columns, where=inside)
+            total = jnp.zeros((len(tokens), columns.size), jnp.float32)
+            for tap, sources in enumerate(convolves):
+                x = load(windows_ref, row, sources[:, None], key_head, columns, where=inside)
                 kernel = load(weights.convolution, key_head * channels + columns, tap, where=inside)
                 total += from_storage(x).astype(jnp.float32) * kernel.astype(jnp.float32)
             return jnp.where(inside, weights.activation(total), 0)
 
         columns = channels + member, channels + group + member
-        gates = (load(windows_ref, row, tokens + taps - 1, key_head, i) for i in columns)
+        gates = (load(windows_ref, row, convolves[-1], key_head, i) for i in columns)
         b, a = (from_storage(gate).astype(jnp.float32) for gate in gates)
         rates = jnp.exp(weights.log_rates[head]) * jax.nn.softplus(a + weights.rate_biases[head])
         live = spans.starts[row] - rewind + tokens >= settled
@@ -174,34 +181,48 @@ def _recur(
             unit(convolved(0, lines, key_dim)) * key_dim**-0.5,
             unit(convolved(key_dim, lines, key_dim)),
             convolved(2 * key_dim + member * value_dim, band, value_dim),
-            jnp.cumsum(jnp.where(live, -rates, 0)),
+            jnp.where(live, -rates, 0),
             jnp.where(live, jax.nn.sigmoid(b), 0),
         )
 
     def run_row(row: Array, state: Array, settled: Array) -> Array:
         """The state moves on by `kept` tokens. A copy goes further, if any outputs are left."""
-        kept = spans.counts[row]
+        kept, left = (spans.counts[row], rewind) if paths is None else (jnp.int32(rewind + 1), 0)
         chunks = pl.cdiv(kept, _CHUNK)
-        further = (chunks * _CHUNK < kept + rewind).astype(jnp.int32) * pl.cdiv(rewind, _CHUNK)
+        further = (chunks * _CHUNK < kept + left).astype(jnp.int32) * pl.cdiv(left, _CHUNK)
 
         def step(index: Array, states: tuple[Array, Array]) -> tuple[Array, Array]:
             keeps = index < chunks
             start = jnp.where(keeps, index * _CHUNK, kept + (index - chunks) * _CHUNK)
             length, tokens = jnp.where(keeps, kept - start, _CHUNK), start + lanes(_CHUNK)
-            own = prepare(row, tokens, settled)
+            own = prepare(row, [tokens + tap for tap in range(taps)], settled)
+            own = own._replace(log_decays=jnp.cumsum(own.log_decays))
             outputs, ahead = run_chunk(states[1], own, jnp.minimum(length, _CHUNK), _solve)
-            new = (keeps | (tokens >= chunks * _CHUNK))[:, None]
+            new = ((keeps | (tokens >= chunks * _CHUNK)) & (tokens < kept + left))[:, None]
             store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs, where=new)
             return jnp.where(keeps, ahead, states[0]), ahead
 
         return lax.fori_loop(0, chunks + further, step, (state, state))[0]
 
+    def run_nodes(paths: Ref, state: Array, settled: Array) -> None:
+        """From the state after the anchor, which they leave as it is."""
+        nodes, anchor = lanes(paths.taps.shape[1], _CHUNK), rewind + taps - 1
+        convolves = [anchor + load(paths.taps, first, nodes, tap) for tap in range(taps)]
+        own = prepare(first, convolves, settled)
+        follows = load(paths.ancestors, first, nodes[:, None], nodes[None]) > 0
+        own = own._replace(log_decays=jnp.where(follows, own.log_decays[None], 0).sum(1))
+        outputs, _ = run_chunk(state, own, jnp.int32(0), _solve, follows)
+        store(outputs_ref, first, rewind + 1 + nodes[:, None], head, band[None], values=outputs)
+
     @pl.when(runs_ref[first] > 0)
     def _() -> None:
-        step = functools.partial(run_row, settled=settled_ref[slot] * continued)
+        settled = settled_ref[slot] * continued
+        step = functools.partial(run_row, settled=settled)
         state = load(states_ref, slot, head, lines[:, None], band[None], where=continued)
         state = lax.fori_loop(first, first + runs_ref[first], step, state)
         store(new_states_ref, slot, head, lines[:, None], band[None], values=state)
+        if paths is not None:
+            run_nodes(paths, state, settled)
 
 
 def _finish(
@@ -218,6 +239,7 @@ def _finish(
     gated_ref: Ref,
     *,
     rewind: int,
+    trailing: int,
 ) -> None:
     row, offset, (heads, value_dim) = pl.program_id(0), pl.program_id(1), gated_ref.shape[2:]
     ring, key_heads, inputs = recent_ref.shape[1:]
@@ -232,7 +254,7 @@ def _finish(
     gated = jnp.where(real, jnp.where(sound_ref[row, ring + offset] > 0, gated, jnp.nan), 0)
     store(gated_ref, row, offset, head, column, values=gated)
 
-    @pl.when(real & (position >= end - ring))
+    @pl.when(real & (position >= end - ring) & (position < end))
     def _keep_its_inputs() -> None:
         entry = lanes(key_heads)[:, None], lanes(inputs)[None]
         stored = load(windows_ref, row, ring + offset, *entry)
@@ -241,7 +263,7 @@ def _finish(
     @pl.when(real & (position == end - 1))
     def _settle() -> None:
         settled = settled_ref[slot] * (spans.firsts[row] > 0)
-        new_settled_ref[slot] = jnp.maximum(settled, end - rewind)
+        new_settled_ref[slot] = jnp.maximum(settled, end - trailing)
 
 
 def _solve(lower: Array, right: Array) -> Array:

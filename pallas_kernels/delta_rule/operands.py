@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 
 class Recurrence(NamedTuple):
@@ -18,6 +19,13 @@ class Recurrence(NamedTuple):
 
     A key head's inputs are its query, its key, and its heads' values, strengths and rates.
     """
+    pending: Shaped[Array, "rows ring+width key_heads inputs"] | None = None
+    """From a tree's pass until its path is known: each row's inputs, after the ring's."""
+
+    def with_room_for(self, rows: int, width: int) -> Self:
+        """For a loop, whose carry has to look the same before a tree's pass as after."""
+        _, ring, *inputs = self.recent.shape
+        return self._replace(pending=jnp.zeros((rows, ring + width, *inputs), self.recent.dtype))
 
 
 class Spans(NamedTuple):
@@ -29,6 +37,14 @@ class Spans(NamedTuple):
     firsts: Int[Array, " rows"]
     """Where the row's sequence starts in this block, over all the rows that it fills."""
     ends: Int[Array, " rows"]
+
+
+class Paths(NamedTuple):
+    """For a block that is an anchor and then a tree's nodes."""
+
+    ancestors: Bool[Array, "rows nodes nodes"]
+    taps: Int[Array, "rows nodes taps"]
+    """The columns of the block that each node convolves. Those before it are negative."""
 
 
 @jax.tree_util.register_dataclass

@@ -1,15 +1,13 @@
 """The delta rule in plain `jnp`: a loop over the rows in use, with the states updated in place."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
-from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Recurrence, Spans, unit
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans, unit
 from jspec.pallas_kernels.storage import from_storage, to_storage
 
 
@@ -19,6 +17,7 @@ def run(
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
+    paths: Paths | None = None,
     *,
     dtype: DTypeLike,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
@@ -34,23 +33,28 @@ def run(
 
     settled = jnp.where(spans.firsts > 0, cache.settled[spans.slots], 0)
     positions = spans.starts[:, None] + jnp.arange(-rewind, width)[None]
-    unsettled = _prepare(inputs, positions >= settled[:, None], weights, cache.state.shape[2])
-    outputs, state = _recur(cache.state, unsettled, spans)
+    unsettled = _prepare(
+        inputs, positions >= settled[:, None], weights, cache.state.shape[2], paths
+    )
+    follows, trailing = (_follows(paths, rewind + 1), 0) if paths else (None, rewind)
+    kept = jnp.where(spans.counts > 0, rewind + 1, 0) if paths else spans.counts
+    outputs, state = _recur(cache.state, unsettled, spans, kept, follows)
 
     # XLA would copy the ring and `settled` unless their writes depend on what read them. The
     # outputs are always finite, but it cannot know that.
     written = (spans.counts > 0) & jnp.isfinite(outputs[:, 0, 0, 0])
     slots, positions = jnp.where(written, spans.slots, len(state)), positions[:, rewind:]
-    newest = real & (positions >= spans.ends[:, None] - ring)
+    newest = real & (positions >= spans.ends[:, None] - ring) & (positions < spans.ends[:, None])
     places = slots[:, None], jnp.where(newest, positions % ring, ring)
     recent = cache.recent.at[places].set(to_storage(new, cache.recent.dtype), mode="drop")
-    settled = cache.settled.at[slots].set(jnp.maximum(settled, spans.ends - rewind), mode="drop")
+    settled = cache.settled.at[slots].set(jnp.maximum(settled, spans.ends - trailing), mode="drop")
+    pending = to_storage(inputs, recent.dtype) if paths else None
 
     outputs = outputs[:, :, rewind:].swapaxes(1, 2)
     outputs *= lax.rsqrt(jnp.mean(outputs * outputs, -1, keepdims=True) + weights.eps)
     gated = (outputs * weights.gains[None, None, None]).reshape(z.shape) * jax.nn.silu(z)
     gated = jnp.where(real[..., None], jnp.where(sound[..., None], gated, jnp.nan), 0)
-    return gated.astype(dtype), Recurrence(state, settled, recent)
+    return gated.astype(dtype), Recurrence(state, settled, recent, pending)
 
 
 def _earlier(
@@ -73,12 +77,18 @@ def _prepare(
     live: Bool[Array, "rows tokens"],
     weights: DeltaWeights,
     key_dim: int,
+    paths: Paths | None,
 ) -> DeltaInputs:
     """Convolve, and split by head. A token that is not `live` leaves the state as it is."""
     (rows, tokens), count = live.shape, weights.convolution.shape[1]
     kernel = weights.convolution.reshape(1, 1, inputs.shape[2], -1, count)
     channels = kernel.shape[3]
-    taps = [inputs[:, i : i + tokens, :, :channels] * kernel[..., i] for i in range(count)]
+    taps = [inputs[:, i : i + tokens, :, :channels] for i in range(count)]
+    if paths:
+        nodes, row = paths.taps.shape[1], jnp.arange(rows)[:, None]
+        gathered = inputs[row[None], jnp.moveaxis(paths.taps, 2, 0) - nodes - 1, :, :channels]
+        taps = [tap.at[:, -nodes:].set(own) for tap, own in zip(taps, gathered, strict=True)]
+    taps = [tap * kernel[..., i] for i, tap in enumerate(taps)]
     mixed = weights.activation(sum(taps[1:], taps[0]))
     queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], -1)
     gates = jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
@@ -92,17 +102,31 @@ def _prepare(
         jnp.where(live[..., None], -rates, 0),
         jnp.where(live[..., None], jax.nn.sigmoid(b), 0),
     )
-    by_head = DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
-    return by_head._replace(log_decays=jnp.cumsum(by_head.log_decays, -1))
+    return DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
+
+
+def _follows(paths: Paths, shared: int) -> Bool[Array, "rows tokens tokens"]:
+    """For a tree's nodes after so many tokens in a line."""
+    rows, nodes, _ = paths.ancestors.shape
+    line = jnp.tile(jnp.tri(shared + nodes, dtype=bool)[None], (rows, 1, 1))
+    return line.at[:, shared:, shared:].set(paths.ancestors | jnp.eye(nodes, dtype=bool)[None])
 
 
 def _recur(
-    states: Float[Array, "slots heads key_dim value_dim"], inputs: DeltaInputs, spans: Spans
+    states: Float[Array, "slots heads key_dim value_dim"],
+    inputs: DeltaInputs,
+    spans: Spans,
+    kept: Int[Array, " rows"],
+    follows: Bool[Array, "rows tokens tokens"] | None,
 ) -> tuple[Float[Array, "rows heads tokens value_dim"], Float[Array, "slots heads ..."]]:
-    """A row moves its slot's state on by as many tokens as it brings."""
-    every_head = jax.vmap(functools.partial(run_chunk, solve=_solve), (0, 0, None))
-    slots, fresh, kept = spans.slots, spans.starts == 0, spans.counts
-    in_use = jnp.argsort(kept == 0)
+    """A row moves its slot's state on by `kept` tokens."""
+    every_head = jax.vmap(run_chunk, (0, 0, None, None, None))
+    slots, fresh, in_use = spans.slots, spans.starts == 0, jnp.argsort(kept == 0)
+    if follows is None:
+        decayed = jnp.cumsum(inputs.log_decays, -1)
+    else:
+        decayed = jnp.where(follows[:, None], inputs.log_decays[:, :, None], 0).sum(-1)
+    inputs = inputs._replace(log_decays=decayed)
 
     def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         outputs, states = carry
@@ -111,7 +135,9 @@ def _recur(
         own = jax.tree.map(lambda x: jnp.repeat(x[row], heads // x.shape[1], 0), inputs)
         # Copied out whole, or XLA would copy all the states to read this one after the update.
         state = lax.optimization_barrier(jnp.where(fresh[row], 0, states[slots[row]]))
-        output, state = every_head(state, own, kept[row])
+        output, state = every_head(
+            state, own, kept[row], _solve, None if follows is None else follows[row]
+        )
         return outputs.at[row].set(output), states.at[slots[row]].set(state)
 
     return lax.fori_loop(0, (kept > 0).sum(), step, (jnp.zeros_like(inputs.values), states))

@@ -29,9 +29,13 @@ def cache_heads(
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
     kernels: Kernels,
+    positions: Int[Array, "rows width"] | None = None,
 ) -> tuple[Float[Array, "rows width heads dim"], KVPages]:
-    """Normalise and rotate the heads, give the queries, and `write_pages` the rest."""
-    inputs = heads, projected, pages, page_table, starts, counts
+    """Normalise and rotate the heads, give the queries, and `write_pages` the rest.
+
+    Heads are rotated by their places in the cache, unless they have other `positions`.
+    """
+    inputs = heads, projected, pages, page_table, starts, counts, positions
     if not (uses_triton(kernels) and gpu.fits(heads, pages)):
         return _reference(*inputs)
     rows, width, outputs = projected.shape
@@ -50,9 +54,16 @@ def cache_heads(
 
 
 def _reference(
-    heads: Heads, projected: Array, pages: KVPages, page_table: Array, starts: Array, counts: Array
+    heads: Heads,
+    projected: Array,
+    pages: KVPages,
+    page_table: Array,
+    starts: Array,
+    counts: Array,
+    positions: Array | None,
 ) -> tuple[Array, KVPages]:
-    positions = starts[:, None] + jnp.arange(projected.shape[1])[None]
+    if positions is None:
+        positions = starts[:, None] + jnp.arange(projected.shape[1])[None]
     queries, keys, values = heads.split(projected, positions)
     return queries, write_pages(pages, keys, values, page_table, starts, counts)
 
@@ -85,7 +96,7 @@ class CacheHeads(Problem[Launch]):
         shape = rows, _PAGE, (self.heads + 2 * self.kv_heads) * self.dim
         empty = jnp.zeros((rows, _PAGE, self.kv_heads, self.dim), self.storage)
         where = jnp.arange(rows)[::-1, None], jnp.zeros(rows, jnp.int32), jnp.full(rows, _PAGE)
-        return heads, jax.random.normal(second, shape), KVPages(empty, empty), *where
+        return heads, jax.random.normal(second, shape), KVPages(empty, empty), *where, None
 
     def run(self, candidate: Launch | None, *inputs: Any) -> tuple[Array, ...]:
         queries, pages = self.apply(candidate, *inputs)

@@ -52,6 +52,7 @@ def cache_heads(
     page_table: Int[Array, "rows max_pages"],
     starts: Int[Array, " rows"],
     counts: Int[Array, " rows"],
+    positions: Int[Array, "rows width"] | None,
     launch: Launch,
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads dim"], KVPages]:
@@ -77,6 +78,7 @@ def cache_heads(
         page_table,
         starts,
         counts,
+        positions,
     )
     return queries[0] if queries else jnp.zeros(like.shape, like.dtype), pages
 
@@ -89,6 +91,7 @@ def _kernel(
     table_ref: Ref,
     starts_ref: Ref,
     counts_ref: Ref,
+    positions_ref: Ref | None,
     pages: Ref,
     queries_refs: list[Ref],
 ) -> None:
@@ -96,8 +99,8 @@ def _kernel(
     tokens, vectors, dim = projected_ref.shape
     width, (num_pages, page_size, kv_heads, _) = tokens // len(starts_ref), pages.keys.shape
     row, column = lax.div(token, width), lax.rem(token, width)
-    position, dims = starts_ref[row] + column, jnp.arange(pl.next_power_of_2(dim))[None]
-    inside = dims < dim
+    place, dims = starts_ref[row] + column, jnp.arange(pl.next_power_of_2(dim))[None]
+    position, inside = place if positions_ref is None else positions_ref[row, column], dims < dim
     turn = None if frequencies_ref is None else _turn(heads.rope, frequencies_ref, position, dims)
 
     def rounded(x: Array) -> Array:
@@ -123,7 +126,7 @@ def _kernel(
         view = queries_ref.at[row, column, index, dims]
         triton.store(view, queries.astype(heads.dtype), mask=real)
 
-    entry = jnp.minimum(lax.div(position, page_size), table_ref.shape[1] - 1)
+    entry = jnp.minimum(lax.div(place, page_size), table_ref.shape[1] - 1)
     page = table_ref[row, entry]
 
     @pl.when((column < counts_ref[row]) & (page >= 0) & (page < num_pages))
@@ -138,7 +141,7 @@ def _kernel(
         entries = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
         for ref, x in zip(pages, entries, strict=True):
             stored = narrow_to_e4m3(x) if ref.dtype == jnp.uint8 else to_storage(x, ref.dtype)
-            view = ref.at[page, lax.rem(position, page_size), head, dims]
+            view = ref.at[page, lax.rem(place, page_size), head, dims]
             triton.store(view, stored, mask=inside)
 
 

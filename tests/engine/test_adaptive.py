@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jspec import Drafter, Proposal, RequestError
-from jspec.engine.draft_control import Choice, DraftControl
+from jspec.engine.draft_control import Budget, Choice, DraftControl
 from tests import tiny
 from tests.engine.clock import with_clock
 
@@ -64,7 +64,7 @@ def adaptive(make_llm, sibling):
 def test_unseeded_text_repeats_whatever_lengths_are_chosen(adaptive, monkeypatch):
     def text(*lengths):
         chosen, adaptive._entropy = itertools.cycle(lengths), np.random.default_rng(0)
-        monkeypatch.setattr(DraftControl, "choose", lambda *_, **__: Choice(next(chosen)))
+        monkeypatch.setattr(DraftControl, "choose", lambda *_, **__: Choice(Budget(next(chosen))))
         return tiny.run_one(adaptive, PROMPT, tiny.params(40, temperature=1))
 
     steady, changing = text(2), text(0, 2, 0)

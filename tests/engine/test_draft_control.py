@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec.engine.draft_control import Conditions, DraftControl
+from jspec.engine.draft_control import Budget, Conditions, DraftControl
 
 LENGTHS = (0, 2, 4)
+CHAINS = tuple(map(Budget, LENGTHS))
 
 
 class Machine:
@@ -27,12 +28,12 @@ class Machine:
         """Tokens per row and second, and each round's length."""
         tokens, seconds, lengths = 0, 0, []
         for _ in range(rounds):
-            choice = self.control.choose(Conditions(self.rows), LENGTHS, 1.0, self.unread)
+            choice = self.control.choose(Conditions(self.rows), CHAINS, 1.0, self.unread)
             counts = np.minimum(self.rng.geometric(1 - rate, (1, self.rows)), choice.drafts + 1)
             taken = self.cost(choice.drafts) * self.rng.uniform(0.9, 1.1)
             reading = 0.0005 * self.unread * bool(choice.drafts)
             self.unread *= not choice.drafts
-            self.control.count(choice.drafts, counts, counts > 0)
+            self.control.count(choice.budget, counts, counts > 0)
             self.control.time(choice, counts, taken, reading)
             tokens, seconds = tokens + counts.mean(), seconds + taken + reading
             lengths.append(choice.drafts)
@@ -64,7 +65,8 @@ def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithm
     ("rows", "most", "predicted"), [(1, 16, False), (4, 32, False), (4, 5, True), (16, 5, True)]
 )
 def test_a_small_batch_or_a_prediction_is_tried_however_long_its_drafts(rows, most, predicted):
-    choice = DraftControl(4, 0.15).choose(Conditions(rows), (0, most), 1.0, predicted=predicted)
+    budgets = Budget(0), Budget(most)
+    choice = DraftControl(4, 0.15).choose(Conditions(rows), budgets, 1.0, predicted=predicted)
     assert choice.drafts == most
 
 
@@ -86,5 +88,36 @@ def test_a_drafter_that_costs_more_than_it_could_gain_is_dropped_after_one_round
 def test_rounds_that_shared_the_cpu_with_the_compiler_are_not_held_against_a_length():
     machine, busy, counts = Machine(0.25), Conditions(1, compiling=True), np.full((1, 1), 4)
     for _ in range(3):
-        machine.control.time(machine.control.choose(busy, (4,), 1.0), counts, 100, 0)
+        machine.control.time(machine.control.choose(busy, CHAINS[-1:], 1.0), counts, 100, 0)
     assert machine.run(0.9, 20)[1].count(4) > 17
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("node_cost", "second_choices"), [(0.002, 0.6), (0.002, 0), (0.1, 0.6)])
+def test_trees_run_only_where_they_are_faster(node_cost, second_choices, seed):
+    """A tree saves that share of the drafts that a chain would miss, or half of it if small."""
+    rng, control = np.random.default_rng(seed), DraftControl(128, 0.15)
+    budgets, tokens, seconds, trees = (*CHAINS, Budget(4, 15), Budget(4, 31)), 0, 0, 0
+
+    def rate(budget):
+        return 0.6 + 0.4 * second_choices * budget.nodes / 31
+
+    def cost(budget):
+        return 0.1 * (1 + 0.05 * budget.drafts + node_cost * budget.size)
+
+    def speed(budget):
+        return sum(rate(budget) ** i for i in range(budget.drafts + 1)) / cost(budget)
+
+    for _ in range(2000):
+        choice, luck = control.choose(Conditions(1), budgets, 1.0), rng.random((1, 1, 4))
+        budget = choice.budget
+        first, accepted = (
+            np.cumprod(luck[..., : budget.drafts] < p, -1).sum(-1) for p in (0.6, rate(budget))
+        )
+        trunks = np.stack([first, first * 0 + 4]) if budget.nodes else None
+        control.count(budget, accepted + 1, accepted >= 0, trunks)
+        control.time(choice, accepted + 1, cost(budget), 0)
+        tokens, seconds = tokens + accepted.item() + 1, seconds + cost(budget)
+        trees += bool(budget.nodes)
+    assert tokens / seconds > max(0.95 * max(map(speed, CHAINS)), 0.9 * max(map(speed, budgets)))
+    assert (trees > 1000) == (max(budgets, key=speed).nodes > 0)

@@ -30,7 +30,8 @@ SPECULATIVE_KEYWORDS = {
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _DEFAULT_NGRAM = 5
 _SUFFIX_DEPTH, _CORPUS_RESPONSES, _CORPUS_TOKENS = 24, 10_000, 2**20
-MAX_DRAFTS = 32
+MAX_DRAFTS, MAX_NODES = 32, 64
+_USUAL_CHILDREN = 8
 NEEDS_DRAFTS = "Speculation needs num_speculative_tokens. Add it; 4 is typical."
 
 
@@ -46,6 +47,19 @@ class SpeculativeConfig:
         None,
         "most drafts per round (default: what a learned drafter was made for)",
         between(1, MAX_DRAFTS),
+    )
+    num_tree_nodes: int | None = option(
+        None,
+        "most drafts in a round's tree, whose depth is num_speculative_tokens (0: only chains)",
+        between(0, MAX_NODES),
+    )
+    speculative_num_draft_tokens: int | None = option(
+        None, "SGLang's name for num_tree_nodes + 1", between(2, MAX_NODES + 1)
+    )
+    speculative_eagle_topk: int | None = option(
+        None,
+        f"most children of a node (default: {_USUAL_CHILDREN}; 1: only chains)",
+        between(1, 32),
     )
     adaptive: bool | None = option(
         None, "make fewer drafts, or none, when that is faster (default: yes)"
@@ -109,6 +123,27 @@ class SpeculativeConfig:
     def rule(self) -> Literal["block", "standard"]:
         return "standard" if self.rejection_sample_method == "standard" else "block"
 
+    @property
+    def tree_nodes(self) -> int | None:
+        """The most that were asked for. Zero rules trees out, and None leaves them to jspec."""
+        if self.num_tree_nodes is not None:
+            return self.num_tree_nodes
+        if self.speculative_eagle_topk == 1:
+            return 0
+        if self.speculative_num_draft_tokens:
+            return self.speculative_num_draft_tokens - 1
+        if self.speculative_eagle_topk:
+            return MAX_NODES - 1
+        return None if self.adapts and not self._names_a_rule else 0
+
+    @property
+    def tree_children(self) -> int:
+        return self.speculative_eagle_topk or _USUAL_CHILDREN
+
+    @property
+    def _names_a_rule(self) -> bool:
+        return bool(self.rejection_sample_method or self.synthetic_acceptance_length)
+
     def drafts_for_batch(self, size: int, most: int) -> int:
         if self.disable_by_batch_size and size >= self.disable_by_batch_size:
             return 0
@@ -149,6 +184,9 @@ class SpeculativeConfig:
     def from_keys(cls, given: Mapping[str, Any]) -> Self:
         keys, problems = _KEYS.sort(given)
         keys = {key: value for key, value in keys.items() if value is not None}
+        steps = keys.pop("speculative_num_steps", None)  # SGLang's name.
+        if steps is not None and keys.setdefault("num_speculative_tokens", steps) != steps:
+            problems += ["speculative_num_steps contradicts num_speculative_tokens. Give one."]
         if keys.get("method") == "custom_class":
             keys["model"] = _make_drafter(keys.get("model"))
             del keys["method"]
@@ -207,7 +245,27 @@ class SpeculativeConfig:
             return [
                 "confidence_threshold contradicts enable_adaptive_verification=False. Drop one."
             ]
-        return self.inapplicable(*self._possible_methods)
+        return self._tree_conflicts() or self.inapplicable(*self._possible_methods)
+
+    def _tree_conflicts(self) -> list[str]:
+        nodes, with_anchor = self.num_tree_nodes, self.speculative_num_draft_tokens
+        if nodes is not None and with_anchor not in (None, nodes + 1):
+            return ["speculative_num_draft_tokens must be num_tree_nodes + 1. Give one of them."]
+        children = self.speculative_eagle_topk
+        if children and nodes is not None and (children > 1) != (nodes > 0):
+            return ["speculative_eagle_topk contradicts num_tree_nodes. Drop one."]
+        drafts = self.num_speculative_tokens
+        if children == 1 and drafts and with_anchor not in (None, drafts + 1):
+            return [
+                "With speculative_eagle_topk=1, drafts are a chain of num_speculative_tokens. Set "
+                f"speculative_num_draft_tokens to {drafts + 1}, or leave it out."
+            ]
+        if self.tree_nodes and self._names_a_rule:
+            return [
+                "rejection_sample_method and synthetic_acceptance_length apply only to chains. "
+                "Leave them out, or leave out the keys that ask for a tree."
+            ]
+        return []
 
     @property
     def _possible_methods(self) -> tuple[str | None, ...]:
@@ -285,7 +343,7 @@ _KEY_METHODS = {
 }
 _KEYS = Keys(
     "speculative_config",
-    honoured=field_names(SpeculativeConfig),
+    honoured=field_names(SpeculativeConfig) | {"speculative_num_steps"},
     meaningless=frozenset(
         """attention_backend code_revision disable_logprobs disable_mqa_scorer
         disable_padded_drafter_batch draft_enable_eplb enforce_eager moe_backend

@@ -40,6 +40,15 @@ def completion(output: "CompletionOutput") -> str:
     return _with_legend([_sample(output)])
 
 
+def tree(lines: Iterable[tuple[str, str, bool]]) -> str:
+    """From each node's stem, its label, and whether it was accepted."""
+    drawn = "\n".join(
+        escape(stem) + _element("span", label + " ✓" * accepted, _DRAFTED if accepted else _QUIET)
+        for stem, label, accepted in lines
+    )
+    return f'<pre {_PLAIN} style="line-height:1.25;{_UNSTYLED}">{drawn}</pre>'
+
+
 def paragraph(text: str) -> str:
     return f"<p {_PLAIN}>{escape(text)}</p>"
 
