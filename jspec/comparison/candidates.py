@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jspec.api.config import EngineConfig
-from jspec.api.config.speculative import MAX_DRAFTS, DefaultDrafts, gather_keys
+from jspec.api.config.speculative import MAX_DRAFTS, MAX_NODES, DefaultDrafts, gather_keys
 from jspec.drafters import Drafter
 from jspec.plan import Plan, make_plan
 from jspec.plan.hardware import Hardware
@@ -14,13 +14,13 @@ from jspec.utils.problems import Problems
 
 Named = str | os.PathLike[str] | Drafter | Mapping[str, Any]
 """A `speculative_config`, or just its `model`, or "mtp"."""
-_DRAFTS = "num_speculative_tokens"
+_DRAFTS, _NODES = "num_speculative_tokens", "num_tree_nodes"
 
 
 class Candidate(NamedTuple):
     name: str
     configs: list[dict[str, Any]]
-    """Its `speculative_config`, with each number of drafts to try."""
+    """Its `speculative_config`, with each number of drafts to try, and then each tree."""
     max_model_len: int
     """What fits beside it."""
 
@@ -30,11 +30,14 @@ def check_candidates(
     hardware: Hardware,
     drafters: Named | Sequence[Named],
     lengths: int | Sequence[int],
+    trees: int | Sequence[int],
 ) -> list[Candidate]:
     """Raises one `SetupError` with the problems of them all."""
     lengths = _listed(lengths)
     if not lengths or not all(type(k) is int and 1 <= k <= MAX_DRAFTS for k in lengths):
         raise SetupError(f"{_DRAFTS} is {lengths}. Give whole numbers from 1 to {MAX_DRAFTS}.")
+    if not all(type(n) is int and 1 <= n <= MAX_NODES for n in _listed(trees)):
+        raise SetupError(f"{_NODES} is {trees}. Give whole numbers from 1 to {MAX_NODES}, or [].")
     if not (given := list(map(_keys, _listed(drafters)))):
         raise SetupError('There is no drafter to compare. Name some, such as ["ngram", NAME].')
 
@@ -47,7 +50,10 @@ def check_candidates(
             most = plan.drafting.most_drafts or wanted
             tried = [own] if own else sorted({min(k, most) for k in lengths})
             configs = [keys | {_DRAFTS: drafts} for drafts in tried]
-            if plan.settings.num_drafts != tried[-1]:
+            speculative = plan.config.speculative_config
+            if speculative and speculative.leaves_trees_open and plan.drafting.drafter.branches:
+                configs += [configs[-1] | {_NODES: nodes} for nodes in _listed(trees)]
+            if plan.settings.num_drafts != tried[-1] or len(configs) > len(tried):
                 plan = plan_trial(keywords, hardware, configs[-1])
             candidates.append(Candidate(name, configs, plan.memory.max_model_len))
     problems.refuse_if_any()

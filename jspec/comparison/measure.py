@@ -11,7 +11,7 @@ from jspec.api.config import EngineConfig
 from jspec.api.outputs import Results
 from jspec.api.sampling_params import SamplingParams, one_each
 from jspec.comparison.candidates import Named, check_candidates, plan_trial
-from jspec.comparison.table import Comparison, Trial
+from jspec.comparison.table import Comparison, Trial, shape_of
 from jspec.engine.call import Job
 from jspec.engine.engine import Engine
 from jspec.engine.request import make_requests
@@ -31,12 +31,14 @@ def compare(
     sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     *,
     num_speculative_tokens: int | Sequence[int] = (1, 2, 4, 8),
+    num_tree_nodes: int | Sequence[int] = 15,
     repeats: int = 2,
     use_tqdm: bool = True,
     **options: Any,
 ) -> Comparison:
     """Time plain decoding, and each drafter with each number of drafts, on these prompts.
 
+    One that can branch is also timed with trees of each `num_tree_nodes`, at its greatest depth.
     A drafter is a `speculative_config`, or a name, "ngram", "suffix", "mtp" or a `Drafter`.
     `options` are those of `LLM`. By default requests run one at a time, greedily, for up to 128
     tokens. After a run that compiles, the fastest of `repeats` counts, prefill included.
@@ -49,7 +51,9 @@ def compare(
     keywords = {"model": model, "max_num_seqs": 1, **options}
     cells.unload_earlier_runs()
     plan = _plan_plain(EngineConfig.from_keywords(keywords))
-    candidates = check_candidates(keywords, plan.hardware, drafters, num_speculative_tokens)
+    candidates = check_candidates(
+        keywords, plan.hardware, drafters, num_speculative_tokens, num_tree_nodes
+    )
     context = min(plan.memory.max_model_len, *(c.max_model_len for c in candidates))
     keywords["max_model_len"] = context  # Or they could end at different lengths.
     if context < plan.memory.max_model_len:
@@ -61,7 +65,7 @@ def compare(
         base = _fastest(plain, requests, repeats)
         trials = [Trial.of(None, None, base, base)]
         for name, config in ((c.name, config) for c in candidates for config in c.configs):
-            label = f"{name}, K = {config['num_speculative_tokens']}"
+            label = f"{name}, K = {shape_of(config)}"
             bar.set_postfix_str(label, refresh=False)
             bar.update()
             try:

@@ -15,9 +15,14 @@ _NOISE = 1.05  # A smaller speed-up cannot be told from none.
 _HEADING = "drafter", "K", "tokens/s", "speed-up", "tokens per round", "accepted", "same output"
 
 
+def shape_of(config: dict[str, Any] | None) -> str:
+    drafts, nodes = ((config or {}).get(k, 0) for k in ("num_speculative_tokens", "num_tree_nodes"))
+    return f"{drafts}, tree of {nodes}" if nodes else str(drafts)
+
+
 @dataclass(frozen=True)
 class Trial:
-    """One drafter, with one number of drafts. The first two fields are None for plain decoding."""
+    """One drafter, with one chain or tree. The first two fields are None for plain decoding."""
 
     drafter: str | None
     speculative_config: dict[str, Any] | None
@@ -44,6 +49,11 @@ class Trial:
     def num_speculative_tokens(self) -> int:
         return int((self.speculative_config or {}).get("num_speculative_tokens", 0))
 
+    @property
+    def num_tree_nodes(self) -> int:
+        """Zero for a chain."""
+        return int((self.speculative_config or {}).get("num_tree_nodes", 0))
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -64,9 +74,12 @@ class Comparison:
         """Speed by number of drafts, and acceptance by position, as a matplotlib figure."""
         plain, *others = self.trials
         speeds: dict[str, dict[int, float]] = defaultdict(dict)
+        longest = {}
         for trial in others:
-            speeds[str(trial.drafter)][trial.num_speculative_tokens] = trial.tokens_per_second
-        longest = {str(trial.drafter): trial.speculation for trial in others}
+            nodes = trial.num_tree_nodes
+            name = f"{trial.drafter}, tree of {nodes}" if nodes else str(trial.drafter)
+            speeds[name][trial.num_speculative_tokens] = trial.tokens_per_second
+            longest[name] = trial.speculation
         return plots.comparison(plain.tokens_per_second, speeds, longest)
 
     def __repr__(self) -> str:
@@ -82,8 +95,9 @@ class Comparison:
     def _verdict(self) -> str:
         if (best := self.best).drafter is None:
             return "Use no drafter: none of these is clearly faster on these prompts."
+        tree = f" and num_tree_nodes={best.num_tree_nodes}" * bool(best.num_tree_nodes)
         return (
-            f"Use {best.drafter} with num_speculative_tokens={best.num_speculative_tokens}: "
+            f"Use {best.drafter} with num_speculative_tokens={best.num_speculative_tokens}{tree}: "
             f"{best.speedup:.2f}x as fast as plain decoding on these prompts."
         )
 
@@ -91,7 +105,7 @@ class Comparison:
         counted = trial.speculation
         return [
             f"{trial.drafter or 'none'}{' (best)' * (trial is self.best)}",
-            str(trial.num_speculative_tokens),
+            shape_of(trial.speculative_config),
             f"{trial.tokens_per_second:,.1f}",
             f"{trial.speedup:.2f}x",
             f"{counted.tokens_per_round:.2f}",

@@ -10,8 +10,8 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from jspec.api.config import EngineConfig
-from jspec.decode.burst import MAX_ROUNDS
 from jspec.api.config.speculative import MAX_NODES
+from jspec.decode.burst import MAX_ROUNDS
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
 from jspec.layers import CacheLayout, Recurrence, Weight
 from jspec.methods.base import DrafterPlan, count_nodes

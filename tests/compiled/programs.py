@@ -42,7 +42,7 @@ def program_for(plan, function, rows, predictions=False, **features):
     buckets, sampling = Buckets(plan), replace(plan.settings.sampling, **features)
     flags = replace(plan.settings, sampling=sampling, predictions=predictions)
     if function is burst:
-        return ProgramKey(burst, Capacity(rows, flags.num_drafts), flags)
+        return ProgramKey(burst, Capacity(rows, flags.num_verified), flags)
     sizes = buckets.catch_ups if function is catch_up else buckets.packed(1, flags)
     return next((p for p in sizes if p.capacity.tokens >= 32 * rows), sizes[-1])
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jspec.pallas_kernels import KVPages, paged_attention
+from jspec.pallas_kernels import Branches, KVPages, paged_attention
 from jspec.pallas_kernels.attention.problem import Attention
 from tests import tiny
 from tests.compiled.gpus import absent_gpu
@@ -81,3 +81,18 @@ def test_every_candidate_compiles(gpu, model, rows, width, storage):
         text = compiled(gpu, functools.partial(problem.run, candidate), *example).as_text()
         calls = set(re.findall(r'custom_call_target="[^"]*(triton|mosaic_gpu)', text))
         assert calls == {problem.kind(candidate)} - {"xla"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kernels", "call"),
+    [("NVIDIA H100", "mosaic_gpu", "mosaic_gpu"), ("NVIDIA L4", "pallas", "triton")],
+)
+def test_so_does_a_tree_in_a_window(gpu, kernels, call):
+    def attend(branches, *arguments):
+        options = {"scale": 0.1, "kernels": kernels, "window": 128}
+        return paged_attention(*arguments, **options, branches=branches)
+
+    where = np.zeros((2, 512), np.int32), *np.zeros((2, 2), np.int32)
+    branches = Branches(where[1], np.zeros((2, 65, 64), bool))
+    text = compiled(gpu, attend, branches, *inputs("qwen3", 2, 65), *where).as_text()
+    assert re.search(f'custom_call_target="[^"]*{call}', text)

@@ -16,12 +16,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 _CONTAINERS = {"kCommandBuffer", "kWhile", "kConditional", "kSequential"}
 
 
-def launches(folder, model, depth, positions, **changes):
+def launches(folder, model, depth, positions, nodes=0, **changes):
     """All of a burst's steps on the device, copies included. A loop's body counts once."""
     target = first_layers(model, folder / "model", depth, **changes)
     gpu = functools.partial(absent_gpu, "NVIDIA H100")
     plan = plan_on(gpu, target, "ngram", spec_tokens=max(positions - 1, 1))
-    plan = replace(plan, settings=replace(plan.settings, num_drafts=positions - 1))
+    plan = replace(plan, settings=replace(plan.settings, num_drafts=positions - 1, num_nodes=nodes))
     compile_program(plan, burst, 1, folder / "dump")
     [listing] = folder.glob("dump/*burst*thunk_sequence_after_thunk_passes.txt")
     steps = re.findall(r"^ *\d+: (k\w+) +\[[^\]]*\] *(\S*)", listing.read_text(), re.MULTILINE)
@@ -60,3 +60,18 @@ def test_a_hybrids_mean_layer(tmp_path, positions):
     )
     assert count <= 22, names
     assert [names.count(name) for name in ("routing", "delta_rule", "cache_heads")] == [5, 4, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "depths", "changes", "chain"),
+    [
+        ("Qwen--Qwen3-8B", (1, 2), {}, 10),
+        tiny.extended(
+            "Qwen--Qwen3-Next-80B-A3B-Instruct", (1, 5), {"quantization_config": INT4}, 22
+        ),
+    ],
+)
+def test_a_tree_adds_one_launch_to_a_layer(tmp_path, model, depths, changes, chain):
+    count, names = launches_a_layer(tmp_path, model, 8, depths, nodes=32, **changes)
+    assert count <= chain + 1, names
+    assert names.count("move_entries") == names.count("cache_heads") > 0

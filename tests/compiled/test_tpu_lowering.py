@@ -1,6 +1,7 @@
 """Whole programs, lowered for TPUs. That checks each kernel's blocks, and needs no libtpu."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import pytest
@@ -17,16 +18,17 @@ KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 
 
 @pytest.mark.parametrize(
-    ("tpu", "function", "target", "kernels"),
+    ("tpu", "function", "target", "kernels", "nodes"),
     [
-        ("v6e", burst, "Qwen--Qwen3-8B", ["paged_attention", "acceptance"]),
-        ("v5e", burst, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"]),
-        ("v5e", prefill, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"]),
+        ("v6e", burst, "Qwen--Qwen3-8B", ["paged_attention", "acceptance"], 31),
+        ("v5e", burst, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"], 0),
+        ("v5e", prefill, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"], 0),
     ],
 )
-def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels):
+def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels, nodes):
     folder = first_layers(target, tmp_path)
     plan = plan_on(lambda _: Hardware.named(tpu, 0.9), folder, "ngram", max_num_seqs=8)
+    plan = replace(plan, settings=replace(plan.settings, num_nodes=nodes))
     memory, key = plan.memory, program_for(plan, function, 8)
     modules = plan.target, plan.drafting.drafter
     sizes = {"layout": memory.layout, "max_length": memory.max_model_len}

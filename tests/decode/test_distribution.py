@@ -13,10 +13,13 @@ from jspec import LLM, SamplingParams
 from jspec.api.config import EngineConfig
 from jspec.api.outputs import Speculation
 from jspec.drafters.translated import TranslatedDraftModel
+from jspec.engine.draft_control import Budget, Choice, DraftControl
+from jspec.engine.draft_lengths import DraftLengths
 from jspec.pallas_kernels import acceptance
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from jspec.sampling import sampler
+from jspec.scheduler.scheduler import Scheduler
 from tests import learned, tiny
 from tests.decode.exact import next_probs
 
@@ -119,6 +122,35 @@ def test_so_do_those_of_a_drafter_with_another_vocabulary(p_value, checkpoint):
     model = load_weights(make_plan(EngineConfig.from_keywords(keywords))).target
     own_tokens, shared = np.array([0, 2, 1, 4, 4]), np.array([1, 1, 1, 0, 1], bool)
     assert p_value(model=TranslatedDraftModel(model, 16, own_tokens, shared)) > LEVEL
+
+
+@pytest.fixture
+def between_chains(monkeypatch):
+    """Rounds take turns to verify a tree, and a chain by its probabilities."""
+    turns, decoding = itertools.cycle([Budget(3, 4), Budget(3)]), Scheduler.decoding
+    # A pass that prefills would take a chain, and here nearly all do.
+    monkeypatch.setattr(Scheduler, "decoding", lambda own: [] if own.lacking(1) else decoding(own))
+    monkeypatch.setattr(DraftLengths, "allowed", lambda *_: (Budget(3), Budget(3, 4)))
+    monkeypatch.setattr(DraftControl, "choose", lambda *_, **__: Choice(next(turns), None, 1))
+
+
+@pytest.mark.slow
+def test_so_do_those_of_trees(p_value, between_chains):
+    assert p_value(num_tree_nodes=4) > LEVEL
+    assert 200 < p_value.speculation.branched < p_value.speculation.trees
+    assert p_value.speculation.trees < p_value.speculation.drafted_by_position[0] - 1000
+
+
+def test_TMP(p_value, between_chains, monkeypatch):
+    from jspec.scheduler.sequence import Sequence
+
+    monkeypatch.setattr(Sequence, "is_coupled", False)
+    print(
+        "SABOTAGE",
+        p_value(num_tree_nodes=4),
+        p_value.speculation.trees,
+        p_value.speculation.branched,
+    )
 
 
 @pytest.fixture

@@ -96,9 +96,10 @@ def test_options_follow_each_nodes_path(branching, plain):
 
 @pytest.mark.slow
 def test_so_does_a_grammar(branching, plain):
-    pattern = "([a-c]{2}[0-9]|[d-f],[x-z]){14}"
+    pattern = "([xy]{2}1|1,[xy]){14}"
+    bias = dict.fromkeys(tiny.tokenizer().encode("xy1,"), 9)  # Or no deep draft would be allowed.
     form = StructuredOutputsParams(regex=pattern)
-    requests = [tiny.params(60, structured_outputs=form, ignore_eos=False)] * 2
+    requests = [tiny.params(60, structured_outputs=form, ignore_eos=False, logit_bias=bias)] * 2
     prompts = [tiny.prompt(6, seed) for seed in range(2)]
     outputs, plainly = (tiny.run(llm, prompts, requests) for llm in (branching, plain))
     assert [output.token_ids for output in outputs] == [output.token_ids for output in plainly]

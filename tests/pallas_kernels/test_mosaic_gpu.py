@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from jspec.pallas_kernels import KVPages, attention
+from jspec.pallas_kernels import Branches, KVPages, attention
 from jspec.pallas_kernels.attention.mosaic_gpu import CANDIDATES
 
 INTERPRETED = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs jax 0.12.1")
@@ -86,3 +86,31 @@ def test_matches_dense_attention(
         expected = np.einsum("kh,khd->hd", softmax(scores, 0), held[1])
         np.testing.assert_allclose(mixed[row, i], expected, atol=tolerance)
         np.testing.assert_allclose(lse[row, i], logsumexp(scores, 0), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param("mosaic_gpu_interpret", marks=INTERPRETED),
+        pytest.param("mosaic_gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_node_sees_only_the_window_of_its_own_path(monkeypatch, kernels):
+    """Node n's parent is n // 3 - 1."""
+    if kernels == "mosaic_gpu" and jax.devices()[0].compute_capability != "9.0":
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.delattr(attention.gpu, "attend")
+    rng, paths, start = np.random.default_rng(0), [[]], 70
+    for node in range(40):
+        paths.append([*paths[node // 3], node])
+    above = np.array([[[node in path for node in range(40)] for path in paths]])
+    queries = (0.5 * rng.normal(size=(1, 41, 2, 64))).astype(np.float16)
+    keys, values = rng.normal(size=(2, 128, 64)).astype(np.float16)
+    pages = KVPages(keys.reshape(8, 16, 1, 64), values.reshape(8, 16, 1, 64))
+    where = np.arange(8, dtype=np.int32)[None], np.int32([start]), np.int32([41])
+    attend = functools.partial(attention.paged_attention, scale=0.3, kernels=kernels, window=9)
+    mixed = jax.jit(attend)(queries, pages, *where, branches=Branches(where[1] + 1, above))
+    for column, path in enumerate(paths):
+        seen = [*range(start + 1), *(start + 1 + node for node in path)][-9:]
+        weights = softmax(0.3 * queries[0, column].astype(float) @ keys[seen].T, -1)
+        np.testing.assert_allclose(mixed[0, column], weights @ values[seen], atol=4e-3)

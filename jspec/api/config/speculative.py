@@ -134,7 +134,13 @@ class SpeculativeConfig:
             return self.speculative_num_draft_tokens - 1
         if self.speculative_eagle_topk:
             return MAX_NODES - 1
-        return None if self.adapts and not self._names_a_rule else 0
+        return None if self.adapts and self.leaves_trees_open else 0
+
+    @property
+    def leaves_trees_open(self) -> bool:
+        """No key asks for a tree, or for what only a chain has."""
+        sizes = self.num_tree_nodes, self.speculative_num_draft_tokens, self.speculative_eagle_topk
+        return sizes == (None,) * 3 and not self._names_a_rule
 
     @property
     def tree_children(self) -> int:

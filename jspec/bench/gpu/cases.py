@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 DRAFTS, ACCEPTED, TOP_K, TOP_P = 7, 6, 20, 0.8
+NODES = 32
 BATCHES, CONTEXT, PREFILL = (16, 64, 256), 1024, 4096
 PEER = "transformers"
 STEPS = {  # The engines that each needs.
@@ -14,6 +15,7 @@ STEPS = {  # The engines that each needs.
     "batches": ("batches",),
     "experts": ("experts",),
     "wide": ("plain", "wide"),
+    "tree": ("chain", "tree"),
     PEER: (PEER,),
 }
 _PAGE = 16
@@ -88,8 +90,9 @@ def make_setups(sizes: Sizes, model: Path, drafter: Path, experts: Path, out: Pa
     def both(name: str) -> list[Case]:
         return [*one(name), one(f"{name}, sampled")[0]._replace(sampled=True)]
 
+    pinned = {"num_speculative_tokens": DRAFTS, "adaptive": False}
+
     def forced(length: int, **keys: Any) -> dict[str, Any]:
-        pinned = {"num_speculative_tokens": DRAFTS, "adaptive": False}
         return {**pinned, "synthetic_acceptance_length": length, **keys}
 
     prefill = Case("prefill", sizes.prefill, 1)
@@ -99,6 +102,7 @@ def make_setups(sizes: Sizes, model: Path, drafter: Path, experts: Path, out: Pa
     # On a device that cannot hold them all, the plan is to refuse, and not to preempt.
     pages = batches[-1].requests * math.ceil((prompt + output) / _PAGE)
     pool = {"block_size": _PAGE, "num_gpu_blocks_override": pages}
+    learned = pinned | {"model": str(drafter)}
     return [
         setup("plain", [*both("plain"), prefill], max_num_batched_tokens=sizes.prefill),
         setup("dspark", both("dspark"), speculative_config=forced(ACCEPTED, model=str(drafter))),
@@ -108,6 +112,9 @@ def make_setups(sizes: Sizes, model: Path, drafter: Path, experts: Path, out: Pa
         setup("experts", one("experts"), model=str(experts)),
         # Lookup costs next to nothing, so its round is the target's pass over every position.
         setup("wide", one("wide"), speculative_config=forced(1, method="ngram")),
+        # With random weights a learned drafter is never right, so these time a round as well.
+        setup("chain", one("chain"), speculative_config=learned),
+        setup("tree", one("tree"), speculative_config=learned | {"num_tree_nodes": NODES}),
         setup(PEER, [*one("plain"), prefill]),
     ]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jspec.bench.backends import PINNED, PLAIN
-from jspec.bench.gpu.cases import ACCEPTED, DRAFTS, PEER, TOP_K, TOP_P, Sizes
+from jspec.bench.gpu.cases import ACCEPTED, DRAFTS, NODES, PEER, TOP_K, TOP_P, Sizes
 from jspec.utils.console import align
 from jspec.utils.errors import SetupError
 
@@ -25,11 +25,13 @@ _TARGETS = {
     "prefill": ("about 35,000, inferred", "35,000"),
     "experts": ("276 to 394, a like model", "280"),
     "wide": ("", "within 1.1x"),
+    "tree": ("", "within 1.12x"),
 }
 _RATIOS = {  # Whose rates are divided.
     "plain, sampled": ("plain, sampled", "plain"),
     "dspark, sampled": ("dspark, sampled", "dspark"),
     "wide": ("plain", "wide"),
+    "tree": ("chain", "tree"),
 }
 
 
@@ -104,6 +106,7 @@ def _labels(results: dict[str, Any]) -> dict[str, str]:
         "prefill": f"prefill of {sizes.prefill:,} tokens",
         "experts": f"one request, {Path(results.get('experts', 'with experts')).name}",
         "wide": f"a round over {DRAFTS + 1} positions, against 1",
+        "tree": f"a round with a tree of {NODES} nodes, against a chain of {DRAFTS}",
     }
 
 
