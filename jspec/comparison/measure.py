@@ -38,8 +38,8 @@ def compare(
 ) -> Comparison:
     """Time plain decoding, and each drafter with each number of drafts, on these prompts.
 
-    One that can branch is also timed with trees of each `num_tree_nodes`, at its greatest depth.
     A drafter is a `speculative_config`, or a name, "ngram", "suffix", "mtp" or a `Drafter`.
+    One that can branch is also timed with trees of each `num_tree_nodes`, at its greatest depth.
     `options` are those of `LLM`. By default requests run one at a time, greedily, for up to 128
     tokens. After a run that compiles, the fastest of `repeats` counts, prefill included.
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jspec.decode.burst import burst
 from jspec.decode.state import StepFlags
 from jspec.engine.buckets import Buckets
-from jspec.engine.draft_control import Budget, Choice, Conditions, DraftControl
+from jspec.engine.draft_control import Budget, Choice, Conditions, DraftControl, Ratios
 from jspec.engine.draft_lengths import DraftLengths
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.sampling_inputs import sampling_flags
@@ -60,7 +60,7 @@ class Dispatcher:
     waits = False
     """Always run the program that fits, as a comparison of speeds must."""
 
-    def __init__(self, plan: Plan, compiler: Compiler) -> None:
+    def __init__(self, plan: Plan, compiler: Compiler, ratios: Ratios | None = None) -> None:
         self._plan, self._compiler = plan, compiler
         self._buckets, self._lengths = Buckets(plan), DraftLengths(plan)
         parts = plan.memory.parts
@@ -68,6 +68,9 @@ class Dispatcher:
         self._controls: dict[Any, DraftControl] = defaultdict(
             lambda: DraftControl(self._buckets.free_tokens, draft_cost)
         )
+        for sampled in False, True:  # Predictions and grammars have costs of their own.
+            control = DraftControl(self._buckets.free_tokens, draft_cost, ratios)
+            self._controls[sampled, False, False] = control
 
     def choose(self, work: Work) -> Dispatch:
         """Asking changes nothing."""
@@ -75,10 +78,12 @@ class Dispatcher:
         control = self._controls[_kind(sequences)]
         size = max(map(len, work.running)) if work.prefills else work.size
         variants = self._variants(sequences, size, work.lockstep)
-        likely = control.likely(self._buckets.rows(size), list(variants), _is_predicted(sequences))
+        rows = self._buckets.rows(size)
+        likely = control.likely(rows, list(variants), _is_predicted(sequences))
         order = dict.fromkeys([likely, *sorted(variants, key=_urgency)])
         fitting = {budget: self._buckets.burst(size, variants[budget]) for budget in order}
-        wishes = [needed for program in fitting.values() for needed in self._needs(program)]
+        worthy = (k for k in order if k == likely or control.is_worth_compiling(rows, k))
+        wishes = [needed for budget in worthy for needed in self._needs(fitting[budget])]
         ready = self._ready(sequences, size, variants)
         if work.prefills:
             packed = _chains(self._variants(sequences, size, False))

@@ -9,6 +9,8 @@ A length that was never timed also saves whatever it is guessed to gain. Plain d
 once, so a drafter that cannot pay is dropped within the first rounds.
 
 A tree is one more length. Its yield is known as a multiple of the chain's, which its trunk shows.
+
+What a length cost against plain decoding in an earlier process stands in until it is timed again.
 """
 
 import math
@@ -30,6 +32,7 @@ _PROBE_SECONDS = 0.05  # In a shorter burst, launching would hide the cost of a 
 _EAGER_SHARE, _IDLE_SHARE = 0.02, 0.0025
 _GAIN_PER_DOUBLING = 0.12  # A guess at the share of drafts that twice the nodes add.
 _GUESS_WEIGHT = 8  # That guess counts as so many rounds.
+_PATIENCE = 60  # Seconds of decoding, before a length that has not paid is compiled again.
 
 
 class Budget(NamedTuple):
@@ -44,6 +47,8 @@ class Budget(NamedTuple):
 
 
 PLAIN = Budget(0)
+Ratios = dict[tuple[int, Budget], float]
+"""By rows and budget: the cost of a round, in plain rounds."""
 
 
 class Acceptance:
@@ -107,10 +112,11 @@ class DraftControl:
     """`free_tokens` and `draft_cost` serve only to guess at lengths that were never timed.
 
     A pass of the target is taken to cost its tokens plus `free_tokens`, and each draft to add
-    `draft_cost` of that.
+    `draft_cost` of that. `ratios` are better guesses, and it keeps them up to date.
     """
 
-    def __init__(self, free_tokens: int, draft_cost: float) -> None:
+    def __init__(self, free_tokens: int, draft_cost: float, ratios: Ratios | None = None) -> None:
+        self._ratios, self._seconds = {} if ratios is None else ratios, 0.0
         self._free_tokens, self._draft_cost = free_tokens, draft_cost
         self._acceptance = Acceptance()
         self._timings: dict[tuple[Conditions, Budget], deque[float]] = defaultdict(
@@ -135,11 +141,19 @@ class DraftControl:
         for compiling in False, True:
             if len(costs := self._costs(Conditions(rows, 0, compiling), budgets)) > 1:
                 return max(costs, key=lambda k: self.tokens(k) / costs[k])
+        if len(costs := self._remembered(rows, budgets)) > 1:
+            return max(costs, key=lambda k: self.tokens(k) / costs[k])
         # The longest shows most of a new drafter, but a large batch would pay dearly for that.
         # A prediction is the user's word that it will pay.
         if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
             return max(budgets, key=lambda k: (k.drafts, -k.nodes))
         return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
+
+    def is_worth_compiling(self, rows: int, budget: Budget) -> bool:
+        """That takes a core, which a short job would miss."""
+        return self._seconds > _PATIENCE or self.tokens(budget) >= self._ratios.get(
+            (rows, budget), 0
+        )
 
     def choose(
         self,
@@ -209,6 +223,10 @@ class DraftControl:
         if conditions is None or not rounds:
             return
         self._timings[conditions, choice.budget].append(seconds / rounds)
+        self._seconds += seconds
+        timed = self._timed(conditions, [k for own, k in self._timings if own == conditions])
+        if PLAIN in timed and not (conditions.compiling or conditions.tokens):
+            self._ratios.update({(conditions.rows, k): c / timed[PLAIN] for k, c in timed.items()})
         for budget, share in choice.shares.items():
             self._savings[conditions, budget] += share * seconds
         if choice.probe_rounds:
@@ -216,6 +234,16 @@ class DraftControl:
             self._savings[conditions, choice.budget] = choice.stake + earned - seconds - catching_up
 
     def _costs(self, conditions: Conditions, budgets: Sequence[Budget]) -> dict[Budget, float]:
+        timed = self._timed(conditions, budgets)
+        ratios = {} if conditions.tokens else self._remembered(conditions.rows, budgets)
+        if not (plain := [cost / ratios[k] for k, cost in timed.items() if k in ratios]):
+            return timed
+        return {k: statistics.median(plain) * ratio for k, ratio in ratios.items()} | timed
+
+    def _remembered(self, rows: int, budgets: Sequence[Budget]) -> dict[Budget, float]:
+        return {k: self._ratios[rows, k] for k in budgets if (rows, k) in self._ratios}
+
+    def _timed(self, conditions: Conditions, budgets: Sequence[Budget]) -> dict[Budget, float]:
         timings = {k: self._timings[conditions, k] for k in budgets}
         return {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
 

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterable
 
 from jspec.engine.dispatch import Dispatcher
+from jspec.engine.round_costs import RoundCosts
 from jspec.engine.step import Stepper
-from jspec.engine.tuning import Tuner
+from jspec.engine.tuning import Tuner, setup_name
 from jspec.executor.cluster import Cluster
 from jspec.executor.disk_cache import use_disk_cache
 from jspec.executor.runner import Runner
@@ -42,7 +43,8 @@ class Engine:
         tuner = Tuner(plan, cluster)
         self.plan = plan = tuner.plan
         self.runner = Runner(plan, cluster, lent)
-        self.dispatcher = Dispatcher(plan, self.runner.compiler)
+        self._costs = RoundCosts(plan, setup_name(plan))
+        self.dispatcher = Dispatcher(plan, self.runner.compiler, self._costs.ratios)
         self.stepper = Stepper(plan, self.runner, self.dispatcher)
         if not bursts:
             self.stepper.max_rounds, self.stepper.overlap = 1, False
@@ -99,6 +101,7 @@ class Engine:
             self._reload()
             try:
                 self.stepper.step()
+                self._costs.save()
             except BaseException:
                 self.stepper.start_over()
                 raise

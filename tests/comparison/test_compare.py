@@ -11,6 +11,7 @@ from tests.scripted import Constant
 
 PROMPTS = [tiny.prompt(9), [{"role": "user", "content": "abc"}]]
 OPTIONS = {"max_model_len": tiny.CONTEXT, "max_num_seqs": 4}
+CHAINS = {"num_tree_nodes": [], **OPTIONS}
 
 
 @pytest.fixture(autouse=True)
@@ -30,14 +31,16 @@ def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculat
     monkeypatch.setattr(load, "_read", lambda *a: loads.append(1) or read(*a))
     drafters = [sibling, {"model": Constant(1), "num_speculative_tokens": 4}]
     params, before = tiny.params(30), live_bytes()
-    found = compare(target, drafters, PROMPTS, params, num_speculative_tokens=[4, 1], **OPTIONS)
-    assert len(loads) == 3 * len(jax.tree.leaves(speculative._plan.target))  # The sibling twice.
+    sizes = {"num_speculative_tokens": [4, 1], "num_tree_nodes": 12}
+    found = compare(target, drafters, PROMPTS, params, **sizes, **OPTIONS)
+    assert len(loads) == 4 * len(jax.tree.leaves(speculative._plan.target))  # Three siblings.
     assert live_bytes() <= before
 
-    plain, one, four, wrong = found.trials
+    plain, one, four, tree, wrong = found.trials
     assert [(t.drafter, t.num_speculative_tokens) for t in found.trials] == [
         (None, 0),
         (str(sibling), 1),
+        (str(sibling), 4),
         (str(sibling), 4),
         ("Constant", 4),
     ]
@@ -47,7 +50,8 @@ def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculat
     assert four.speculation == usual[0].speculation + usual[1].speculation
     assert {trial.same_output for trial in found.trials} == {1}
 
-    assert found.best.speedup == max(one.speedup, four.speedup)
+    assert found.best.speedup == tree.speedup > max(one.speedup, four.speedup)
+    assert "and num_tree_nodes=12" in str(found) and "4, tree of 12" in str(found)
     assert str(found).startswith(f"Use {sibling} with") and "(best)" in found._repr_html_()
     speed, acceptance = found.plot().axes
     assert list(speed.lines[1].get_ydata()) == [one.tokens_per_second, four.tokens_per_second]
@@ -57,7 +61,7 @@ def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculat
 
 def test_lookup_is_not_flattered_by_an_earlier_run_of_the_same_prompts(target):
     sampled = tiny.params(30, temperature=5)
-    found = compare(target, "suffix", PROMPTS, sampled, num_speculative_tokens=4, **OPTIONS)
+    found = compare(target, "suffix", PROMPTS, sampled, num_speculative_tokens=4, **CHAINS)
     assert found.trials[1].same_output == 1 and found.trials[1].speculation.tokens_per_round < 1.1
     assert found.best.speculative_config is None and str(found).startswith("Use no drafter")
 
@@ -83,7 +87,7 @@ def test_there_is_no_verdict_if_every_drafter_fails(target):
 def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, tmp_path):
     target = with_head("deepseek_v3")
     drafters = ["mtp", learned.save(tmp_path, "medusa", target)]
-    found = compare(target, drafters, PROMPTS, tiny.params(20), num_speculative_tokens=9, **OPTIONS)
+    found = compare(target, drafters, PROMPTS, tiny.params(20), num_speculative_tokens=9, **CHAINS)
     assert [trial.num_speculative_tokens for trial in found.trials] == [0, 9, 4]
     assert all(t.same_output == 1 and t.speculation.drafted for t in found.trials[1:])
 
@@ -95,6 +99,7 @@ def test_learned_drafters_borrow_the_target_and_stop_at_their_limit(with_head, t
         ({"drafters": []}, SetupError, "no drafter to compare"),
         ({"drafters": [{"methd": "ngram"}]}, SetupError, "Did you mean 'method'"),
         ({"num_speculative_tokens": [0, 2]}, SetupError, "from 1 to 32"),
+        ({"num_tree_nodes": 99}, SetupError, "from 1 to 64"),
         ({"spec_method": "suffix"}, SetupError, "Move its drafter"),
         ({"nnodes": 2, "tensor_parallel_size": 2}, SetupError, "one host"),
         ({"repeats": 0}, SetupError, "repeats is 0"),

@@ -1,11 +1,16 @@
 """The controller alone, against made-up costs and acceptance."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jspec.api.config import EngineConfig
 from jspec.engine.draft_control import Budget, Conditions, DraftControl
+from jspec.engine.round_costs import RoundCosts
+from jspec.plan import make_plan
 
 LENGTHS = (0, 2, 4)
 CHAINS = tuple(map(Budget, LENGTHS))
@@ -14,9 +19,9 @@ CHAINS = tuple(map(Budget, LENGTHS))
 class Machine:
     """A round takes `1 + slope * drafts` tenths of a second, give or take 10%."""
 
-    def __init__(self, slope, rows=1, seed=0, unread=0):
+    def __init__(self, slope, rows=1, seed=0, unread=0, ratios=None):
         self.slope, self.rows, self.unread = slope, rows, unread
-        self.control, self.rng = DraftControl(4, 0.15), np.random.default_rng(seed)
+        self.control, self.rng = DraftControl(4, 0.15, ratios), np.random.default_rng(seed)
 
     def cost(self, drafts):
         return 0.1 * (1 + self.slope * drafts)
@@ -121,3 +126,25 @@ def test_trees_run_only_where_they_are_faster(node_cost, second_choices, seed):
         trees += bool(budget.nodes)
     assert tokens / seconds > max(0.95 * max(map(speed, CHAINS)), 0.9 * max(map(speed, budgets)))
     assert (trees > 1000) == (max(budgets, key=speed).nodes > 0)
+
+
+@pytest.mark.parametrize(("slope", "first"), [(0.1, 4), (2, 0)])
+def test_the_next_process_starts_from_what_rounds_cost(target, tmp_path, monkeypatch, slope, first):
+    monkeypatch.setattr("jspec.engine.round_costs.cache_folder", lambda: str(tmp_path))
+    plan = make_plan(EngineConfig.from_keywords({"model": target}))
+    costs = RoundCosts(plan, "set-up")
+    assert set(Machine(slope, ratios=costs.ratios).run(0.9, 20)[1]) >= {0, 4}
+    costs.save()
+    costs._writer.join()
+    assert not RoundCosts(plan, "another").ratios
+
+    later = Machine(slope, ratios=RoundCosts(plan, "set-up").ratios)
+    assert later.control.is_worth_compiling(1, Budget(4)) == bool(first)
+    assert later.run(0.9, 8)[1] == [first] * 8
+    later.slope = 0.1  # A stale guess is put right.
+    assert later.run(0.9, 1500)[1][-100:].count(4) > 90
+    assert later.control.is_worth_compiling(1, Budget(4))
+
+    for damaged in "", "[[1, 4, 0, NaN]]", '{"rows": 1}':
+        Path(costs.url).write_text(damaged)
+        assert not RoundCosts(plan, "set-up").ratios
