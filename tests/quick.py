@@ -15,8 +15,10 @@ from jspec.engine.buckets import Buckets
 from jspec.engine.dispatch import Dispatcher
 from jspec.engine.draft_lengths import DraftLengths
 from jspec.engine.engine import Engine
+from jspec.engine.round_costs import RoundCosts
 from jspec.executor import programs, sampling_inputs
 from jspec.executor.compiler import ProgramKey
+from jspec.scheduler.batch import Capacity
 
 COMPILING = ("sizes", "options", "optimised")
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
@@ -28,6 +30,7 @@ if jax.__version_info__ < (0, 11):
 
 def simplify(keep=(), patch=setattr):
     """Turn off each of these, unless it is named in `keep`."""
+    patch(RoundCosts, "save", lambda _: None)  # Tests share a compile cache, but not their timings.
     if "adaptive" not in keep:  # Or counts of rounds would depend on timing.
         patch(SpeculativeConfig, "adapts", False)
         patch(DraftLengths, "is_pinned", lambda *_: True)
@@ -48,6 +51,8 @@ def simplify(keep=(), patch=setattr):
 
 def _universal(buckets, flags):
     rows, memory = buckets.rows(1), buckets._memory
+    if flags.num_nodes:  # Trees never share a pass with prefill.
+        return ProgramKey(burst, Capacity(rows, flags.num_nodes), flags)
     widest = max(flags.num_drafts, buckets._plan.settings.num_drafts) + 1
     tokens = rows * widest + min(memory.max_prefill_tokens, max(44, rows))
     return ProgramKey(burst, buckets._capacity(rows, flags.num_drafts, tokens), flags)

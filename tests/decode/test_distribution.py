@@ -141,18 +141,6 @@ def test_so_do_those_of_trees(p_value, between_chains):
     assert p_value.speculation.trees < p_value.speculation.drafted_by_position[0] - 1000
 
 
-def test_TMP(p_value, between_chains, monkeypatch):
-    from jspec.scheduler.sequence import Sequence
-
-    monkeypatch.setattr(Sequence, "is_coupled", False)
-    print(
-        "SABOTAGE",
-        p_value(num_tree_nodes=4),
-        p_value.speculation.trees,
-        p_value.speculation.branched,
-    )
-
-
 @pytest.fixture
 def sabotage(monkeypatch):
     """Patches traced code, and keeps the traces from other tests."""

@@ -13,6 +13,7 @@ from jspec.engine.round_costs import RoundCosts
 from jspec.plan import make_plan
 
 LENGTHS = (0, 2, 4)
+SAVE = RoundCosts.save  # Before tests turn it off.
 CHAINS = tuple(map(Budget, LENGTHS))
 
 
@@ -134,7 +135,7 @@ def test_the_next_process_starts_from_what_rounds_cost(target, tmp_path, monkeyp
     plan = make_plan(EngineConfig.from_keywords({"model": target}))
     costs = RoundCosts(plan, "set-up")
     assert set(Machine(slope, ratios=costs.ratios).run(0.9, 20)[1]) >= {0, 4}
-    costs.save()
+    SAVE(costs)
     costs._writer.join()
     assert not RoundCosts(plan, "another").ratios
 

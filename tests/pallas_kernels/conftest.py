@@ -3,10 +3,10 @@
 import jax
 import pytest
 from jax._src import compiler
-from tests.quick import UNOPTIMISED
 
 from jspec.pallas_kernels import acceptance, attention
 from jspec.pallas_kernels.matmul import reference as matmul_reference
+from tests.quick import UNOPTIMISED
 
 ON_GPU = pytest.mark.gpu
 

@@ -11,14 +11,14 @@ from scipy.special import log_softmax
 
 from jspec.drafters.trees import Expansion, grow_tree
 from jspec.sampling.tree import Tree, pick
-from tests import tiny
+from tests.quick import UNOPTIMISED
 from tests.trees import path_to, random_parents
 
 ROWS, DEPTH = 200, 4
 
 
 def quickly(function, *arrays):
-    return jax.device_get(jax.jit(function, compiler_options=tiny.UNOPTIMISED)(*arrays))
+    return jax.device_get(jax.jit(function, compiler_options=UNOPTIMISED)(*arrays))
 
 
 def test_a_proposal_loses_only_what_cannot_be_verified_and_is_followed_to_its_end():
