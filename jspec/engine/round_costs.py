@@ -15,7 +15,7 @@ import jax
 from numpy._core._multiarray_umath import __cpu_features__
 
 from jspec.engine.draft_control import Budget, Ratios
-from jspec.executor.programs import cache_folder
+from jspec.executor.disk_cache import cache_folder
 from jspec.plan import Plan
 
 _VERSION = 1
