@@ -15,10 +15,10 @@ from jax._src.xla_bridge import backends_are_initialized
 from jspec.api.config import EngineConfig
 from jspec.pallas_kernels import Kernels, has_bfloat16, has_mosaic_gpu, has_pallas
 from jspec.plan.catalogue import Accelerator, read_hardware
+from jspec.plan.plugins import advise, check_plugin
 from jspec.sharding import Sharding, make_mesh
 from jspec.utils.console import format_bytes, notice
 from jspec.utils.errors import SetupError
-from jspec.utils.extras import advice
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
@@ -70,10 +70,13 @@ class Hardware:
     @classmethod
     def find(cls, utilization: float, wanted: int = 1, *, everywhere: bool = False) -> Self:
         """JAX's default devices: this host's, or those of `everywhere` that it has joined."""
+        platforms = jax.config.values["jax_platforms"]
+        accelerators = {} if platforms == "cpu" else count_accelerators()
+        for kind in accelerators:
+            check_plugin(kind)
         share, local = claim_memory(utilization, wanted), jax.local_devices()
-        if local[0].platform == "cpu" and not jax.config.values["jax_platforms"]:
-            for extra in count_accelerators():
-                notice(f"JAX cannot use this machine's accelerator, only its CPU. {advice(extra)}")
+        for kind in accelerators if local[0].platform == "cpu" and not platforms else ():
+            notice(f"JAX cannot use this machine's accelerator, only its CPU. {advise(kind)}")
         devices = tuple(jax.devices() if everywhere else local)
         if everywhere and wanted != len(devices):
             raise SetupError(

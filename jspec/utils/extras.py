@@ -8,9 +8,10 @@ from jspec.utils.errors import SetupError
 EXTRAS = {
     "bench": ("gguf", "matplotlib>=3.7", "torch>=2.6"),
     "cuda": ("jax[cuda13]<0.12.2",),
+    "cuda12": ("jax[cuda12]<0.12.2",),
     "datasets": ("datasets>=4",),
     "lm-eval": ("lm-eval>=0.4.13",),
-    "notebook": ("ipykernel>=6", "ipywidgets>=8", "matplotlib>=3.7"),
+    "notebook": ("ipykernel>=6", "ipywidgets>=7.7", "matplotlib>=3.7"),
     "parquet": ("pyarrow>=15",),
     "ray": ("ray>=2.40",),
     "serve": ("fastapi>=0.115", "uvicorn>=0.30"),

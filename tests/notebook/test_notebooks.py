@@ -36,10 +36,10 @@ def run(smol, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_from_top_to_bottom(run, hub, path):
-    """All but its install cell, which tests/test_packaging.py runs. The first is as shipped."""
+    """All but its install cell, which test_stored.py runs. The first is as shipped."""
     hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
     notebook = nbformat.read(path, 4)
-    assert notebook.cells.pop(1).source.endswith('%pip install -q "..[notebook]"')
+    assert "%pip install" in notebook.cells.pop(1).source
     if path != NOTEBOOKS[0]:
         first = next(i for i, c in enumerate(notebook.cells) if re.search(IMPORT, c.source))
         notebook.cells.insert(first, nbformat.v4.new_code_cell(QUICK))

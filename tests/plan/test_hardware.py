@@ -1,6 +1,7 @@
 """How much of a GPU is ours, with a stand-in for one of 1000 bytes, and which kernels run."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -77,12 +78,67 @@ def test_accelerators_are_found_by_their_files(tmp_path, files, counts):
     assert hardware.count_accelerators(tmp_path) == counts
 
 
-def test_an_accelerator_that_jax_cannot_drive_gets_the_command(monkeypatch, caplog):
-    monkeypatch.setattr(hardware, "count_accelerators", lambda: {"cuda": 1})
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
-    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_platforms": None})
-    hardware.Hardware.find(0.9)
-    assert 'pip install "jax[cuda13]' in caplog.text and "tpu" not in caplog.text
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """`machine(accelerator, packages)` looks for devices where just those are installed."""
+
+    def find(accelerator, packages, platforms=None):
+        for package in f"jax=0.12.1 jaxlib=0.12.1 {packages}".split():
+            name, version = package.split("=")
+            (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+            needs = 'Requires-Dist: libtpu==0.0.53.*; extra == "tpu"'
+            (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n{needs}\n")
+        values = jax.config.values | {"jax_platforms": platforms}
+        monkeypatch.setattr(hardware, "count_accelerators", lambda: {accelerator: 1})
+        monkeypatch.setattr(jax, "local_devices", lambda: cpus)
+        monkeypatch.setattr(type(jax.config), "values", values)
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", [str(tmp_path)])
+            return hardware.Hardware.find(0.9)
+
+    cpus = jax.devices("cpu")
+    return find
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "packages", "said", "unsaid"),
+    [
+        ("cuda", "", 'pip install "jax[cuda13]', "tpu"),
+        ("cuda", "jax_cuda12_plugin=0.12.1", "plugin for cuda12 did not start", "pip install"),
+        ("tpu", "", 'pip install "jax[tpu]', "older"),
+        ("tpu", "libtpu=0.0.21.1", 'Run: pip install "jax[tpu]==0.12.1"', "cuda"),
+        ("tpu", "libtpu=0.0.54", "cannot use", "older"),
+    ],
+)
+def test_an_accelerator_that_jax_cannot_drive_gets_the_command(
+    machine, caplog, accelerator, packages, said, unsaid
+):
+    machine(accelerator, packages)
+    assert said in caplog.text and unsaid not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("other", "command"),
+    [
+        ("", 'pip install "jax[cuda12]==0.12.1"'),
+        ("jax_cuda13_plugin=0.12.1", "pip uninstall -y jax-cuda12-plugin jax-cuda12-pjrt"),
+        (
+            "jax_cuda13_plugin=0.9.0",
+            "pip uninstall -y jax-cuda12-plugin jax-cuda12-pjrt"
+            ' && pip install "jax[cuda13]==0.12.1"',
+        ),
+    ],
+)
+def test_a_stale_plugin_is_refused_with_the_command_that_leaves_one_good_one(
+    machine, other, command
+):
+    with pytest.raises(SetupError, match=r"does not match jaxlib 0\.12\.1") as refusal:
+        machine("cuda", f"jax_cuda12_plugin=0.7.2 {other}")
+    assert str(refusal.value).endswith(f"Run: {command}")
+
+
+def test_a_stale_plugin_does_not_matter_to_someone_who_asks_for_the_cpu(machine):
+    assert machine("cuda", "jax_cuda12_plugin=0.7.2", "cpu").platform == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""Runs notebooks, and stores their outputs: `python notebooks/refresh.py [NOTEBOOK...]`.
+
+It needs nbclient. Some outputs are timings, so leave the machine otherwise idle.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, 4)
+    install = notebook.cells.pop(1)  # jspec is installed already.
+    with tempfile.TemporaryDirectory() as folder:
+        nbclient.execute(notebook, folder, record_timing=False, coalesce_streams=True)
+    notebook.cells.insert(1, install)
+    notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata.pop("widgets", None)
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    os.environ["TQDM_DISABLE"] = "1"  # A stored progress bar shows nothing.
+    for name in sys.argv[1:] or sorted(Path(__file__).parent.glob("*.ipynb")):
+        refresh(Path(name))
