@@ -28,14 +28,14 @@ class BatchJob:
         self._show_progress = show_progress
         self._layout, self._repeats = layout, repeats
         self._engine = engine
-        self._feed, self._tasks = RequestQueue(engine), dict[Request, Task]()
+        self._queue, self._tasks = RequestQueue(engine), dict[Request, Task]()
         self._results: list[tuple[Row, Json]] = []
         # Enough that a slot never waits for the input.
         self._most = 2 * sum(scheduler.num_slots for scheduler in engine.schedulers)
 
     @property
     def generated(self) -> int:
-        return self._feed.generated
+        return self._queue.generated
 
     def rehearse(self, rows: Iterable[Row]) -> None:
         """Refuse a job that would only write errors, or whose engine cannot make a token."""
@@ -53,18 +53,18 @@ class BatchJob:
         """Yields after every step, with or without results. Leaving early cancels the rest."""
         more = True
         try:
-            while more or self._feed:
+            while more or self._queue:
                 more = self._fill(rows)
-                if self._feed:
+                if self._queue:
                     self._step()
                 results, self._results = self._results, []
                 yield results
         finally:
-            self._feed.cancel()
+            self._queue.cancel()
 
     def _fill(self, rows: Iterator[Row]) -> bool:
         """False at the end of the input."""
-        while len(self._feed) < self._most and len(self._results) < _MOST_UNWRITTEN:
+        while len(self._queue) < self._most and len(self._results) < _MOST_UNWRITTEN:
             if (row := next(rows, None)) is None:
                 return False
             self._add(row)
@@ -84,7 +84,7 @@ class BatchJob:
             self._fail(row, _cause(error))
         else:
             self._tasks |= dict.fromkeys(task.requests, task)
-            self._feed.add(task.requests)
+            self._queue.add(task.requests)
 
     def _step(self) -> None:
         try:
@@ -93,7 +93,7 @@ class BatchJob:
             self._isolate()
 
     def _advance(self) -> None:
-        for request in self._feed.step(show_progress=self._show_progress):
+        for request in self._queue.step(show_progress=self._show_progress):
             task = self._tasks.get(request)
             if task is not None and all(each.finished for each in task.requests):
                 for each in task.requests:
@@ -116,7 +116,7 @@ class BatchJob:
         for row in rows:
             self._add(row)
             try:
-                while self._feed:
+                while self._queue:
                     self._advance()
             except Exception as error:
                 self._cancel()
@@ -125,10 +125,10 @@ class BatchJob:
 
     def _cancel(self) -> list[Row]:
         rows = {task.row.number: task.row for task in self._tasks.values()}
-        self._feed.cancel()
+        self._queue.cancel()
         self._tasks.clear()
-        generated, self._feed = self.generated, RequestQueue(self._engine)
-        self._feed.generated = generated
+        generated, self._queue = self.generated, RequestQueue(self._engine)
+        self._queue.generated = generated
         return list(rows.values())
 
     def _try_engine(self) -> None:

@@ -115,7 +115,9 @@ class Engine:
             self._check_open()
             self._reload()
             runner = self.runner
-            programs = dict.fromkeys([*runner.upkeep, *self.dispatcher.all_programs(kinds, sizes)])
+            programs = dict.fromkeys(
+                [*runner.state_ops, *self.dispatcher.all_programs(kinds, sizes)]
+            )
             runner.show_progress, runner.waits = False, True
             runner.prepare(programs)
             runner.allocate()
@@ -175,5 +177,5 @@ class Engine:
         """While weights load."""
         first, *rest = self.dispatcher.first_programs()
         self.runner.waits = self.dispatcher.waits
-        self.runner.prepare([*self.runner.upkeep, first])
+        self.runner.prepare([*self.runner.state_ops, first])
         self.runner.wish(rest)

@@ -59,10 +59,10 @@ class Runner:
         self._trial = _TRIAL_ON_CPU if plan.hardware.platform == "cpu" else 0
         self._seconds_run: dict[ProgramKey, float] = defaultdict(float)
         self.forget_responses()
-        self.upkeep = [ProgramKey(allocate), ProgramKey(write_sequence)]
+        self.state_ops = [ProgramKey(allocate), ProgramKey(write_sequence)]
         """The small programs that every request needs."""
-        self.upkeep += [ProgramKey(write_corpus)] * (self._responses is not None)
-        self.upkeep += [ProgramKey(copy_slot)] * (plan.reuse == "snapshots")
+        self.state_ops += [ProgramKey(write_corpus)] * (self._responses is not None)
+        self.state_ops += [ProgramKey(copy_slot)] * (plan.reuse == "snapshots")
         self.clock = time.perf_counter
         self.show_progress = True
         self.waits = False

@@ -23,7 +23,7 @@ from jspec.training.folder import Folder, RunRecord
 from jspec.training.options import TrainConfig
 from jspec.training.responses import check_prompts, regenerate
 from jspec.training.student import Student
-from jspec.training.trainer import MAX_ANCHORS, Course
+from jspec.training.trainer import MAX_ANCHORS, Trainer
 from jspec.utils.console import format_bytes
 from jspec.utils.errors import SetupError, in_keywords
 
@@ -72,13 +72,13 @@ def run_training(
         talks = regenerate(llm, plan, entries, options, folder.responses)
         engine_of(llm).forget()  # The cache makes way for training.
         try:
-            course = Course(
+            trainer = Trainer(
                 plan, engine_of(llm).runner.weights.modules.target, student, talks, options
             )
             count = sum(map(math.prod, student.shapes.values()))
-            print(f"Training {count:,} parameters on {course.tokens:,} tokens", file=sys.stderr)
-            course.run(folder)
-            course.judge_data()
+            print(f"Training {count:,} parameters on {trainer.tokens:,} tokens", file=sys.stderr)
+            trainer.run(folder)
+            trainer.judge_data()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -29,7 +29,7 @@ _ENOUGH_HELD_OUT = 32
 _SPLIT, _VALUES, _ORDER, _ANCHORS = range(4)  # Streams of randomness.
 
 
-class Course:
+class Trainer:
     """A step's rows and anchors follow from the seed and its number, so resuming is exact."""
 
     def __init__(

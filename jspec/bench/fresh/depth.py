@@ -58,7 +58,7 @@ def time_compiling(
     runner = Runner(plan)
     first = Dispatcher(plan, runner.compiler).first_programs()[0]
     began, cpu_began = time.perf_counter(), time.process_time()
-    runner.prepare(programs := [*runner.upkeep, first])
+    runner.prepare(programs := [*runner.state_ops, first])
     for program in programs:
         runner.compiler.result(program)
     return {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - cpu_began}
