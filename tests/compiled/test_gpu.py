@@ -82,9 +82,10 @@ R1, GLM, NEXT, OSS = LAYERS
     ("target", "gpu", "function", "rows"),
     [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
         *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
-        (GLM, "NVIDIA H100", prefill, 256),
-        tiny.extended(NEXT, "NVIDIA H100", prefill, 256),
-        *((target, "NVIDIA A100", burst, 64) for target in (R1, OSS)),
+        (R1, "NVIDIA A100", burst, 64),
+        (OSS, "NVIDIA A100", prefill, 256),
+        tiny.extended(OSS, "NVIDIA A100", burst, 64),
+        *(tiny.extended(target, "NVIDIA H100", prefill, 256) for target in (GLM, NEXT)),
     ],
 )
 def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, function, rows):

@@ -31,11 +31,16 @@ def launches(folder, model, depth, positions, nodes=0, **changes):
 def launches_a_layer(folder, model, positions, depths=(1, 3), **changes):
     """From the difference between two depths. Also gives the names of the deeper one's steps."""
     few, many = (launches(folder / str(n), model, n, positions, **changes) for n in depths)
-    return (len(many) - len(few)) / (depths[1] - depths[0]), many
+    count = (len(many) - len(few)) / (depths[1] - depths[0])
+    print(f"{count} launches a layer")
+    return count, many
 
 
-@pytest.mark.parametrize("positions", [1, 8])
-@pytest.mark.parametrize("quantization", [None, INT4], ids=["bfloat16", "int4"])
+@pytest.mark.parametrize(
+    ("quantization", "positions"),
+    [(None, 1), (INT4, 8), tiny.extended(None, 8), tiny.extended(INT4, 1)],
+    ids=["bfloat16-1", "int4-8", "bfloat16-8", "int4-1"],
+)
 def test_a_dense_layer(tmp_path, quantization, positions):
     count, names = launches_a_layer(
         tmp_path, "Qwen--Qwen3-8B", positions, (1, 2), quantization_config=quantization

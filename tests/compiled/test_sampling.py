@@ -27,6 +27,7 @@ def test_a_round_holds_few_copies_of_the_logits_and_never_sorts_them(tmp_path, s
     text = compiled.as_text()
 
     copies = compiled.memory_analysis().temp_size_in_bytes / (4 * ROWS * (DRAFTS + 1) * vocab)
+    print(f"temporaries of {copies:.2f} times the logits")
     assert copies <= 3
     assert ((DRAFTS, ROWS, vocab) in results_of(r"[\w-]+", text)) == (seed is None)
     assert max(shape[-1] for shape in results_of("sort", text)) <= 16 * CANDIDATES

@@ -29,10 +29,10 @@ import sys
 from jspec.loader.hf import keep_torch_out
 keep_torch_out()
 from tests import quick
-quick.simplify()
+quick.simplify(keep=["adaptive"])  # The other node must make the same plan.
 from jspec import LLM, SamplingParams
 
-llm = LLM(**{KEYWORDS})
+llm = LLM(**{KEYWORDS}, speculative_config=dict(adaptive=False))
 params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 while True:
     results = llm.generate({PROMPTS}, params)
