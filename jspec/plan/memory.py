@@ -28,7 +28,7 @@ _CPU_CACHE = 2 * 2**30
 # Attention reads the keys once for each chunk, but a CPU pays in full for a chunk's padding, and
 # the delta rule's work grows with the square of the width.
 _CHUNK_WIDTH, _RECURRENT_CHUNK_WIDTH, _CHUNK_WIDTH_ON_CPU = 128, 32, 16
-_LOGIT_COPIES = 4  # Logits, token counts, and draft probabilities with a working copy.
+_LOGIT_COPIES = 3  # Logits, draft probabilities, and a working copy.
 _ACTIVATION_COPIES = 4  # Of a layer's widest activation.
 # Drafts per round for predictions, where no drafter sets the number. A CPU multiplies six rows in
 # one pass over the weights.

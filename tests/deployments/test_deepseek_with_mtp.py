@@ -63,14 +63,14 @@ def speculating(**keys):
 
 
 @pytest.mark.slow
-def test_small_and_whole_with_two_hundred_requests(r1, tmp_path):
+@pytest.mark.parametrize(("requests", "slots"), [(12, 8), tiny.extended(200, 32)])
+def test_small_and_whole(r1, tmp_path, requests, slots):
     """The drafts are pinned. Left to choose, a CPU would make none for such a batch."""
     pinned = speculating(method="deepseek_mtp", num_speculative_tokens=1, adaptive=False)
-    with harness.server(
-        f"{R1} {FLAGS} {pinned} {ALSO_SEEN}", tmp_path, hosts=2, slots=32
-    ) as server:
+    line = f"{R1} {FLAGS} {pinned} {ALSO_SEEN} --num-gpu-blocks-override 4096"
+    with harness.server(line, tmp_path, hosts=2, slots=slots) as server:
         assert server.name == "deepseek-ai/deepseek-r1"
-        prompts = [tiny.prompt(2 + n % 9, n) for n in range(200)]
+        prompts = [tiny.prompt(2 + n % 9, n) for n in range(requests)]
         harness.assert_follows(r1, server.complete(prompts, tokens=4))
         server.assert_chats()
     said = server.log.read_text()

@@ -1,15 +1,17 @@
-"""Published checkpoints, in float32, against transformers' own generate."""
+"""Published checkpoints against transformers."""
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.special import log_softmax
 
 from jspec import LLM
 from tests import tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
+pytestmark = [pytest.mark.slow, pytest.mark.as_shipped("optimised")]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -31,12 +33,12 @@ def expected(name):
 @pytest.mark.parametrize(
     ("name", "drafter"),
     [
-        (SMALL, None),
+        tiny.extended(SMALL, None),
         (GPT2, {"model": "distilbert/distilgpt2"}),
-        (GPT2, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
+        tiny.extended(GPT2, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}),
     ],
 )
-def test_greedy_output_is_that_of_transformers(name, drafter):
+def test_in_float32_greedy_output_is_that_of_transformers(name, drafter):
     config = drafter and {**drafter, "num_speculative_tokens": 4}
     options = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 1}
     with LLM(name, speculative_config=config, **options) as llm:
@@ -45,3 +47,21 @@ def test_greedy_output_is_that_of_transformers(name, drafter):
     if drafter:
         assert all(output.speculation.accepted for output in outputs)
         assert any(o.speculation.accepted < o.speculation.drafted for o in outputs)
+
+
+def test_in_bfloat16_the_error_is_within_twice_that_of_transformers():
+    """Every token is the best or a near-tie, at drafted positions too."""
+    lookup = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4}
+    with LLM(SMALL, speculative_config=lookup, max_model_len=64, max_num_seqs=2) as llm:
+        assert llm._plan.place.dtype == "bfloat16"
+        results = llm.generate(PROMPTS, tiny.params(32, logprobs=0))
+    oracles = [tiny.Oracle(SMALL, dtype) for dtype in (torch.float32, torch.bfloat16)]
+    for result in results:
+        [output] = result.outputs
+        text, chosen = result.prompt_token_ids + output.token_ids, (range(32), output.token_ids)
+        exact, rounded = (log_softmax(o.logits(text[:-1])[-32:], -1) for o in oracles)
+        ours = [step[t].logprob for step, t in zip(output.logprobs, output.token_ids, strict=True)]
+        bound = 2 * np.abs(rounded[chosen] - exact[chosen]).max()
+        assert 0 < np.abs(ours - exact[chosen]).max() <= bound
+        assert (exact.max(-1) - exact[chosen]).max() <= bound
+    assert 0 < results.speculation.accepted < results.speculation.drafted
