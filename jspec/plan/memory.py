@@ -126,7 +126,8 @@ class _Sizer:
         self.activations = 4 * (self.widest * _ACTIVATION_COPIES + 2 * target.hidden_size)
         wider = max(config.most_logprobs(target.vocab_size) - MAX_LOGPROBS, 0)
         self.activations += 8 * wider * MAX_ROUNDS  # A burst keeps every round's logprobs.
-        self.scoring = self.activations + 4 * target.vocab_size * _LOGIT_COPIES  # Per token too.
+        copies = _LOGIT_COPIES + bool(config.logits_processors)
+        self.scoring = self.activations + 4 * target.vocab_size * copies  # Per token too.
         self.predicted_drafts = num_drafts or _drafts_for_free(target, self.on_cpu)
 
         # A window that spans the whole context gives nothing back, so it needs no pool of its own.

@@ -19,6 +19,7 @@ from tests.compiled.programs import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
+OPTIONS = "sampled", "adjusted", "logprobs"
 
 
 def plan_for(gpu, target, drafter, **options):
@@ -35,8 +36,8 @@ def launches(dump):
     ("gpu", "function", "rows", "features"),
     [
         ("NVIDIA H100", burst, 1, {}),
-        ("NVIDIA B200", burst, 256, {"sampled": True, "adjusted": True, "logprobs": True}),
-        ("NVIDIA H100", prefill, 256, {}),
+        tiny.extended("NVIDIA B200", burst, 256, dict.fromkeys(OPTIONS, True)),
+        ("NVIDIA B200", prefill, 256, {}),
         ("NVIDIA H100", catch_up, 256, {}),
     ],
 )
@@ -81,7 +82,8 @@ R1, GLM, NEXT, OSS = LAYERS
 @pytest.mark.parametrize(
     ("target", "gpu", "function", "rows"),
     [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
-        *((target, "NVIDIA H100", burst, 1) for target in (GLM, NEXT, OSS)),
+        (GLM, "NVIDIA H100", burst, 1),
+        *(tiny.extended(target, "NVIDIA H100", burst, 1) for target in (NEXT, OSS)),
         (R1, "NVIDIA A100", burst, 64),
         (OSS, "NVIDIA A100", prefill, 256),
         tiny.extended(OSS, "NVIDIA A100", burst, 64),

@@ -6,7 +6,6 @@ import torch
 
 from tests import tiny
 from tests.compiled.gpus import assert_as_planned
-from tests.compiled.programs import first_layers
 from tests.deployments import harness
 from tests.deployments.harness import PROMPTS, full_size, keywords
 
@@ -46,10 +45,8 @@ def test_in_float32(downloaded):
 
 
 @pytest.mark.as_shipped
-@pytest.mark.parametrize("layers", [4, tiny.extended(None)])
-def test_full_size(hub, tmp_path, layers):
-    names = ("facebook/opt-6.7b", "facebook/opt-125m") if layers else ()
-    short = {n: first_layers(n.replace("/", "--"), tmp_path / n, layers) for n in names}
-    plan = full_size(keywords(LINE), "NVIDIA A100", hub, short)
+@pytest.mark.extended
+def test_full_size(hub):
+    plan = full_size(keywords(LINE), "NVIDIA A100", hub)
     assert (plan.place.dtype, plan.memory.max_model_len) == ("float16", 2048)
     assert "paged_attention" in assert_as_planned(plan).as_text()

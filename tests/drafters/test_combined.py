@@ -23,7 +23,7 @@ LENGTH, DRAFTS = 24, 3
         ("mistral", "draft_model"),
         tiny.extended("qwen3_5_text", "draft_model"),
         tiny.slow("qwen3_5_text", "mtp"),
-        tiny.slow("llama", "dspark"),
+        tiny.extended("llama", "dspark"),
     ],
 )
 def test_draft_logits_after_a_takeover_match_a_fresh_run(

@@ -29,7 +29,7 @@ LEARNED = {
 }
 MEETINGS = {
     **LEARNED,
-    "mtp": mtp.TYPES,
+    "mtp": ["glm_moe_dsa", "qwen3_5_text"],  # test_mtp.py has the others.
     "none": ["qwen3_next"],
     "ngram": ["glm_moe_dsa"],
     "sibling": ["qwen3_next", "gemma3_text"],
@@ -41,6 +41,7 @@ _UNMET = [t for t in tiny.DEFAULTS if t not in set(QUICK).union(*MEETINGS.values
 MEETINGS["scripted"] = ["deepseek_v3", "gemma3_text", *_UNMET]
 _MET = [(target, kind) for kind, targets in MEETINGS.items() for target in targets]
 _ON_GPU = dict.fromkeys([*((target, "scripted") for target in tiny.DEFAULTS), *_MET])
+_ON_GPU |= dict.fromkeys((target, "mtp") for target in mtp.TYPES)
 CASES = [(target, "scripted", "auto") for target in QUICK]
 CASES += [tiny.slow(*case, "auto") for case in _MET]
 CASES += [
@@ -67,7 +68,7 @@ def test_output_is_the_targets_own(
         "none": lambda: None,
         "ngram": lambda: "ngram",
         "scripted": lambda: Scripted(texts[0], (3, -1, 0, 4)),
-        "sibling": lambda: checkpoint(model_type, noise=0.05),
+        "sibling": lambda: checkpoint(model_type, noise=0.1),
         "mtp": lambda: folder,
         "translated": lambda: tiny.shuffled(checkpoint(model_type, noise=0.05), tmp_path),
     }.get(kind, lambda: learned.save(tmp_path, kind, folder))()

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 from jspec.engine.draft_control import Choice, DraftControl
+from jspec.engine.step import Stepper
 from tests import learned, tiny
 from tests.drafters import spy
 
 QUICK = ("eagle3", "dflash2", "dspark-glm", "medusa")
+# Four more layouts run on meshes below. The rest differ from one of all these in a key or two.
+SLOW = "eagle eagle3-speculators eagle3-qwen3 dflash-speculators dspark-deepspec dspark-rnn".split()
 VARIANTS = {"dspark-rnn-skipping": ("dspark-rnn", {"sample_from_anchor": False})}
 
 
@@ -21,7 +24,11 @@ def texts_of(target):
 
 
 @pytest.mark.parametrize(
-    "case", [name if name in QUICK else tiny.slow(name) for name in [*learned.LAYOUTS, *VARIANTS]]
+    "case",
+    [
+        name if name in QUICK else (tiny.slow if name in SLOW else tiny.extended)(name)
+        for name in [*learned.LAYOUTS, *VARIANTS]
+    ],
 )
 def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
     make_llm, checkpoint, monkeypatch, tmp_path, case
@@ -49,12 +56,14 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
 @pytest.mark.slow
 @pytest.mark.adaptive
-@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+@pytest.mark.parametrize("name", [tiny.extended("eagle3"), "dflash"])
 def test_and_after_rounds_with_fewer_drafts_or_none(
     make_llm, checkpoint, monkeypatch, tmp_path, name
 ):
     target, turns = checkpoint(num_hidden_layers=7), itertools.cycle([-1, -1, 0, 1, -1, 0, -1])
     monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, **___: Choice(ks[next(turns)]))
+    monkeypatch.setattr(Stepper, "_burst_length", lambda *_: 1)  # Or timing would set the turns.
+    monkeypatch.setattr(Stepper, "_launch_behind", lambda *_: None)
     folder = learned.save(tmp_path, name, target)
     make = functools.partial(make_llm, model=target, spec_model=folder)
     records, outputs = spy.draft_logits(make, monkeypatch, texts_of(target), at_least=20)

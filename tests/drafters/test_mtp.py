@@ -22,7 +22,8 @@ from tests.quantizers import quantize_checkpoint
     [
         ("qwen3_next", {}),
         ("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
-        *(tiny.slow(model_type, {}) for model_type in mtp.TYPES if model_type != "qwen3_next"),
+        *(tiny.slow(model_type, {}) for model_type in ("deepseek_v3", "qwen3_5_moe_text")),
+        *(tiny.extended(model_type, {}) for model_type in ("glm_moe_dsa", "qwen3_5_text")),
     ],
 )
 def test_draft_logits_match_a_fresh_run_on_the_same_prefix(

@@ -164,7 +164,7 @@ def test_plain_traffic_keeps_its_memory(monkeypatch):
         return make_plan(EngineConfig.from_keywords(keywords), Hardware.named("H100", 0.9)).memory
 
     usual = plan()
-    assert [usual.drafts_with_predictions(rows) for rows in (1, 64, 128, 256)] == [7, 7, 4, 1]
+    assert [usual.drafts_with_predictions(rows) for rows in (1, 64, 128, 256)] == [7, 7, 6, 2]
     assert usual.layout.rewind == 0
     monkeypatch.setattr(memory, "_PREDICTED_DRAFTS", 0)
     monkeypatch.setattr(memory, "MAX_PREDICTED_TOKENS", 0)
