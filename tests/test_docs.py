@@ -1,5 +1,6 @@
 """The manual's examples run, on tiny stand-ins for the models that they name."""
 
+import functools
 import json
 import re
 import shlex
@@ -24,6 +25,7 @@ from jspec.api.config.methods import LEARNED
 from jspec.bench.command import _parser as bench_parser
 from jspec.cli.flags import engine_keywords
 from jspec.cli.train import _parser as train_parser
+from jspec.engine.engine import Engine
 from tests import tiny
 from tests.deployments import harness
 from tests.models.paged import TOKENS, paged_logits
@@ -53,14 +55,14 @@ def commands(page):
 @pytest.fixture
 def workplace(smol, hub, checkpoint, tmp_path, monkeypatch):
     """The models and files that the examples take for granted."""
-    for snapshot in tmp_path.glob("hub/*/snapshots/*"):  # So that chats end soon.
-        ends = {"eos_token_id": list(range(0, tiny.VOCAB, 10))}
-        (snapshot / "generation_config.json").write_text(json.dumps(ends))
     for name in "openai-community/gpt2", "distilbert/distilgpt2":
         hub(name, checkpoint("gpt2"))
     for name in "meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct":
         hub(name, checkpoint(**WIDE))
     hub("Qwen/Qwen3-8B", checkpoint("qwen3"))
+    for snapshot in tmp_path.glob("hub/*/snapshots/*"):  # So that chats are greedy, and end soon.
+        settings = {"eos_token_id": list(range(0, tiny.VOCAB, 10)), "do_sample": False}
+        (snapshot / "generation_config.json").write_text(json.dumps(settings))
     hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -75,13 +77,39 @@ def workplace(smol, hub, checkpoint, tmp_path, monkeypatch):
     fsspec.filesystem("memory").rm("bucket", recursive=True)
 
 
+@pytest.fixture
+def check_answers(workplace, monkeypatch):
+    """Holds every greedy answer so far to transformers, and gives those answers' tokens."""
+    add, asked = Engine.add, []
+
+    def spy(engine, sequences):
+        sequences = list(sequences)
+        asked.extend((engine.plan.config.model, sequence) for sequence in sequences)
+        add(engine, sequences)
+
+    def check():
+        answers, oracle = [], functools.cache(tiny.Oracle)
+        for model, s in asked:
+            assert s.finish_reason != "error", s.error
+            name, answer = f"models--{model.replace('/', '--')}", s.tokens[s.prompt_length :]
+            if answer and not (s.params.temperature or s.grammar or s.restrictions or s.arguments):
+                for folder in workplace.glob(f"hub/{name}/snapshots/*"):
+                    best = oracle(folder).logits(s.tokens[:-1])[-len(answer) :].argmax(-1)
+                    assert answer == best.tolist()
+                    answers.append(answer)
+        return answers
+
+    monkeypatch.setattr(Engine, "add", spy)
+    return check
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if p.stem not in ("deployments", "serving") if "```" in p.read_text()],
     ids=lambda page: page.stem,
 )
-def test_examples_run(page, workplace):
+def test_examples_run(page, check_answers):
     """Commands that exist to take long have only their flags checked."""
     scripts = blocks(page, "python")
     for script in scripts:
@@ -96,10 +124,11 @@ def test_examples_run(page, workplace):
             assert main([name, *flags, *shorter]) == 0, flags
     for script in scripts:
         exec(script, {"__name__": "example"})
+    assert check_answers() or page.stem not in ("README", "batch", "lookup", "sharding")
 
 
 @pytest.mark.slow
-def test_the_servers_example_runs(workplace, monkeypatch):
+def test_the_servers_example_runs(check_answers, monkeypatch):
     page = ROOT / "docs" / "serving.md"
     [command], [script], names = commands(page), blocks(page, "python"), {}
 
@@ -114,7 +143,10 @@ def test_the_servers_example_runs(workplace, monkeypatch):
 
     monkeypatch.setattr("uvicorn.Server.run", serve_the_script)
     assert main([*command, *SHORTER["serve"].split(), "--max-model-len", "32"]) == 0
-    assert names["answer"].choices[0].message.content
+    [answer] = check_answers()
+    said = names["answer"].choices[0]
+    spoken = answer[: -1 if said.finish_reason == "stop" else None]
+    assert said.message.content == tiny.tokenizer().decode(spoken, skip_special_tokens=True)
 
 
 def test_the_deployments_commands_are_taken():

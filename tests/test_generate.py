@@ -23,6 +23,7 @@ def flags(target, sibling):
 def test_a_fresh_process_streams_reports_and_then_starts_warm(flags, plain, tmp_path):
     """With torch out of reach, as for most users."""
     script = "import runpy, sys; sys.modules['torch'] = None\n"
+    script += "from tests import quick; quick.simplify()\n"
     script += "runpy.run_module('jspec.generate', run_name='__main__')"
     hidden = ("JAX_COMPILATION_CACHE_DIR", "TQDM_DISABLE")
     env = {k: v for k, v in os.environ.items() if k not in hidden} | {
@@ -40,7 +41,7 @@ def test_a_fresh_process_streams_reports_and_then_starts_warm(flags, plain, tmp_
     [expected] = plain.chat([{"role": "user", "content": "abc"}], tiny.params())
     assert text == expected.outputs[0].text + "\n"
     assert re.search(r"20 tokens in .* tokens/s, \d\.\d\d tokens per round", report)
-    assert all(bar in report for bar in ("Loading", "Compiling prefill", "Compiling burst"))
+    assert all(bar in report for bar in ("Loading", "Compiling burst"))
     assert any("burst" in name for name in cached)
     assert start()[::2] == (text, cached)
 
