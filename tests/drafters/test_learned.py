@@ -13,7 +13,7 @@ from tests import learned, tiny
 from tests.drafters import spy
 
 QUICK = ("eagle3", "dflash2", "dspark-glm", "medusa")
-# Four more layouts run on meshes below. The rest differ from one of all these in a key or two.
+# Three more layouts run on meshes below. The rest differ from one of all these in a key or two.
 SLOW = "eagle eagle3-speculators eagle3-qwen3 dflash-speculators dspark-deepspec dspark-rnn".split()
 VARIANTS = {"dspark-rnn-skipping": ("dspark-rnn", {"sample_from_anchor": False})}
 
@@ -102,7 +102,9 @@ def test_dspark_cuts_drafts_where_its_confidence_runs_out(
     ("name", "options"),
     [
         ("eagle3-specforge", {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}),
-        ("dflash2", {"tensor_parallel_size": 2, "speculative_draft_tensor_parallel_size": 1}),
+        tiny.extended(
+            "dflash2", {"tensor_parallel_size": 2, "speculative_draft_tensor_parallel_size": 1}
+        ),
         ("medusa-truncated", {"tensor_parallel_size": 2}),
         ("dflash-sliding", {"kernels": "interpret"}),
     ],

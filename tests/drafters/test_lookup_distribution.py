@@ -11,6 +11,7 @@ from tests.decode.test_distribution import LEVEL, exact, p_value  # noqa: F401
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.extended
 def test_suffix_drafts_keep_the_distribution(p_value):  # noqa: F811
     keys = {"suffix_decoding_max_tree_depth": 3, "suffix_decoding_corpus_tokens": 500}
     assert p_value(model="suffix", **keys) > LEVEL

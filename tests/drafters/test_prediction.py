@@ -94,7 +94,7 @@ def test_an_edit_costs_few_rounds(prediction, answer, lost):
     ("model_type", "options"),
     [
         ("llama", {}),
-        tiny.slow("gpt_oss", {}),
+        tiny.extended("gpt_oss", {}),
         tiny.slow("llama", {"data_parallel_size": 2, "tensor_parallel_size": 2}),
     ],
 )

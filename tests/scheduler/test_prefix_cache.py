@@ -88,12 +88,12 @@ def test_a_users_drafter_sees_every_token_unless_it_opts_in(make_llm, caplog):
     ("model_type", "kind", "options"),
     [
         ("qwen3_next", "mtp", {}),
-        tiny.slow("llama", "eagle3", {}),
+        tiny.extended("llama", "eagle3", {}),
         tiny.extended("llama", "medusa", {}),
         tiny.slow("llama", "dflash-sliding", {}),
         tiny.slow("glm_moe_dsa", "mtp", {}),
         tiny.slow("gemma3_text", "sibling", {}),
-        tiny.slow("qwen3_next", "sibling", {"pipeline_parallel_size": 2}),
+        tiny.extended("qwen3_next", "sibling", {"pipeline_parallel_size": 2}),
     ],
 )
 def test_warm_logits_equal_cold_ones(
@@ -113,7 +113,7 @@ def test_warm_logits_equal_cold_ones(
 
     def run(prompt):
         seen.clear()
-        [result] = generate(llm, [prompt])
+        [result] = generate(llm, [prompt], 8)
         jax.effects_barrier()
         return result, {(int(n), int(step)): x for step, n, limit, x in seen if step < limit}
 

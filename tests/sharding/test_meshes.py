@@ -47,7 +47,7 @@ def held(llm):
     ("model_type", "sizes", "options", "draft_ways"),
     [
         ("llama", WIDE, mesh(16), 1),
-        tiny.slow("llama", THIRDS, mesh(6), 3),
+        tiny.extended("llama", THIRDS, mesh(6), 3),
         tiny.slow("gpt2", {"vocab_size": 301}, mesh(4), None),
         tiny.slow("gpt_oss", {}, mesh(4), 2),
         tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
@@ -82,7 +82,7 @@ def test_output_is_one_devices(
         assert size_of(plan.target) < 0.6 * size_of(single._plan.target)
 
 
-@pytest.mark.parametrize("stages", [2, tiny.slow(1)])
+@pytest.mark.parametrize("stages", [2, tiny.extended(1)])
 def test_replicas_share_out_the_requests(make_llm, sibling, oracle, stages):
     """One of them ends long before the other, and must not leave it waiting."""
     llm = make_llm(sibling, max_num_seqs=1, **mesh(stages=stages, replicas=2))
@@ -110,7 +110,9 @@ def test_a_dense_layer_has_two_all_reduces_and_greedy_gathers_no_logits(make_llm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format_", "options"), [("awq", mesh(4)), ("modelopt-nvfp4", mesh(2, 2))])
+@pytest.mark.parametrize(
+    ("format_", "options"), [("awq", mesh(4)), tiny.extended("modelopt-nvfp4", mesh(2, 2))]
+)
 def test_groups_that_the_mesh_would_cut(make_llm, checkpoint, tmp_path, format_, options):
     """An expert's 16 inputs are one group. The checkpoint goes through Orbax on the way."""
     twin = quantize_checkpoint(checkpoint("qwen3_moe"), tmp_path / "source", format_)

@@ -128,7 +128,9 @@ def test_samples_follow_the_masked_distribution(make_llm, sibling, oracle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{}, {"tensor_parallel_size": 2, "data_parallel_size": 2}])
+@pytest.mark.parametrize(
+    "mesh", [tiny.extended({}), {"tensor_parallel_size": 2, "data_parallel_size": 2}]
+)
 def test_with_a_prediction_and_on_a_mesh(plain, make_llm, sibling, mesh):
     expected = tiny.run_one(plain, PROMPT, params(DIGITS))
     requests = [params(DIGITS, prediction=expected.token_ids), params(DIGITS)]
