@@ -26,7 +26,7 @@ from jspec.sampling.state import MAX_BIASED_TOKENS
 from jspec.utils.errors import RequestError
 
 MAX_SAMPLES = 16384
-MAX_BAD_WORD_CHARACTERS = 2**16
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS = 2**12, 2**16
 _GREEDY_BELOW = 1e-5
 
 
@@ -126,7 +126,9 @@ class SamplingParams:
             yield f"stop is {self.stop!r:.80}, but must be non-empty strings."
         if self.stop and not self.detokenize:
             yield "Stop strings need the text. Drop detokenize=False, or use stop_token_ids."
-        if not all(map(_is_word, words := _texts(self.bad_words))):
+        if len(words := _texts(self.bad_words)) > MAX_BAD_WORDS:
+            yield f"bad_words has {len(words):,} entries. Give at most {MAX_BAD_WORDS:,}."
+        elif not all(map(_is_word, words)):
             yield f"bad_words is {self.bad_words!r:.80}, but must be valid text that is not blank."
         elif sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
             yield f"bad_words is too long. Give at most {MAX_BAD_WORD_CHARACTERS:,} characters."

@@ -29,13 +29,13 @@ def restrictions_of(
         return None
     if params.bad_words and tokenizer is None:
         raise RequestError("bad_words needs a tokenizer. Load one, or use logit_bias.")
-    allowed, words = tuple(params.allowed_token_ids or ()), tuple(params.bad_words or ())
+    allowed, words = frozenset(params.allowed_token_ids or ()), frozenset(params.bad_words or ())
     return _restrict(allowed, words, tokenizer, vocab)
 
 
 @functools.lru_cache(maxsize=32)
 def _restrict(
-    allowed: tuple[int, ...], words: tuple[str, ...], tokenizer: Tokenizer, vocab: int
+    allowed: frozenset[int], words: frozenset[str], tokenizer: Tokenizer, vocab: int
 ) -> Restrictions:
     banned = np.full(vocab + -vocab % 32, bool(allowed))
     banned[list(allowed)] = False
