@@ -31,11 +31,11 @@ from jspec.plan.dry_run import dry_run
 from jspec.plan.summary import PlanSummary
 from jspec.sampling.custom import LogitsContext
 from jspec.utils.errors import JspecError, RequestError, SetupError
+from jspec.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jspec.training.run import train
 
-__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "BeamSearchOutput",

@@ -71,7 +71,7 @@ def test_scores_are_those_of_the_hf_model(target, sibling, oracle, tmp_path, mon
             answers.append([answer for row in rows for answer in row])
         scores = json.loads(scores.read_text())["results"]
         return {
-            (t, k): v for t in TASKS for k, v in scores[t].items() if "stderr" not in k
+            (t, k): v for t in TASKS for k, v in scores[t].items() if "," in k and "stderr" not in k
         }, answers
 
     expected, (choices, texts, totals) = evaluate("hf", "dtype=float32")

@@ -87,6 +87,7 @@ _ABSENT = [
         "Give LLM a JAX function in logits_processors, as docs/sampling.md describes.",
         imports="LogitsProcessor",
     ),
+    Absent("Use logging.getLogger.", imports="init_logger"),
     Absent("Use StructuredOutputsParams.", imports="GuidedDecodingParams"),
 ]
 

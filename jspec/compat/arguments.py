@@ -20,7 +20,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
         kept, problems = ENGINE_KEYS.sort({"model": model, **options})
         if problems:
             raise SetupError(*problems)
-        vars(self).update(_DEFAULTS | kept)
+        self.__dict__.update(_DEFAULTS | kept)
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -5,10 +5,11 @@ import sys
 
 MODULES = """
     benchmarks.datasets config config.kv_transfer distributed distributed.parallel_state
-    engine.arg_utils engine.async_llm_engine engine.llm_engine entrypoints.llm inputs logprobs
-    lora.request model_executor.model_loader model_executor.model_loader.tensorizer outputs
-    platforms sampling_params utils.argparse_utils utils.print_utils v1.engine.async_llm
-    v1.metrics.reader v1.sample.logits_processor v1.worker.gpu.sample.logits_processor
+    engine.arg_utils engine.async_llm_engine engine.llm_engine entrypoints.llm inputs logger
+    logprobs lora.request model_executor.model_loader model_executor.model_loader.tensorizer
+    outputs platforms sampling_params utils.argparse_utils utils.print_utils
+    v1.engine.async_llm v1.metrics.reader v1.sample.logits_processor
+    v1.worker.gpu.sample.logits_processor
 """.split()
 
 

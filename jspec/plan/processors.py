@@ -76,7 +76,7 @@ def _defaults(function: Any) -> dict[str, np.ndarray]:
         if name not in fixed:
             if (default := np.asarray(parameter.default)).dtype.kind not in "bif":
                 raise TypeError(f"its parameter {name} needs a number or an array as its default")
-            defaults[name] = default.astype({"b": bool, "i": "i4", "f": "f4"}[default.dtype.kind])
+            defaults[name] = default.astype({"b": "?", "i": "i4", "f": "f4"}[default.dtype.kind])
     return defaults
 
 

@@ -17,7 +17,12 @@ MAX_TEXT_BYTES = 2**22
 """Of a body. A text may be longer than the context, since that is what a client wants to know."""
 
 _COMMON = {"model": str, "add_special_tokens": bool, "return_token_strs": bool}
-_CHAT = {"messages": list, "tools": list, "chat_template_kwargs": dict, "reasoning_effort": str}
+_CHAT: dict[str, Any] = {
+    "messages": list,
+    "tools": list,
+    "chat_template_kwargs": dict,
+    "reasoning_effort": str,
+}
 _CHAT |= {"add_generation_prompt": bool, "continue_final_message": bool}
 
 

@@ -12,7 +12,6 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-import jspec
 from jspec.api.absent import METHODS
 from jspec.api.outputs import RequestOutput
 from jspec.engine import request as engine_request
@@ -27,6 +26,7 @@ from jspec.server.driver import Driver
 from jspec.server.sending import EventStream, encode
 from jspec.text.prompts import PromptReader
 from jspec.utils.errors import JspecError, RequestError
+from jspec.utils.version import __version__
 
 MAX_BODY_BYTES = 16 * 2**20
 _BODY_SECONDS = 60
@@ -68,7 +68,7 @@ class Service:
         guarded.add_api_route("/v1/models", self._models)
         app.include_router(guarded)
         app.add_api_route("/health", self._health)
-        app.add_api_route("/version", lambda: _json({"version": jspec.__version__}))
+        app.add_api_route("/version", lambda: _json({"version": __version__}))
         app.add_api_route("/metrics", self._render_metrics)
         for kind in HTTPException, JspecError, ClientDisconnect, Exception:
             app.add_exception_handler(kind, _refusal)

@@ -111,8 +111,8 @@ def _plain(given: Mapping[str, Any]) -> Message:
     if isinstance(parts := message["content"], list):
         if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
             raise RequestError("Only text content is supported. Remove the message's other parts.")
-        message["content"] = _Joined("\n".join(texts := [part["text"] for part in parts]))
-        message["content"].parts = texts
+        joined = _Joined("\n".join(texts := [part["text"] for part in parts]))
+        joined.parts, message["content"] = texts, joined
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     if reasoning := message.get("reasoning_content", message.get("reasoning")):

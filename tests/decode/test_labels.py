@@ -15,6 +15,8 @@ from jspec.executor import cluster
 from tests import tiny
 
 PROMPT = tiny.prompt(12)
+TREE = {"speculative": {"num_tree_nodes": 12}}
+MESH = {"tensor_parallel_size": 2, "data_parallel_size": 2}
 QUESTION = "Is this the longest review that a customer has written? Answer: "
 
 
@@ -57,7 +59,10 @@ def test_bad_choices_are_refused(plain, choices):
         plain.choose("abc", choices)
 
 
-def test_restrictions_are_transformers_own_with_and_without_a_drafter(plain, speculative, oracle):
+@pytest.mark.parametrize("shape", [{}, tiny.slow(TREE)], ids=["chain", "tree"])
+def test_restrictions_are_transformers_own_with_and_without_a_drafter(
+    make_llm, plain, sibling, oracle, shape
+):
     """Each request bans one more phrase, from an earlier place in what the last one wrote."""
     tokenizer, words, expected, requests = plain.get_tokenizer(), [], [], []
     allowed = tokenizer.convert_tokens_to_ids(list("ghijklmnopqrstuvwxyz"))
@@ -76,7 +81,7 @@ def test_restrictions_are_transformers_own_with_and_without_a_drafter(plain, spe
         words.append(tokenizer.decode(tokens[15 - 2 * step :][: 1 if step == 6 else 3 + step % 3]))
     assert len(set(map(tuple, expected))) == 8
     expected.append(oracle.greedy(PROMPT, 24))
-    for llm in plain, speculative:
+    for llm in plain, make_llm(sibling, **shape):
         outputs = tiny.run(llm, [PROMPT] * 9, [*requests, tiny.params(24)])
         assert [output.token_ids for output in outputs] == expected
     assert all(0 < o.speculation.accepted < o.speculation.drafted for o in outputs)
@@ -126,12 +131,13 @@ def echo_in_numpy(logits, tokens, strength=0.0, avoided=()):
     return logits
 
 
-@pytest.fixture(scope="module", params=[1, tiny.extended(2)])
+@pytest.fixture(
+    scope="module", params=[{}, tiny.slow(TREE), tiny.extended(MESH)], ids=["chain", "tree", "mesh"]
+)
 def processing(make_llm, sibling, request):
     functions = [functools.partial(echo, back=3)]
     options = {"logprobs_mode": "processed_logprobs", "max_logprobs": -1}
-    options |= {"tensor_parallel_size": request.param, "data_parallel_size": request.param}
-    return make_llm(sibling, logits_processors=functions, **options)
+    return make_llm(sibling, logits_processors=functions, **options, **request.param)
 
 
 def test_a_users_processor_and_processed_logprobs(processing, oracle):

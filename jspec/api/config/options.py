@@ -93,7 +93,7 @@ class Keys:
 
     def sort(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The honoured keys, and a message for each refused one."""
-        kept, problems = {}, []
+        kept, problems = {}, list[str]()
         for key, value in given.items():
             if len(problems) == _MOST_PROBLEMS:  # Suggestions are slow, and a request can be huge.
                 break
