@@ -143,7 +143,7 @@ def test_the_servers_example_runs(check_answers, monkeypatch):
 
     monkeypatch.setattr("uvicorn.Server.run", serve_the_script)
     assert main([*command, *SHORTER["serve"].split(), "--max-model-len", "32"]) == 0
-    [answer] = check_answers()
+    *_, answer = check_answers()  # The server begins with a request of its own.
     said = names["answer"].choices[0]
     spoken = answer[: -1 if said.finish_reason == "stop" else None]
     assert said.message.content == tiny.tokenizer().decode(spoken, skip_special_tokens=True)

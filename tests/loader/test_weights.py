@@ -45,6 +45,10 @@ def test_logits_are_those_of_the_dequantised_model(checkpoint, tmp_path, model_t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "kernels",
+    ["reference", tiny.extended("interpret"), pytest.param("pallas", marks=pytest.mark.gpu)],
+)
 def test_the_kernels_run_a_converted_int4_hybrid_with_the_originals_head(
     make_llm, checkpoint, with_head, tmp_path, kernels
 ):
