@@ -21,7 +21,7 @@ def notice(message: str) -> None:
     logger.warning(message)
 
 
-def progress(description: str, *, show: bool = True, **options: Any) -> "tqdm[Any]":
+def progress(description: str, *, show: bool = True, **options: Any) -> "std.tqdm[Any]":
     """A bar that clears itself when done, or lines for a log. TQDM_DISABLE=1 hides either."""
     if not show:
         options["disable"] = True
