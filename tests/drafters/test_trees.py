@@ -12,7 +12,9 @@ from scipy.special import log_softmax
 
 from jspec import DraftContext, SetupError, StructuredOutputsParams
 from jspec.api.config import EngineConfig
-from jspec.engine.draft_control import Choice, DraftControl
+from jspec.engine.draft_control import Budget, Choice, DraftControl
+from jspec.engine.draft_lengths import DraftLengths
+from jspec.executor.inputs import InputBuilder
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
 from tests import learned, mtp, tiny
@@ -105,6 +107,31 @@ def test_so_does_a_grammar(branching, plain):
     assert [output.token_ids for output in outputs] == [output.token_ids for output in plainly]
     assert all(re.fullmatch(pattern, output.text) for output in outputs)
     assert total(outputs, "branched") > 0 and len(outputs[0].speculation.accepted_by_position) > 1
+
+
+@pytest.mark.slow
+def test_noise_that_has_shaped_a_tree_is_not_drawn_again(branching, monkeypatch):
+    """A chain would otherwise judge those positions by fresh noise, which is slightly biased."""
+    seen, decode = [], InputBuilder.decode
+
+    def record(self, batch, rows, flags, *rest):
+        inputs = decode(self, batch, rows, flags, *rest)
+        if batch.decoding:
+            seen.append((inputs.lengths[0], flags.num_nodes, inputs.sampling.randomness.coupled[0]))
+        return inputs
+
+    monkeypatch.setattr(InputBuilder, "decode", record)
+    monkeypatch.setattr(DraftLengths, "allowed", lambda *_: (Budget(4, 0 if seen else 12),))
+    monkeypatch.setattr(tiny.engine(branching).stepper, "max_rounds", 1)
+    monkeypatch.setattr(tiny.engine(branching).stepper, "overlap", False)
+    within = []
+    for seed in range(8):
+        seen.clear()
+        tiny.run_one(branching, tiny.prompt(9, seed), tiny.params(20, temperature=0.3))
+        (start, nodes, coupled), *chains = seen
+        assert nodes and coupled and not chains[-1][2]
+        within += [coupled for length, _, coupled in chains if length < start + 4]
+    assert within and all(within)
 
 
 def test_a_rounds_tree_is_drawn_with_its_path_marked(branching):
