@@ -103,7 +103,7 @@ class Jspec(Contender):
             "cache": parts["target cache"] + parts.get("target state", 0) + parts["drafter cache"],
             "peak": stats["peak_bytes_in_use"] if stats else peak_resident(),
             "in_use": stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss,
-            "planned": self._plan.memory.total,
+            "planned": self._plan.memory.total + self._plan.hardware.process_bytes,
         }
 
     def next_logprobs(self, tokens: list[int]) -> dict[int, float]:

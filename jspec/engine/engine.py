@@ -174,8 +174,10 @@ class Engine:
             raise JspecError("This LLM is closed. Create another.")
 
     def _compile_early(self) -> None:
-        """While weights load."""
+        """While weights load. On a CPU, all but the first would delay anything but a download."""
         first, *rest = self.dispatcher.first_programs()
         self.runner.waits = self.dispatcher.waits
         self.runner.prepare([*self.runner.state_ops, first])
-        self.runner.wish(rest)
+        stored = self.plan.weights.checkpoint
+        is_here = stored is None or all(map(stored.repository.has, stored.files))
+        self.runner.wish([] if is_here and self.plan.hardware.platform == "cpu" else rest)

@@ -22,6 +22,7 @@ from jspec.utils.errors import SetupError
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
+PROCESS_BYTES = 3 * 2**29  # Python and its libraries, the compiler, and the compiled programs.
 _GOOGLE = "0x1ae0"  # As a vendor of PCI devices.
 
 
@@ -92,7 +93,9 @@ class Hardware:
     def _measure(cls, device: Any, utilization: float, share: float | None) -> Self:
         stats = device.memory_stats()
         if not stats:
-            return cls(device, int(psutil.virtual_memory().available * utilization))
+            to_come = max(PROCESS_BYTES - psutil.Process().memory_info().rss, 0)
+            available = int(psutil.virtual_memory().available * utilization)
+            return cls(device, max(available - to_come, 0))
 
         if stats["bytes_in_use"]:
             gc.collect()  # A dropped LLM may be waiting for it.
@@ -109,6 +112,11 @@ class Hardware:
     @property
     def platform(self) -> str:
         return str(self.device.platform)
+
+    @property
+    def process_bytes(self) -> int:
+        """What the process itself takes of the devices' memory, which is outside the `budget`."""
+        return PROCESS_BYTES if self.platform == "cpu" else 0
 
     def choose_split(self, config: EngineConfig) -> Sharding:
         stages, ways = config.pipeline_parallel_size, config.tensor_parallel_size

@@ -72,7 +72,9 @@ def summarise(plan: Plan) -> PlanSummary:
         "cache": _listing(cache),
         "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
     }
-    return PlanSummary(facts, dict(memory.parts), memory.budget)
+    own = plan.hardware.process_bytes // config.num_devices
+    parts = memory.parts | ({"process": own} if own else {})
+    return PlanSummary(facts, parts, memory.budget + own)
 
 
 def _listing(items: Iterable[object]) -> str:
