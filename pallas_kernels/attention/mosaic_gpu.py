@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention.branches import Sight, sees
@@ -55,6 +54,8 @@ def attend(
     interpret: bool,
     sight: Sight | None = None,
 ) -> tuple[Float[Array, "rows width heads dim"], Float[Array, "rows width heads"]]:
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # A tenth of jspec's time to import.
+
     rows, width, heads, dim = queries.shape
     _, page_size, kv_heads, _ = pages.keys.shape
     group, grouped = heads // kv_heads, by_key_head(queries, kv_heads, _TILE)
@@ -130,6 +131,8 @@ def _kernel(
     group: int,
     page_size: int,
 ) -> None:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
     (splits, _, kv_heads, _, dim), stages = mixed_ref.shape, keys.shape[0]
     row, first, part = lax.axis_index("row"), lax.axis_index("tile") * _TILE, lax.axis_index("part")
     split, head = lax.div(part, kv_heads), lax.rem(part, kv_heads)

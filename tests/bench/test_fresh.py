@@ -104,3 +104,12 @@ def test_the_command_runs_with_the_users_flags_and_one_cache_for_each_way(
     assert seen[:2] == seen[2:] and seen[0][2] != seen[1][2]
     assert [runs["second"]["tokens_per_second"] for runs in figures.values()] == [64 / 19.9, 1600]
     assert "speculative against plain: 0.00x" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_compiling_is_timed_at_two_depths(bench, checkpoint):
+    model = checkpoint("gemma3_text")
+    report = bench(f"--model {model} --max-num-seqs 1 --num-prompts 0 --depth --no-transformers")
+    assert list(report["depth"]) == ["8", "80"]
+    assert all(each["cpu_seconds"] > 0 for each in report["depth"].values())

@@ -7,12 +7,17 @@ import pytest
 
 from jspec.decode.burst import burst
 from jspec.decode.prefill import catch_up
+from jspec.engine.dispatch import Dispatcher
+from jspec.executor.compiler import Compiler
+from jspec.plan.memory import size_of
 from tests import tiny
 from tests.compiled.gpus import absent_gpu, gathered
 from tests.compiled.programs import (
     ATTENTIONS,
     INT4,
     compile_program,
+    copied_caches,
+    copied_weights,
     first_layers,
     plan_on,
     prefill,
@@ -132,3 +137,16 @@ def test_a_t4_compiles_the_reference_in_float16(tmp_path, layers):
 def test_a_t4_drafts_for_one_request_without_copying_the_head(tmp_path):
     model = first_layers("meta-llama--Llama-3.2-1B-Instruct", tmp_path, 1)
     compile_program(plan_for("Tesla T4", model, model, max_num_seqs=16), burst, 1)
+
+
+def test_a_deep_models_first_program_compiles_one_layer_and_copies_nothing(tmp_path):
+    plan = plan_for("NVIDIA H100", first_layers("Qwen--Qwen3-8B", tmp_path, 12), "ngram")
+    compiler = Compiler(plan)
+    program = compiler.compile_in_pieces(Dispatcher(plan, compiler).first_programs()[0])
+    texts = [piece.as_text() for piece in program.pieces]
+    [layer] = [
+        p for p, text in zip(program.pieces, texts, strict=True) if "paged_attention" in text
+    ]
+    assert layer.memory_analysis().alias_size_in_bytes >= size_of(compiler.state.cache[0])
+    assert not any(copied_caches(text, compiler.state) for text in texts)
+    assert not copied_weights(layer.as_text(), compiler._programs.weights)

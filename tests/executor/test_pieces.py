@@ -13,10 +13,14 @@ from jspec.executor import compiler, runner
 from jspec.executor.compiler import Compiler
 from jspec.executor.piecewise import Piecewise
 from jspec.plan import make_plan
+from jspec.plan.memory import size_of
 from tests import tiny
 from tests.sharding.test_meshes import mesh
 
 PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
+COPIES = pytest.mark.xfail(
+    reason="with sparse attention, one layer's pages are copied", strict=True
+)
 
 
 @pytest.fixture
@@ -110,6 +114,26 @@ def test_what_is_compiled_does_not_grow_with_depth(checkpoint, tmp_path, model_t
         return [text.count("stablehlo.") for text in texts]
 
     assert operations(8) == operations(80)
+
+
+@pytest.mark.as_shipped("sizes", "optimised")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is the CPU backend's trap")
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "llama",
+        tiny.extended("qwen3_next"),
+        pytest.param("glm_moe_dsa", marks=[pytest.mark.slow, pytest.mark.extended, COPIES]),
+    ],
+)
+def test_a_layer_that_prefills_beside_decoding_copies_no_cache(checkpoint, model_type):
+    options = {"model": checkpoint(model_type), "num_gpu_blocks_override": 2**16}
+    plan = make_plan(EngineConfig.from_keywords(options | {"max_num_seqs": 2**14}))
+    first = Dispatcher(plan, compiling := Compiler(plan)).first_programs()[0]
+    layers = [p for p in compiling.lower_in_pieces(first).pieces if "@jit_layer" in p.as_text()]
+    least = min(size_of(a) for a in jax.tree.leaves(compiling.state.cache) if a.ndim > 2)
+    assert first.capacity.tokens and first.capacity.rows
+    assert max(layer.compile().memory_analysis().temp_size_in_bytes for layer in layers) < least
 
 
 @pytest.mark.background

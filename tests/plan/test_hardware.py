@@ -170,3 +170,12 @@ def test_the_plan_says_which_attention_runs(name, options, line):
     model = tiny.CONFIGS / "meta-llama--Llama-3.2-1B-Instruct"  # Its heads are half a TPU's lanes.
     config = EngineConfig(model=model, load_format="dummy", **options)
     assert line in tiny.described(make_plan(config, hardware.Hardware.named(name, 0.9)))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU shares the process's memory")
+def test_a_cpus_plan_leaves_room_for_what_the_process_has_yet_to_take(target, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10 * 2**30))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=2**29))
+    plan = dry_run(target, gpu_memory_utilization=0.5)
+    assert plan.available == 5 * 2**30 + 2**29 and plan.memory["process"] >= 2**30
+    assert "process" not in dry_run(target, hardware="H100").memory

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import expit, log_softmax, softmax
 
 from jspec import LLM, SamplingParams
+from jspec.executor.piecewise import Piecewise
 from jspec.llm import engine_of
 from tests import quick
 
@@ -143,3 +144,12 @@ def test_with_kernels_and_on_a_mesh(make, folders, options):
     assert jax.device_count() > 1
     assert_greedy(folders[0], outputs := generate(make(keep=(), **options), GREEDY))
     assert_drafted(outputs)
+
+
+def test_in_pieces(make, folders, monkeypatch):
+    """Cutting reads jaxprs, which change between versions."""
+    llm = make(keep=(), tensor_parallel_size=2)
+    monkeypatch.setattr("jspec.executor.compiler._MOST_SHALLOW", 0)
+    assert_greedy(folders[0], outputs := generate(llm, GREEDY))
+    assert_drafted(outputs)
+    assert any(isinstance(each, Piecewise) for each in engine_of(llm).runner.ready.values())
