@@ -155,8 +155,8 @@ class Compiler:
         return self._programs.lower(function, self.state, *self.blank_inputs(program), **static)
 
     def lower_in_pieces(self, program: ProgramKey) -> Piecewise:
-        arguments = program.function, self.state, *self.blank_inputs(program)
-        return self._programs.lower_in_pieces(*arguments, settings=program.settings)
+        (function, _, flags), inputs = program, self.blank_inputs(program)
+        return self._programs.lower_in_pieces(function, self.state, *inputs, settings=flags)
 
     def blank_inputs(self, program: ProgramKey) -> PyTree:
         """Of the program's shapes, and all padding."""

@@ -9,19 +9,20 @@ layers are opened instead, and all that lies between two layers becomes one piec
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import Array
 
 from jspec.models import LAYER_CALLS
 from jspec.sharding import DATA
 
 Jaxpr = Any  # Open or closed.
+JaxprEqn = Any  # JAX types its values as abstract ones, which have no shape.
 
 
 @dataclass(eq=False)
@@ -125,7 +126,7 @@ class _Opener:
 
         def read(var: Any) -> Value:
             if isinstance(var, Literal):
-                return Value(var.aval.shape, var.aval.dtype, constant=var.val)
+                return replace(Value.like(var.aval), constant=var.val)
             return values[var]
 
         for eqn in jaxpr.eqns:

@@ -42,10 +42,10 @@ def load_weights(plan: Plan, target: Model | None = None) -> Modules:
 
     Host memory holds one parameter at a time.
     """
-    parts = [(plan.target, plan.weights)] * (target is None)
+    parts: list[tuple[StoredModule, Weights]] = [(plan.target, plan.weights)] * (target is None)
     if plan.drafting.module is not None and plan.drafting.weights is not None:
         parts.append((plan.drafting.module, plan.drafting.weights))
-    loaded: dict[int, Weight] = {}
+    loaded: dict[int, Any] = {}
     try:
         with as_setup_error():
             for weight, value in _values(parts):

@@ -50,7 +50,7 @@ def time_compiling(
     """For the model in `config` at another depth. It is never loaded, and so need not fit."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_with_depth(config, layers)))
-        own = {"model": folder, "load_format": "dummy", "speculative_config": None}
+        own: dict[str, Any] = {"model": folder, "load_format": "dummy", "speculative_config": None}
         own |= {"revision": None, "max_model_len": None, "num_gpu_blocks_override": 1024}
         engine = EngineConfig.from_keywords(keywords | own)
         found = hardware or Hardware.find(engine.gpu_memory_utilization, engine.num_devices)
