@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ def notice(message: str) -> None:
 
 def progress(description: str, *, show: bool = True, **options: Any) -> "std.tqdm[Any]":
     """A bar that clears itself when done, or lines for a log. TQDM_DISABLE=1 hides either."""
-    if not show:
+    if not show or os.environ.get("TQDM_DISABLE"):  # Its bar for notebooks does not look there.
         options["disable"] = True
     if sys.stderr.isatty() or kernel_shell():
         return tqdm(desc=description, leave=False, dynamic_ncols=True, **options)
