@@ -40,8 +40,9 @@ def measure(setup: Setup) -> dict[str, Any]:
             speculative.create(partial(Jspec, keywords))
             turns = _take_turns(speculative, plain, jobs)
         for job, ours, base, *_ in () if plan.settings.forced_length else turns:
-            outputs, judge = (*base.outputs, *ours.outputs), partial(plain.call, "next_logprobs")
-            check_agreement("jspec", job.requests[0].prompt, *outputs, plan.place.dtype, judge)
+            [request], [expected], [actual] = job.requests, base.outputs, ours.outputs
+            judge = partial(plain.call, "next_logprobs")
+            check_agreement("jspec", request.prompt, expected, actual, plan.place.dtype, judge)
     phases = {
         "early": [turn for turn in turns if not turn.is_late],
         "compiling": [turn for turn in turns if turn.is_compiling],
