@@ -11,6 +11,7 @@ from transformers.modeling_layers import MtpModel
 from tests import tiny
 
 TYPES = ["deepseek_v3", "glm_moe_dsa", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+RELATIVES = ["glm4_moe", "glm4_moe_lite", "deepseek_v32"]
 _LAST = {"layer_types": "full_attention", "indexer_types": "full"}
 
 
@@ -18,7 +19,7 @@ def add_head(folder, model_type, **options):
     """Its layer is taken from a deeper model."""
     config = json.loads((folder / "config.json").read_text())
     depth, hidden, qwen = config["num_hidden_layers"], config["hidden_size"], "qwen" in model_type
-    options = tiny.DEFAULTS[model_type] | options | {"num_hidden_layers": depth + 1}
+    options = tiny.EVERY[model_type] | options | {"num_hidden_layers": depth + 1}
     options |= {key: [*options[key], kind] for key, kind in _LAST.items() if key in options}
     tiny.build(model_type, **options).save_pretrained(folder / "deeper")
     layer = {

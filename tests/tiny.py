@@ -1,6 +1,7 @@
 """Tiny random checkpoints written by transformers, which is also their oracle."""
 
 import json
+import re
 import shutil
 from copy import deepcopy
 from dataclasses import replace
@@ -103,6 +104,64 @@ DEFAULTS = {
         "rope_parameters": _YARN | {"truncate": False, "mscale": 0, "mscale_all_dim": 0},
     },
 }
+_SHARPENED = _YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}
+_GEMMA4 = {
+    **_WINDOWED,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCAB,
+}
+RELATIVES = {
+    "glm4_moe": {
+        **_LLAMA,
+        **{"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16},
+        **{"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    },
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v32": {
+        **DEFAULTS["deepseek_v3"],
+        **{"index_topk": 12, "index_n_heads": 32, "index_head_dim": 16},
+    },
+    "minimax_m2": {
+        **_LLAMA,
+        **{"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "rotary_dim": 8},
+    },
+    "ministral3": {**_LLAMA, "head_dim": 16, "rope_parameters": _SHARPENED},
+    "mistral4": {**_LATENT, "n_group": 4, "topk_group": 2, "rope_parameters": _SHARPENED},
+    "olmo3": {**_WINDOWED, "rope_scaling": _YARN},
+    "phi3": {**_LLAMA, "partial_rotary_factor": 0.5, "sliding_window": 11},
+    "granite": {
+        **_LLAMA,
+        **{"embedding_multiplier": 3.0, "attention_multiplier": 0.2},
+        **{"residual_multiplier": 0.6, "logits_scaling": 2.0},
+    },
+    "gemma2": {
+        **_WINDOWED,
+        "query_pre_attn_scalar": 24,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma4_text": {  # Every option of every size at once.
+        **_GEMMA4,
+        **{"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2},
+        **{
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 8,
+        },
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        **{
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+        },
+    },
+    "gemma4_unified_text": _GEMMA4,
+}
+"""Families that bring no new kind of cache. Only `extended` tests run them all in an engine."""
+EVERY = DEFAULTS | RELATIVES
 _WORDS = [a + b for a in "abcdef" for b in "abcdefg"]
 
 
@@ -123,19 +182,27 @@ def build(model_type="llama", noise=0.0, **options):
     ids = {"eos_token_id": EOS, "bos_token_id": None, "pad_token_id": None}
     options = {k: list(v) if isinstance(v, tuple) else v for k, v in options.items()}
     config = transformers.AutoConfig.for_model(
-        model_type, **deepcopy(common | ids | DEFAULTS[model_type] | options)
+        model_type, **deepcopy(common | ids | EVERY[model_type] | options)
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    return randomise(model, noise)
+    return randomise(_class_of(config)._from_config(config).eval(), noise)
+
+
+def _class_of(config):
+    if config.model_type == "mistral4":  # It is missing from the mapping.
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def randomise(model, noise=0.0):
     values, jitter = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     with torch.no_grad():
-        corrections = [(n, b) for n, b in model.named_buffers() if "correction" in n]
+        corrections = [
+            (n, b) for n, b in model.named_buffers() if re.search("correction|_scalar", n)
+        ]
         for name, parameter in [*model.named_parameters(), *corrections]:
             # Some norms store their gain less one, and start at zero.
             is_gain = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())
+            is_gain |= name.endswith(("layer_scalar", "router.scale", "per_expert_scale"))
             parameter.normal_(generator=values)
             parameter += noise * torch.randn(parameter.shape, generator=jitter)
             parameter *= 0.25
@@ -189,9 +256,14 @@ class Oracle:
 
     def __init__(self, folder, dtype=torch.float32, fp8_cache=False):
         self.fp8_cache = fp8_cache
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager"
-        ).eval()
+        config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+        # Its default attention would ignore the cap on scores.
+        capped = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+        self.model = (
+            _class_of(config)
+            .from_pretrained(folder, dtype=dtype, experts_implementation="eager", **capped)
+            .eval()
+        )
 
     @torch.no_grad()
     def logits(self, tokens):

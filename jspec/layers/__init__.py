@@ -11,6 +11,7 @@ from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, Packed
 from jspec.layers.delta_net import GatedDeltaNet
 from jspec.layers.fusion import Fusion
 from jspec.layers.indexer import Indexer
+from jspec.layers.joint_norm import JointNormAttention
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
 from jspec.layers.mlp import MLP, Activation, GatedMLP
@@ -39,6 +40,7 @@ __all__ = [
     "GroupedRouter",
     "Indexer",
     "Indivisible",
+    "JointNormAttention",
     "LatentAttention",
     "LayerNorm",
     "LayerOutput",

@@ -40,7 +40,8 @@ class Unpaged(Protocol):
 class Attention(nnx.Module):
     """If `gated`, each head's query is followed in `q_proj` by a gate for that head's output.
 
-    `inputs` is the width that it reads, where that is not the width that it writes.
+    `inputs` is the width that it reads, where that is not the width that it writes. With a `cap`,
+    scores are soft-capped.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Attention(nnx.Module):
         sinks: bool = False,
         gated: bool = False,
         inputs: int | None = None,
+        cap: float | None = None,
     ) -> None:
         if heads % kv_heads:
             raise SetupError(
@@ -81,7 +83,7 @@ class Attention(nnx.Module):
         self.sinks = place.exact.weight((heads,), ("heads",)) if sinks else None
         self.key_scale: Weight | None = None  # For each head of an fp8 cache, if they are stored.
         self.value_scale: Weight | None = None
-        self.rope, self.window, self.gated = rope, window, gated
+        self.rope, self.window, self.gated, self.cap = rope, window, gated, cap
         self.scale = head_dim**-0.5 if scale is None else scale
         self.kv_heads, self.head_dim = kv_heads, head_dim
         self.place = place
@@ -122,17 +124,22 @@ class Attention(nnx.Module):
         queries, pages = cache_heads(
             self._heads, projected, pages, *where, block.kernels, positions
         )
-        mixed = paged_attention(
+        return self._read(queries, block, pages), pages
+
+    def _read(
+        self, queries: Float[Array, "rows width heads head_dim"], block: Block, pages: KVPages
+    ) -> Float[Array, "rows width heads head_dim"]:
+        return paged_attention(
             queries,
             pages,
-            *where,
+            *self._where(block),
             scale=self.scale,
             kernels=block.kernels,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks.get_value(),
             branches=block.branches,
+            cap=self.cap,
         )
-        return mixed, pages
 
     @property
     def _heads(self) -> Heads:

@@ -51,6 +51,8 @@ class Block:
     is_prefill: bool = field(default=False, metadata={"static": True})
     branches: Branches | None = None
     """If the tokens form a tree. Their places in the cache are consecutive all the same."""
+    layer_input: Float[Array, "rows width size"] | None = None
+    """What the model gives this layer beside the residual stream: see `Model.layer_inputs`."""
 
     @property
     def positions(self) -> Int[Array, "rows width"]:
@@ -104,6 +106,7 @@ class PackedBlock:
     sources: Int[Array, " size"]
     """The other way: an index into the parts, flattened and joined."""
     selection: Selection | None = None
+    layer_input: Float[Array, "1 size inputs"] | None = None
 
     @classmethod
     def of(cls, parts: tuple[Block, ...], size: int) -> Self:

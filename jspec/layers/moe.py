@@ -97,10 +97,15 @@ class MoE(nnx.Module):
 
     @jax.named_scope("experts")
     def __call__(
-        self, x: Float[Array, "rows width embed"], block: AnyBlock
+        self,
+        x: Float[Array, "rows width embed"],
+        block: AnyBlock,
+        routed_by: Float[Array, "rows width embed"] | None = None,
     ) -> Float[Array, "rows width embed"]:
+        """The router reads `routed_by`, if that is not what the experts read."""
         tokens, place = x.reshape(-1, x.shape[-1]), self.experts.place
-        routes, split = self.gate.route(tokens, block.real.ravel()), place.split
+        voters = tokens if routed_by is None else routed_by.reshape(tokens.shape)
+        routes, split = self.gate.route(voters, block.real.ravel()), place.split
         y = self.experts(split.pool(tokens.astype(place.dtype)), routes)
         y = split.unpool(y).reshape(x.shape)
         if self.shared_expert is not None:

@@ -20,16 +20,20 @@ class Rope(Rotation):
     ) -> Self:
         """From a transformers config's `rope_parameters`, to rotate `size` dimensions."""
         kind = parameters.get("rope_type", "default")
-        if kind not in _KEPT_SHARE:
+        if kind not in _SPEEDS:
             raise SetupError(
                 f"Rope scaling of type {kind!r} is not supported. "
-                f"Use a checkpoint with one of: {', '.join(_KEPT_SHARE)}."
+                f"Use a checkpoint with one of: {', '.join(_SPEEDS)}."
             )
         plain = parameters["rope_theta"] ** -(np.arange(0, size, 2) / size)
-        kept = _KEPT_SHARE[kind](plain, parameters)
-        frequencies = plain * (kept + (1 - kept) / parameters.get("factor", 1))
+        frequencies = plain * _SPEEDS[kind](plain, parameters)
         gain = _rotation_gain(parameters) if kind == "yarn" else 1.0
         return cls(tuple(frequencies.tolist()), gain, interleaved)
+
+
+def rotated_size(parameters: Parameters, head_dim: int) -> int:
+    """For an architecture that may rotate only the first part of a head."""
+    return int(head_dim * parameters.get("partial_rotary_factor", 1))
 
 
 def yarn_gain(parameters: Parameters, strength: float) -> float:
@@ -66,11 +70,22 @@ def _rotation_gain(parameters: Parameters) -> float:
     return gain(1)
 
 
-# Every scaling blends each frequency with that frequency slowed by `factor`. This is the share
-# that is kept as it was.
-_KEPT_SHARE: dict[str, Callable[[np.ndarray, Parameters], np.ndarray]] = {
-    "default": lambda frequencies, _: np.ones_like(frequencies),
-    "linear": lambda frequencies, _: np.zeros_like(frequencies),
-    "llama3": _llama3_share,
-    "yarn": _yarn_share,
+def _blend(kept: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """This share of each frequency is kept as it was, and the rest is slowed by `factor`."""
+    return np.asarray(kept + (1 - kept) / parameters.get("factor", 1))
+
+
+def _proportional(frequencies: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """The frequencies are those of the whole head, but the slower pairs stand still."""
+    turns = np.arange(len(frequencies)) < rotated_size(parameters, len(frequencies))
+    return np.asarray(turns / parameters.get("factor", 1))
+
+
+# What each scaling multiplies the plain frequencies by.
+_SPEEDS: dict[str, Callable[[np.ndarray, Parameters], np.ndarray]] = {
+    "default": lambda plain, _: np.ones_like(plain),
+    "linear": lambda plain, given: _blend(np.zeros_like(plain), given),
+    "llama3": lambda plain, given: _blend(_llama3_share(plain, given), given),
+    "yarn": lambda plain, given: _blend(_yarn_share(plain, given), given),
+    "proportional": _proportional,
 }

@@ -12,7 +12,7 @@ from jspec.convert import Checkpoint, Repository, is_drafter, open_checkpoint, r
 from jspec.layers import Indivisible, Placement
 from jspec.loader.hf import parse_config
 from jspec.loader.weights import plan_weights
-from jspec.models import Model, MTPHead, find_architecture
+from jspec.models import Model, MTPHead, find_architecture, language_model
 from jspec.sharding import DATA, Sharding, make_mesh
 from jspec.utils.errors import SetupError
 
@@ -41,7 +41,8 @@ def text_setting(config: dict[str, Any], *keys: str) -> Any:
 def build_model(name: str, config: dict[str, Any], place: Placement) -> Model:
     """The model's modules, with shapes in place of values."""
     with blaming(name):
-        build = functools.partial(find_architecture(config.get("model_type")), _text_config(config))
+        architecture = find_architecture(language_model(config).get("model_type"))
+        build = functools.partial(architecture, _text_config(config))
         try:
             return build(place)
         except Indivisible as error:
@@ -79,8 +80,9 @@ def check_checkpoint(repository: Repository, load_format: str) -> Checkpoint:
 
 
 def _text_config(config: dict[str, Any]) -> Any:
-    kind = find_architecture(config["model_type"]).config_type or config["model_type"]
-    parsed = parse_config(config | {"model_type": kind}).get_text_config()
+    inner = language_model(config)
+    kind = find_architecture(inner["model_type"]).config_type or inner["model_type"]
+    parsed = parse_config(inner | {"model_type": kind}).get_text_config()
     if (tied := config.get("tie_word_embeddings")) is not None:
         parsed.tie_word_embeddings = tied
     return parsed

@@ -21,10 +21,11 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
             f"pipeline_parallel_size={stages} is more than the model's {model.num_layers} layers. "
             "Lower it."
         )
-    if any(model.cache_owner(index) != index for index in range(model.num_layers)):
+    shares = any(model.cache_owner(index) != index for index in range(model.num_layers))
+    if shares or model.has_layer_inputs:
         raise SetupError(
-            "Layers of this model share a cache, so pipeline stages cannot separate them. Use "
-            "tensor_parallel_size in place of pipeline_parallel_size."
+            f"Layers of this model share {'a cache' if shares else 'an embedding'}, so pipeline stages "
+            "cannot separate them. Use tensor_parallel_size in place of pipeline_parallel_size."
         )
     layers, selected, size = list(model.layers), [], 0
     for mixer in (layer.self_attn for layer in layers):

@@ -1,5 +1,6 @@
 """One file per architecture, named for the `model_type` in its config.json."""
 
+import difflib
 import importlib
 import pkgutil
 from typing import Any
@@ -21,20 +22,39 @@ __all__ = [
     "Source",
     "StoredModule",
     "find_architecture",
+    "language_model",
 ]
 
 LAYER_CALLS = run_deferring.__name__, run_slot.__name__
 """The jitted functions through which a model runs its layers, as a jaxpr names them."""
+_WRAPPERS = "kimi_k25", "mistral3"  # Multimodal types whose `text_config` says what it describes.
+
+
+def language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config.json whose `model_type` names the architecture."""
+    inner = config.get("text_config")
+    return inner if config.get("model_type") in _WRAPPERS and isinstance(inner, dict) else config
 
 
 def find_architecture(model_type: Any) -> type[Model]:
     """The class that the file `<model_type>.py` offers as `ARCHITECTURE`."""
     known = [file.name for file in pkgutil.iter_modules(__path__) if not file.name.startswith("_")]
     name = str(model_type).removesuffix("_text")  # The language model of a multimodal one.
+    if name in _WRAPPERS:
+        raise SetupError(f"A {name} model needs a text_config. Correct config.json.")
     if name not in known:
+        known = sorted([*known, *_WRAPPERS])
+        nearest = _nearest(name, known)
+        hint = f" The nearest that is supported is {nearest!r}." if nearest else ""
         raise SetupError(
-            f"The architecture {model_type!r} (model_type in config.json) is not supported. "
+            f"The architecture {model_type!r} (model_type in config.json) is not supported.{hint} "
             f"Use a model of one of these types: {', '.join(known)}."
         )
     architecture: type[Model] = importlib.import_module(f"{__name__}.{name}").ARCHITECTURE
     return architecture
+
+
+def _nearest(name: str, known: list[str]) -> str | None:
+    """Of the same family, which a type's first three letters tell. Ties go to the later one."""
+    family = [other for other in known if other[:3] == name[:3]]
+    return next(iter(difflib.get_close_matches(name[:80], family, 1, cutoff=0.5)), None)

@@ -34,6 +34,7 @@ class Model(StoredModule):
     """If transformers does not know this `model_type`: one whose config has the same keys."""
     layers: nnx.List[Any]
     norm: RMSNorm | None
+    has_layer_inputs = False
 
     def __init__(self, config: Config, place: Placement, embed: int | None = None) -> None:
         table = (config.vocab_size, embed or config.hidden_size), ("vocab", "embed"), place
@@ -54,6 +55,9 @@ class Model(StoredModule):
     def make_mtp_head(self, config: Config, place: Placement) -> MTPHead | None:
         """The head that checkpoints of this architecture come with, if they do."""
         return None
+
+    def stretch(self, length: int) -> None:
+        """Prepare for the `max_model_len` that a user gave, if positions depend on it."""
 
     def cache_owner(self, index: int) -> int:
         """The layer whose cache layer `index` is given: itself, or an earlier one."""
@@ -104,6 +108,12 @@ class Model(StoredModule):
         """The residual stream before the first layer."""
         return self.embed(block.tokens)
 
+    def layer_inputs(
+        self, block: AnyBlock, x: Float[Array, "rows width embed"]
+    ) -> list[Float[Array, "rows width size"]] | list[None]:
+        """What each layer finds in its block, if `has_layer_inputs`. `x` enters the first."""
+        return [None] * self.num_layers
+
     def leave(self, x: Float[Array, "rows width embed"]) -> Float[Array, "rows width embed"]:
         """The residual stream after the last layer, made ready for the head."""
         return x if self.norm is None else self.norm(x)
@@ -118,8 +128,9 @@ class Model(StoredModule):
             return Output(self.leave(stream.x), stream.taps, cache)
         x, cache = self.enter(block), list(cache)
         streams, update = {0: x}, jnp.zeros_like(x)
+        inputs = self.layer_inputs(block, x)
         for index, layer in enumerate(self.layers):
-            owner = self.cache_owner(index)
+            owner, block = self.cache_owner(index), replace(block, layer_input=inputs[index])
             x, output = run_deferring(layer, x, update, block, cache[owner])
             update, cache[owner], selection = output
             block = replace(block, selection=selection)

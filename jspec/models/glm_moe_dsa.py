@@ -4,17 +4,23 @@ from typing import Any
 
 from jspec.layers import Indexer, Placement, Rope
 from jspec.models._model import Config
-from jspec.models._mtp import MTPHead
-from jspec.models.deepseek_v3 import DeepSeekV3
+from jspec.models.deepseek_v3 import DeepSeekHead
+from jspec.models.glm4_moe_lite import GLM4MoELite
 from jspec.utils.errors import SetupError
 
 
-class GLMSparse(DeepSeekV3):
-    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
+class GLMSparse(GLM4MoELite):
+    indexer_interleaves = True
+
+    def reusing(self, config: Config) -> list[bool]:
+        """Whether each layer takes its selection from an earlier one."""
         if config.indexer_types[0] != "full":
             raise SetupError("The first of indexer_types must be 'full'. Correct config.json.")
+        return [kind == "shared" for kind in config.indexer_types[: config.num_hidden_layers]]
+
+    def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
         # The MTP head has an indexer. The "layer" after it is its own next step.
-        shared = [kind == "shared" for kind in config.indexer_types[: config.num_hidden_layers]]
+        shared = self.reusing(config)
         shared += [False, bool(getattr(config, "index_share_for_mtp_iteration", False))]
         return super().attention_options(config, place, index) | {
             "indexer": None if shared[index] else self.make_indexer(config, place),
@@ -22,7 +28,7 @@ class GLMSparse(DeepSeekV3):
         }
 
     def make_indexer(self, config: Config, place: Placement) -> Indexer:
-        interleaved = getattr(config, "indexer_rope_interleave", True)
+        interleaved = getattr(config, "indexer_rope_interleave", self.indexer_interleaves)
         return Indexer(
             place,
             embed=config.hidden_size,
@@ -35,12 +41,9 @@ class GLMSparse(DeepSeekV3):
             ),
         )
 
-    def has_experts(self, config: Config, index: int) -> bool:
-        return index == config.num_hidden_layers or config.mlp_layer_types[index] == "sparse"
-
-    def make_mtp_head(self, config: Config, place: Placement) -> MTPHead:
+    def make_mtp_head(self, config: Config, place: Placement) -> DeepSeekHead | None:
         head = super().make_mtp_head(config, place)
-        if getattr(config, "index_share_for_mtp_iteration", False):
+        if head and getattr(config, "index_share_for_mtp_iteration", False):
             head.selected = config.index_topk
         return head
 

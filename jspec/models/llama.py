@@ -4,7 +4,8 @@ Most other architectures are this one with some of the `make_` methods replaced.
 """
 
 import functools
-from typing import Any
+import re
+from typing import Any, ClassVar
 
 from flax import nnx
 
@@ -20,9 +21,14 @@ from jspec.layers import (
 )
 from jspec.models._model import Config, Model
 
+_NOT_TEXT = re.compile(  # The other parts of multimodal checkpoints.
+    r"(^|\.)((vision|audio)_tower|(multi_modal|mm)_projector|embed_(vision|audio)|visual)\."
+)
+
 
 class Llama(Model):
     norm_offset = 0.0
+    attention: ClassVar[type[Attention]] = Attention
 
     def __init__(self, config: Config, place: Placement) -> None:
         super().__init__(config, place)
@@ -44,7 +50,7 @@ class Llama(Model):
     def make_mixer(self, config: Config, place: Placement, index: int) -> Mixer:
         embed, heads = config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or embed // heads
-        return Attention(
+        return self.attention(
             place,
             embed=embed,
             heads=heads,
@@ -70,6 +76,9 @@ class Llama(Model):
             getattr(config, "mlp_bias", False),
         )
         return GatedMLP(*sizes, config.hidden_act, place, bias=bias)
+
+    def owns(self, tensor: str) -> bool:
+        return not _NOT_TEXT.search(tensor)
 
 
 ARCHITECTURE = Llama

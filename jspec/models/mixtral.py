@@ -14,10 +14,14 @@ class Mixtral(Mistral):
         """Its window is in every layer or none, whatever `layer_types` says."""
         return {"qkv_bias": False, "output_bias": False, "window": config.sliding_window}
 
+    def make_router(self, config: Config, place: Placement) -> Router:
+        experts, choices = config.num_local_experts, config.num_experts_per_tok
+        return Router(place, embed=config.hidden_size, experts=experts, choices=choices)
+
     def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:
         embed, count = config.hidden_size, config.num_local_experts
         return MoE(
-            Router(place, embed=embed, experts=count, choices=config.num_experts_per_tok),
+            self.make_router(config, place),
             Experts(
                 place,
                 count=count,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jspec.layers import GatedDeltaNet, Mixer, Placement, Rope
+from jspec.layers.rope import rotated_size
 from jspec.models._model import Config
 from jspec.models._mtp import MTPHead
 from jspec.models._stored import Source
@@ -43,8 +44,7 @@ class Qwen3Next(Qwen3MoE):
         )
 
     def make_rope(self, config: Config, head_dim: int, index: int) -> Rope | None:
-        share = config.rope_parameters.get("partial_rotary_factor", 1)
-        return super().make_rope(config, int(head_dim * share), index)
+        return super().make_rope(config, rotated_size(config.rope_parameters, head_dim), index)
 
     def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
         return super().attention_options(config, place, index) | {"gated": True, "window": None}
@@ -55,7 +55,7 @@ class Qwen3Next(Qwen3MoE):
         return QwenHead(layer, norm, config.hidden_size, place)
 
     def owns(self, tensor: str) -> bool:
-        return not re.search(r"(^|\.)(mtp|visual)\.", tensor)
+        return super().owns(tensor) and not re.search(r"(^|\.)mtp\.", tensor)
 
     def sources(self, parameter: str, outputs: int) -> list[Source]:
         match = re.fullmatch(r"layers\.(\d+)\.self_attn\.(.*)", parameter)

@@ -74,6 +74,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
             stored_dtype = "bfloat16"
         place = replace(place, dtype=hardware.choose_dtype(config, stored_dtype))
         target = Target(repository, model_config, build_model(config.model, model_config, place))
+        if isinstance(config.max_model_len, int):
+            target.model.stretch(config.max_model_len)
         with problems.collect():
             text = plan_text(config, repository, model_config)
             target = replace(target, tokenizer=text.tokenizer)

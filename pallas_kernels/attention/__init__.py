@@ -13,6 +13,7 @@ from jspec.pallas_kernels.attention.branches import Branches
 from jspec.pallas_kernels.attention.moves import move_entries
 from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from jspec.pallas_kernels.attention.problem import Attention, Tiling, attend_with
+from jspec.pallas_kernels.attention.reference import soft_cap
 from jspec.pallas_kernels.attention.selection import Selection, select_positions
 from jspec.pallas_kernels.backend import Kernels, is_addressable, uses_tpu, uses_triton
 from jspec.pallas_kernels.precision import einsum
@@ -29,6 +30,7 @@ __all__ = [
     "move_entries",
     "paged_attention",
     "select_positions",
+    "soft_cap",
     "sparse_latent_attention",
     "write_entries",
     "write_pages",
@@ -47,6 +49,7 @@ def paged_attention(
     window: int | None = None,
     sinks: Float[Array, " heads"] | None = None,
     branches: Branches | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "rows width heads head_dim"]:
     """Query `i` of a row stands at position `starts + i`, and attends to positions up to its own.
 
@@ -56,10 +59,11 @@ def paged_attention(
 
     With a `window`, a query sees only that many positions, its own included. A head's sink is one
     more score in the softmax, whose value is zero. With `branches`, a query sees only its own path.
+    With a `cap`, a scaled score becomes `cap * tanh(score / cap)`.
     """
     where = pages, page_table, starts, counts
     mixed, _ = _attend(
-        queries, None, *where, scale, window, kernels, sinks=sinks, branches=branches
+        queries, None, *where, scale, window, kernels, sinks=sinks, branches=branches, cap=cap
     )
     return mixed.astype(queries.dtype)
 
@@ -183,6 +187,7 @@ def _attend(
     past: bool = False,
     sinks: Array | None = None,
     branches: Branches | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """The mixed values, and the logarithm of the softmax's denominator.
 
@@ -208,5 +213,6 @@ def _attend(
         past=past,
         sinks=sinks,
         sight=sight,
+        cap=cap,
     )
     return mixed[..., :value_dim], lse

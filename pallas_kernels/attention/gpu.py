@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
-from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.reference import MASKED, soft_cap
 from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import from_storage
 
@@ -69,7 +69,9 @@ def _splits(tiling: Tiling, programs: int) -> int:
     return min(max(tiling.programs // programs, 1), tiling.splits)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret", "cap")
+)
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -84,6 +86,7 @@ def attend(
     tiling: Tiling,
     interpret: bool,
     sight: Sight | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
@@ -93,7 +96,13 @@ def attend(
     shape = (tiling.splits, rows, width, heads)
     mixed, lse = pl.pallas_call(
         functools.partial(
-            _kernel, scale=scale, window=window, past=past, page_size=page_size, tiling=tiling
+            _kernel,
+            scale=scale,
+            cap=cap,
+            window=window,
+            past=past,
+            page_size=page_size,
+            tiling=tiling,
         ),
         grid=(rows * kv_heads, tiles, tiling.splits),
         out_shape=[
@@ -157,6 +166,7 @@ def _kernel(
     log_total_ref: Ref,
     *,
     scale: float,
+    cap: float | None,
     window: int | None,
     past: bool,
     page_size: int,
@@ -201,6 +211,7 @@ def _kernel(
             visible &= sees(fields, seen[None])
         elif window:
             visible &= seen[None] > (start + columns - window)[:, None]
+        scores = soft_cap(scores, cap and cap / scale)
         scores = jnp.where(visible, scores * (scale * _LOG2_E), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)

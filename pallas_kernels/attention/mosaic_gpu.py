@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
-from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.reference import MASKED, soft_cap
 from jspec.pallas_kernels.attention.tiles import by_key_head, by_query, by_query_head, merge_splits
 
 Ref = Any
@@ -40,7 +40,9 @@ def fits(pages: KVPages, dtype: Any) -> bool:
     return same and dtype != jnp.float32 and page_size % 8 == 0 and dim in (64, 128, 256)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret", "cap")
+)
 def attend(
     queries: Float[Array, "rows width heads dim"],
     pages: KVPages,
@@ -53,6 +55,7 @@ def attend(
     tiling: Tiling,
     interpret: bool,
     sight: Sight | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads dim"], Float[Array, "rows width heads"]]:
     from jax.experimental.pallas import mosaic_gpu as plgpu  # A tenth of jspec's time to import.
 
@@ -72,7 +75,13 @@ def attend(
     with jax.named_scope("mosaic_paged_attention"):
         mixed, lse = plgpu.kernel(
             functools.partial(
-                _kernel, scale=scale, window=window, past=past, group=group, page_size=page_size
+                _kernel,
+                scale=scale,
+                cap=cap,
+                window=window,
+                past=past,
+                group=group,
+                page_size=page_size,
             ),
             out_type=[
                 jax.ShapeDtypeStruct((*shape, dim), jnp.float32 if splits > 1 else queries.dtype),
@@ -126,6 +135,7 @@ def _kernel(
     arrived: Ref,
     *,
     scale: float,
+    cap: float | None,
     window: int | None,
     past: bool,
     group: int,
@@ -200,6 +210,7 @@ def _kernel(
             visible &= sees([across(field, _TILE) for field in fields], seen + start)
         elif window:
             visible &= behind < window * group
+        scores = soft_cap(scores, cap and cap / scale)
         scores = jnp.where(visible, scores * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, decay = jnp.exp(scores - across(new_peak, _TILE)), jnp.exp(peak - new_peak)

@@ -125,18 +125,19 @@ def attend_with(
     past: bool = False,
     sinks: Float[Array, " heads"] | None = None,
     sight: Sight | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """By the kernel whose tiling this is."""
     arguments = pages, page_table, starts, counts, scale, window, past
-    interpret = is_interpreted(kernels)
+    options = is_interpreted(kernels), sight, cap
     if isinstance(tiling, gpu.Tiling):
-        return gpu.attend(queries, latent_queries, sinks, *arguments, tiling, interpret, sight)
+        return gpu.attend(queries, latent_queries, sinks, *arguments, tiling, *options)
     if isinstance(tiling, mosaic_gpu.Tiling):
-        mixed, lse = mosaic_gpu.attend(queries, *arguments, tiling, interpret, sight)
+        mixed, lse = mosaic_gpu.attend(queries, *arguments, tiling, *options)
     elif isinstance(tiling, tpu.Tiling):
-        mixed, lse = tpu.attend(queries, latent_queries, *arguments, tiling, interpret, sight)
+        mixed, lse = tpu.attend(queries, latent_queries, *arguments, tiling, *options)
     else:
-        mixed, lse = reference.attend(queries, latent_queries, *arguments, sight)
+        mixed, lse = reference.attend(queries, latent_queries, *arguments, sight, cap)
     if sinks is None:
         return mixed, lse
     share = jax.nn.sigmoid(lse - sinks[None, None])

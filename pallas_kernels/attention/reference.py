@@ -20,12 +20,17 @@ from jspec.pallas_kernels.storage import take
 MASKED = -1e30  # Finite, so that a query with nothing to attend to yields no NaN.
 
 
+def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    """Bent smoothly so as to stay within `cap` of zero, if there is one."""
+    return cap * jnp.tanh(x * (1 / cap)) if cap else x
+
+
 def _as_it_is(x: Array) -> Array:
     """On a CPU, XLA would reorder the axes of a product and gather keys one number at a time."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "cap"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -37,11 +42,12 @@ def attend(
     window: int | None,
     past: bool,
     sight: Sight | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """One item at a time stays in a CPU's cache. An accelerator needs many to fill a launch."""
     rows, width = queries.shape[:2]
     arrays = queries, latent_queries, pages, page_table, starts, counts, sight
-    in_turns = functools.partial(attend_in_turns, scale=scale, window=window, past=past)
+    in_turns = functools.partial(attend_in_turns, scale=scale, window=window, past=past, cap=cap)
     many = max(min(rows, 64, 1024 // width), 8)
     return lax.platform_dependent(
         *arrays,
@@ -64,6 +70,7 @@ def attend_in_turns(
     past: bool,
     items: int,
     tokens: int,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """A turn takes so many `items`, each of the whole pages that hold about `tokens`."""
     rows, width, heads, _ = queries.shape
@@ -126,7 +133,7 @@ def attend_in_turns(
             visible &= sees(fields, seen + (first * page_size).reshape(-1, 1, 1, 1, 1))
         elif window:
             visible &= behind < window
-        scores = jnp.where(visible, scores, -jnp.inf)
+        scores = jnp.where(visible, soft_cap(scores, cap), -jnp.inf)
 
         peak, total, mixed = map(own, carry)
         new_peak = jnp.maximum(peak, over_row(jnp.maximum, MASKED, scores.max(-1, keepdims=True)))

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention.branches import Sight, sees
 from jspec.pallas_kernels.attention.pages import KVPages
-from jspec.pallas_kernels.attention.reference import MASKED
+from jspec.pallas_kernels.attention.reference import MASKED, soft_cap
 from jspec.pallas_kernels.attention.tiles import by_key_head, by_query, by_query_head
 from jspec.pallas_kernels.attention.tpu_pages import as_laid_out, is_readable, read_heads
 from jspec.pallas_kernels.backend import tpu_call
@@ -64,7 +64,9 @@ def fits(pages: KVPages, dtype: Any, max_pages: int) -> bool:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret"))
+@functools.partial(
+    jax.jit, static_argnames=("scale", "window", "past", "tiling", "interpret", "cap")
+)
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -78,6 +80,7 @@ def attend(
     tiling: Tiling,
     interpret: bool,
     sight: Sight | None = None,
+    cap: float | None = None,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     rows, width, heads, _ = queries.shape
     _, page_size, kv_heads, value_dim = pages.values.shape
@@ -118,7 +121,13 @@ def attend(
     shape = grouped[0].shape[:3]
     mixed, lse = tpu_call(
         functools.partial(
-            _kernel, scale=scale, window=window, group=group, tiles=tiles, page_size=page_size
+            _kernel,
+            scale=scale,
+            cap=cap,
+            window=window,
+            group=group,
+            tiles=tiles,
+            page_size=page_size,
         ),
         pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -164,6 +173,7 @@ def _kernel(
     slot_ref: Ref,
     *,
     scale: float,
+    cap: float | None,
     window: int | None,
     group: int,
     tiles: int,
@@ -225,6 +235,7 @@ def _kernel(
             scores = dot(queries_refs[0][head], keys, (1, 1))
             if len(queries_refs) > 1:
                 scores += dot(queries_refs[1][head], values, (1, 1))
+            scores = soft_cap(scores, cap and cap / scale)
             scores = jnp.where(visible, scores * scale, -jnp.inf)
             peak = jnp.maximum(peak_ref[head], scores.max(1, keepdims=True))
             weights, decay = jnp.exp(scores - peak), jnp.exp(peak_ref[head] - peak)

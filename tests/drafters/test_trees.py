@@ -39,7 +39,9 @@ def total(outputs, name):
         tiny.slow("glm_moe_dsa", {}),
         tiny.slow("qwen3_5_text", {"kernels": "interpret"}),
         tiny.slow("qwen3_5_moe_text", MESH),
-        *(tiny.extended(model_type, {}) for model_type in tiny.DEFAULTS),
+        *(tiny.extended(model_type, {}) for model_type in tiny.EVERY),
+        tiny.extended("minimax_m2", MESH),
+        tiny.extended("gemma4_text", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         *(
             pytest.param(kind, {"kernels": "pallas"}, marks=[pytest.mark.slow, pytest.mark.gpu])
             for kind in tiny.DEFAULTS

@@ -126,7 +126,9 @@ def test_an_fp8_cache_is_half_the_size_and_within_the_kernels_reach():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' .* not supported.*gpt2, gpt_oss, llama, mistral"),
+        ({"model_type": "mamba"}, "'mamba' .* not supported. Use .*gpt2, gpt_oss, granite"),
+        ({"model_type": "olmo2"}, "'olmo2' .* The nearest that is supported is 'olmo3'"),
+        ({"model_type": "mistral3"}, "needs a text_config"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"draft_vocab_size": 100}, "is a drafter, which cannot run without its target"),
         (
