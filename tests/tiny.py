@@ -184,10 +184,10 @@ def build(model_type="llama", noise=0.0, **options):
     config = transformers.AutoConfig.for_model(
         model_type, **deepcopy(common | ids | EVERY[model_type] | options)
     )
-    return randomise(_class_of(config)._from_config(config).eval(), noise)
+    return randomise(class_of(config)._from_config(config).eval(), noise)
 
 
-def _class_of(config):
+def class_of(config):
     if config.model_type == "mistral4":  # It is missing from the mapping.
         return transformers.Mistral4ForCausalLM
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -260,7 +260,7 @@ class Oracle:
         # Its default attention would ignore the cap on scores.
         capped = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
         self.model = (
-            _class_of(config)
+            class_of(config)
             .from_pretrained(folder, dtype=dtype, experts_implementation="eager", **capped)
             .eval()
         )

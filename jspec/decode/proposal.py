@@ -50,6 +50,7 @@ def draft_context(
         _history=state.history,
         _sampler=sampler,
         _pages=batch.empty_block(flags.kernels),
+        _target_cache=state.cache,
     )
 
 

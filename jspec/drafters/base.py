@@ -53,6 +53,8 @@ class DraftContext:
     _sampler: Sampler
     _pages: Block
     """An empty block of these rows, for its page tables."""
+    _target_cache: PyTree = None
+    """To be read only. It holds every position but the last."""
 
     @property
     def max_length(self) -> int:

@@ -24,12 +24,17 @@ def read_config(repository: Repository) -> dict[str, Any]:
             f"{repository.name} has no config.json. Name a model in Hugging Face's format, as "
             "written by save_pretrained."
         )
-    if is_drafter(config):
+    if is_drafter(config) or is_assistant(config):
         raise SetupError(
             f"{repository.name} is a drafter, which cannot run without its target. Name that as "
             """the model, and this in speculative_config={"model": ...}."""
         )
     return config
+
+
+def is_assistant(config: dict[str, Any]) -> bool:
+    """Whether it is the drafter that comes with a Gemma 4."""
+    return config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 def text_setting(config: dict[str, Any], *keys: str) -> Any:

@@ -23,9 +23,10 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
         )
     shares = any(model.cache_owner(index) != index for index in range(model.num_layers))
     if shares or model.has_layer_inputs:
+        what = "a cache" if shares else "an embedding"
         raise SetupError(
-            f"Layers of this model share {'a cache' if shares else 'an embedding'}, so pipeline stages "
-            "cannot separate them. Use tensor_parallel_size in place of pipeline_parallel_size."
+            f"Layers of this model share {what}, so pipeline stages cannot separate them. Use "
+            "tensor_parallel_size in place of pipeline_parallel_size."
         )
     layers, selected, size = list(model.layers), [], 0
     for mixer in (layer.self_attn for layer in layers):

@@ -40,7 +40,7 @@ _ON_LOAD: dict[str | None, Literal["fp8", "int8"]] = {"fp8": "fp8", "int8": "int
 _SAME_FORMAT = {  # vLLM also names a format by the kernels that it runs on.
     "awq": ("awq_marlin", "moe_wna16"),
     "gptq": ("gptq_marlin", "moe_wna16"),
-    "modelopt": ("modelopt_fp4",),
+    "modelopt": ("modelopt_fp4", "modelopt_mixed"),
 }
 
 

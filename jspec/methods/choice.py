@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
-from jspec.api.config.methods import LEARNED, LOOKUPS
+from jspec.api.config.methods import AUTO, LEARNED, LOOKUPS
 from jspec.convert import (
     CheckpointError,
     Repository,
@@ -16,8 +16,9 @@ from jspec.drafters.combined import Combined
 from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.none import NoDrafter
 from jspec.layers import Indivisible, Placement
-from jspec.loader.model import build_head
+from jspec.loader.model import build_head, is_assistant
 from jspec.methods import mtp
+from jspec.methods.assistant import plan_assistant
 from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.methods.draft_model import plan_draft_model
 from jspec.methods.learned import plan_learned
@@ -32,6 +33,8 @@ def plan_drafting(
 ) -> DrafterPlan | None:
     """With the lookup that the keys ask for, alone or beside a drafter."""
     speculative = config.speculative_config
+    if speculative and speculative.model == AUTO:  # Without a target, nothing could be chosen.
+        return None
     if speculative is None or speculative.lookup is None:
         return _plan_without_lookup(config, place, target)
     description, lookup = plan_lookup(speculative)
@@ -86,6 +89,8 @@ def _plan_loaded(
     if own and target is None:
         return None
     repository = target.repository if own and target else _open(speculative, config)
+    if not own and is_assistant(repository.read_json("config.json") or {}):
+        return target and plan_assistant(repository, speculative, config, place, target)
     asked = speculative.method if speculative.method in LEARNED else None
     if target is None and (asked or is_drafter(repository.read_json("config.json") or {})):
         return None

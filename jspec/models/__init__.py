@@ -6,6 +6,7 @@ import pkgutil
 from typing import Any
 
 from jspec.layers.transformer_layer import run_deferring
+from jspec.models._gemma4_assistant import Gemma4Assistant
 from jspec.models._model import Model, Output
 from jspec.models._mtp import MTPHead
 from jspec.models._pipeline import Pipeline, run_slot
@@ -15,6 +16,7 @@ from jspec.utils.errors import SetupError
 __all__ = [
     "EXPERT",
     "LAYER_CALLS",
+    "Gemma4Assistant",
     "MTPHead",
     "Model",
     "Output",

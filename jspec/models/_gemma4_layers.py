@@ -76,11 +76,12 @@ class _ScaledRouter(Router):
 
     def __init__(self, place: Placement, *, experts: int, **options: Any) -> None:
         super().__init__(place, experts=experts, **options)
-        self.per_expert_scale = place.exact.weight((experts,), ("experts",))
+        self.per_expert_scale = place.exact.weight((experts,), (None,))
 
     def route(self, x: Float[Array, "tokens embed"], real: Bool[Array, " tokens"]) -> Routes:
-        routes = super().route(x, real)
-        gains = self.per_expert_scale.get_value().at[routes.chosen].get(mode="clip")
+        routes, split = super().route(x, real), self.place.split
+        held = self.per_expert_scale.get_value().reshape(split.ways("experts"), -1)
+        gains = held[split.index("experts")].at[routes.chosen].get(mode="clip")
         return routes._replace(shares=routes.shares * gains)
 
 

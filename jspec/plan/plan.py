@@ -14,6 +14,7 @@ from jspec.loader.overrides import with_overrides
 from jspec.loader.stages import spread_over_stages
 from jspec.loader.tokenizer import Text, plan_text
 from jspec.loader.weights import Weights, plan_weights
+from jspec.methods.auto import choose_drafter
 from jspec.methods.base import DrafterPlan, Target, check_taps, count_drafts
 from jspec.methods.choice import can_lag, plan_drafting
 from jspec.methods.learned import open_target
@@ -85,6 +86,7 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         if config.pipeline_parallel_size > 1:
             weights = spread_over_stages(target.model, weights, config.pipeline_parallel_size)
     with problems.collect():
+        config = choose_drafter(config, place, target) if target else config
         drafting = plan_drafting(config, place, target)
     if target is not None and drafting is not None:
         with problems.collect():

@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jspec.protocol.tools import Format, Schemas, ToolCall
-from jspec.text.reasoning import THINK, UNTHINK, Thinking
+from jspec.text.reasoning import THINK, Marks, Thinking
 
-REASONING_PARSERS = "deepseek_r1", "qwen3", "glm45", "openai_gptoss"
-_CALL = "<tool_call>"  # Models that use this tag may go straight from reasoning to it.
+REASONING_PARSERS = {
+    **dict.fromkeys(["deepseek_r1", "deepseek_v3", "qwen3", "glm45", "openai_gptoss"], THINK),
+    **dict.fromkeys(["kimi_k2", "minimax_m2", "olmo3"], THINK),
+    "gemma4": Marks("<|channel>", "<channel|>", "thought"),
+    "mistral": Marks("[THINK]", "[/THINK]"),
+}
 _HEAD_LENGTH = 160  # Enough to tell a call from a mention of its tag.
 # A skipped special token is held between two surrogates, which no decoded text has.
 _HIDE, _SHOW = "\udbfe", "\udbff"
@@ -23,12 +27,13 @@ _HIDDEN = re.compile(f"{_HIDE}[^{_SHOW}]*{_SHOW}")
 
 def thinking_after(prompt: str, parser: str | None, *, continued: bool = False) -> Thinking:
     """The prompt's end says it, whichever options of the template put it there."""
+    opener, closer, label = REASONING_PARSERS.get(parser or "", THINK)
     ending = prompt.rstrip()
-    if parser in (None, "openai_gptoss") or ending.endswith(UNTHINK):
+    if parser in (None, "openai_gptoss") or ending.endswith(closer):
         return None
     if continued:
-        return "open" if ending.rfind(THINK) > ending.rfind(UNTHINK) else None
-    return "open" if ending.endswith(THINK) or parser == "deepseek_r1" else "may"
+        return "open" if ending.rfind(opener) > ending.rfind(closer) else None
+    return "open" if ending.endswith(opener + label) or parser == "deepseek_r1" else "may"
 
 
 @dataclass
@@ -41,7 +46,11 @@ class Parts:
 class OutputParser:
     """Each state takes what it can of the held text, and gives the next state if it is done."""
 
-    def __init__(self, thinking: Thinking, format: Format | None, schemas: Schemas) -> None:
+    def __init__(
+        self, thinking: Thinking, format: Format | None, schemas: Schemas, marks: Marks = THINK
+    ) -> None:
+        self._marks = marks
+        self._call = format.openers[0] if format and format.interrupts else ""
         self._thinking, self._format, self._schemas = thinking, format, schemas
         self._state: State = self._opening if thinking else self._answering
         self._held, self._parts, self._final = "", Parts(), False
@@ -60,7 +69,7 @@ class OutputParser:
 
         It counts as markup, and within a call's arguments. It is never reasoning or content.
         """
-        markup = [THINK, UNTHINK] * bool(self._thinking)
+        markup = [self._marks.opener, self._marks.closer] * bool(self._thinking)
         if special in markup + (
             [*self._format.openers, *self._format.tags] if self._format else []
         ):
@@ -68,35 +77,40 @@ class OutputParser:
         return f"{_HIDE}{special}{_SHOW}" if self._state in (self._calls, self._doubting) else ""
 
     def _opening(self) -> "State | None":
-        if (tag := self._leading(THINK)) is None:
+        if (tag := self._leading(self._marks.opener)) is None:
             return None
         if not tag and self._thinking == "may":
             return self._answering
-        self._held = self._held.lstrip().removeprefix(THINK)
+        self._held = self._held.lstrip().removeprefix(tag)
+        return self._labelled if tag and self._marks.label else self._trimming(self._reasoning)
+
+    def _labelled(self) -> "State | None":
+        if (label := self._leading(self._marks.label)) is None:
+            return None
+        self._held = self._held.lstrip().removeprefix(label)
         return self._trimming(self._reasoning)
 
     def _reasoning(self) -> "State | None":
-        calls = self._format is not None and _CALL in self._format.openers
-        text, tag = self._until(UNTHINK, *[_CALL] * calls)
+        text, tag = self._until(*filter(None, [self._marks.closer, self._call]))
         self._parts.reasoning += text.rstrip() if self._final else text
         if not tag:
             return None
-        if tag == _CALL:
+        if tag == self._call:
             return self._doubting
-        self._held = self._held.lstrip().removeprefix(UNTHINK)
+        self._held = self._held.lstrip().removeprefix(tag)
         return self._trimming(self._answering)
 
     def _doubting(self) -> "State | None":
         """A call's tag has come in reasoning. It begins the calls only if no `</think>` follows."""
         assert self._format is not None
-        text, start = self._held, self._held.index(_CALL)
+        text, start = self._held, self._held.index(self._call)
         if len(text) < start + _HEAD_LENGTH and not self._final:
             return None
-        end = start + len(_CALL)
+        end = start + len(self._call)
         if self._format.head.match(text, start, start + _HEAD_LENGTH):
             if not self._final:
                 return None
-            if not any(UNTHINK in part for part in self._split(text)[1]):
+            if not any(self._marks.closer in part for part in self._split(text)[1]):
                 self._held = text[start:]
                 return self._calls
         self._parts.reasoning, self._held = self._parts.reasoning + text[:end], text[end:]

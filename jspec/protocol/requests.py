@@ -1,14 +1,15 @@
 """The body of a request for a completion or a chat completion, checked and tokenised."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jspec.api.config.options import Keys, field_names
 from jspec.api.sampling_params import SamplingParams
 from jspec.protocol.dialect import Dialect
-from jspec.protocol.output_parser import thinking_after
-from jspec.protocol.tools import FORMATS, Format, Schemas, forced
+from jspec.protocol.output_parser import REASONING_PARSERS, thinking_after
+from jspec.protocol.tools import FORMATS, Format, Schemas, forced, random_id
 from jspec.text.chat import MAX_PARTS, with_thinking
 from jspec.text.prompts import Prompt, PromptReader
 from jspec.utils.errors import RequestError
@@ -70,6 +71,8 @@ class Call:
     tool_format: Format | None = None
     schemas: Schemas = field(default_factory=dict)
     parallel_tool_calls: bool = True
+    identify: Callable[[str, int], str] = random_id
+    earlier_calls: int = 0
 
 
 def read_call(
@@ -191,7 +194,8 @@ def _chat(
     if not has_channels:
         continued = body.get("continue_final_message", False)
         thinking = thinking_after(prompt.text or "", dialect.reasoning_parser, continued=continued)
-        prompt = prompt._replace(thinking=thinking)
+        marks = REASONING_PARSERS.get(dialect.reasoning_parser or "", prompt.marks)
+        prompt = prompt._replace(thinking=thinking, marks=marks)
 
     tool_format, demanded = None, None
     match body.get("tool_choice", "auto"):
@@ -221,6 +225,10 @@ def _chat(
     if has_channels and tool_format:
         options["skip_special_tokens"] = True  # Or the channels would not be split.
     tools = {"tool_format": tool_format, "schemas": schemas, "parallel_tool_calls": parallel}
+    if own := FORMATS.get(dialect.tool_call_parser or ""):  # Also for calls that were demanded.
+        earlier = (message.get("tool_calls") for message in body["messages"])
+        count = sum(len(calls) for calls in earlier if isinstance(calls, list))
+        tools |= {"identify": own.identify, "earlier_calls": count}
     return Call(True, [prompt], _params(options, forms, 1), **tools)
 
 

@@ -33,7 +33,7 @@ class _Answer:
         thinking = call.prompts[0].thinking
         self._ignored = MARKERS if thinking == "channels" else frozenset()  # Read already.
         thinking = None if thinking == "channels" else thinking
-        self._parser = OutputParser(thinking, call.tool_format, call.schemas)
+        self._parser = OutputParser(thinking, call.tool_format, call.schemas, call.prompts[0].marks)
         self._special = special if call.params.skip_special_tokens else {}
         self._skipped: deque[tuple[int, str]] = deque()  # With their places in the text.
         self._read = 0
@@ -143,7 +143,7 @@ class Reply:
             "reasoning": parts.reasoning,
             "reasoning_content": parts.reasoning,
             "content": parts.content,
-            "tool_calls": [_tool_call(*numbered) for numbered in enumerate(calls)],
+            "tool_calls": [_tool_call(self._call, *numbered) for numbered in enumerate(calls)],
         }
         delta |= {key: value for key, value in new.items() if value}
         choice = _choice(index, output) | {"delta": delta}
@@ -199,7 +199,7 @@ def _choice(index: int, output: CompletionOutput) -> Json:
     return {"index": index, "logprobs": None, **ending}
 
 
-def _tool_call(index: int, call: ToolCall) -> Json:
+def _tool_call(request: Call, index: int, call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    name = f"call_{uuid.uuid4().hex[:24]}"
+    name = request.identify(call.name, request.earlier_calls + index)
     return {"index": index, "id": name, "type": "function", "function": function}

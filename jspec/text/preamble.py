@@ -5,7 +5,7 @@ from typing import Self
 
 from jspec.loader.tokenizer import Tokenizer
 from jspec.text.prompts import Prompt
-from jspec.text.reasoning import THINK, UNTHINK, Channels
+from jspec.text.reasoning import Channels
 from jspec.text.spelling import spelling_of
 from jspec.utils.errors import RequestError
 
@@ -14,7 +14,8 @@ class Preamble:
     def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self._spelling = spelling_of(tokenizer)
         self.is_open = prompt.thinking in ("open", "channels")
-        self._think = self._token(THINK, tokenizer) if prompt.thinking == "may" else None
+        opener, self._closer = prompt.marks.opener, prompt.marks.closer.encode()
+        self._think = self._token(opener, tokenizer) if prompt.thinking == "may" else None
         self._channels, self._call, self._is_calling = None, None, False
         self._ending = b""  # Enough to hold a part of the closing tag.
         if prompt.thinking == "channels":
@@ -50,8 +51,8 @@ class Preamble:
             self._is_calling = self._channels.is_calling
             self.is_open = self._is_calling or not self._channels.is_answering
         else:
-            self._ending = self._ending[-len(UNTHINK) :] + self._spelling[token]
-            self.is_open = UNTHINK.encode() not in self._ending
+            self._ending = self._ending[-len(self._closer) :] + self._spelling[token]
+            self.is_open = self._closer not in self._ending
         return True
 
     def _token(self, tag: str, tokenizer: Tokenizer) -> int | None:

@@ -13,7 +13,7 @@ from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.text.chat import Conversation as Conversation
 from jspec.text.chat import is_conversation, render_chat
-from jspec.text.reasoning import Thinking, awaits_channel
+from jspec.text.reasoning import THINK, Marks, Thinking, awaits_channel
 from jspec.text.schemas import Check
 from jspec.utils.errors import RequestError
 
@@ -35,6 +35,7 @@ class Prompt(NamedTuple):
     check: Check | None = None
     cache_salt: str = ""
     """Only prompts with one salt share their prefixes."""
+    marks: Marks = THINK
     scored_from: int | None = None
     """For jspec's own scoring: it gets logprobs in any `logprobs_mode`, from this token on."""
 

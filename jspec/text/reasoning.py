@@ -8,7 +8,7 @@ gpt-oss answers in messages, each of a header and a body. The prompt has begun t
 """
 
 import re
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Thinking = Literal["open", "may", "channels"] | None
 """Whether an answer begins inside reasoning, may open some, or comes in channels.
@@ -16,12 +16,23 @@ Thinking = Literal["open", "may", "channels"] | None
 None if nothing looks for reasoning.
 """
 
-THINK, UNTHINK = "<think>", "</think>"
 START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 CALL = f"{CHANNEL}commentary to="
 _ENDS = START, "<|end|>", "<|call|>", "<|return|>"
 MARKERS = frozenset({*_ENDS, CHANNEL, MESSAGE, "<|constrain|>"})
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+
+
+class Marks(NamedTuple):
+    """The tags around reasoning."""
+
+    opener: str = "<think>"
+    closer: str = "</think>"
+    label: str = ""
+    """A word that follows the opener, and is no part of the reasoning."""
+
+
+THINK = Marks()
 
 
 def awaits_channel(prompt: str) -> bool:

@@ -1,6 +1,7 @@
 """Whole programs, at full width, compiled for GPUs that need not be present."""
 
 import functools
+import json
 import re
 
 import pytest
@@ -107,6 +108,25 @@ def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, func
     assert all(any(f"/{name}/" in call for call in calls) for name in [kernel, "grouped_matmul"])
     if rows == 1:  # No cache is copied, and no stack of experts unpacked.
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.extended
+def test_four_layers_of_gemma_4_and_its_assistant_copy_no_cache(tmp_path):
+    text = json.loads((tiny.CONFIGS / "google--gemma-4-26B-A4B/config.json").read_text())
+    kinds = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text = text["text_config"] | kinds
+    small = {"hidden_size": 1024, "enable_moe_block": False, "vocab_size_per_layer_input": 0}
+    assistant = {"model_type": "gemma4_assistant", "backbone_hidden_size": text["hidden_size"]}
+    for name, config in [
+        ("target", text | {"num_kv_shared_layers": 2}),
+        ("assistant", assistant | {"text_config": text | small, "use_ordered_embeddings": True}),
+    ]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    plan = plan_for("NVIDIA H100", tmp_path / "target", tmp_path / "assistant", max_num_seqs=64)
+    compiled = compile_program(plan, burst, 1)
+    assert "/paged_attention/" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
 def test_a_greedy_round_on_sixteen_gpus_exchanges_little(tmp_path):

@@ -51,6 +51,20 @@ def test_nothing_is_launched_around_the_kernel_and_its_merge(tmp_path, rows, wid
     assert len(re.findall(r"^\d+: ", listing.read_text(), re.MULTILINE)) == launches
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("kernels", "dim", "call"),
+    [("mosaic_gpu", 256, "mosaic_gpu"), ("pallas", 256, "triton"), ("mosaic_gpu", 512, "triton")],
+)
+def test_capped_scores_and_wide_heads_compile(kernels, dim, call):
+    pages = KVPages(*[jax.ShapeDtypeStruct((999, 16, 2, dim), jnp.bfloat16)] * 2)
+    queries = jax.ShapeDtypeStruct((4, 8, 16, dim), jnp.bfloat16)
+    where = np.zeros((4, 512), np.int32), *np.zeros((2, 4), np.int32)
+    attend = functools.partial(paged_attention, scale=0.1, kernels=kernels, cap=50.0)
+    text = compiled("NVIDIA H100", attend, queries, pages, *where).as_text()
+    assert re.search(f'custom_call_target="[^"]*{call}', text)
+
+
 @pytest.mark.parametrize(
     ("gpu", "model", "rows", "width", "storage"),
     [

@@ -335,9 +335,12 @@ def test_against_modelopt(load, tmp_path):
     subprocess.run([sys.executable, "-c", MODELOPT, tmp_path / "cases.pt"], check=True)
     cases = torch.load(tmp_path / "cases.pt")
     assert len(cases) == 3
+    listed = {name: {"quant_algo": name} for name in cases}
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
     for algorithm, (stored, expected) in cases.items():
         weight = load({"quant_method": "modelopt", "quant_algo": algorithm}, stored)
         assert_stands_for(weight, expected)
+        assert_stands_for(load({"quant_method": "modelopt"} | mixed, stored), expected)
 
 
 # Whole checkpoints.
@@ -430,6 +433,17 @@ def test_glm_nvfp4_quantises_only_the_routed_experts_of_layers_3_to_77(tmp_path,
         # Layers with experts have no dense MLP for the config to exclude.
         expected = {EXPERT, STACK, DENSE} if 3 <= layer <= 77 else set()
         assert quantized_in(scheme, layer) == expected
+
+
+def test_mixed_precision_gives_each_module_its_own_format():
+    scheme = scheme_in(tiny.CONFIGS / "nvidia--Qwen3.6-35B-A3B-NVFP4")
+
+    def kind(module):
+        weight = scheme.describe(f"model.language_model.layers.0.{module}.weight", (32, 32))
+        return weight and weight.kind
+
+    modules = "linear_attn.out_proj", "mlp.experts.7.up_proj", "linear_attn.in_proj_a"
+    assert list(map(kind, modules)) == ["fp8", "nvfp4", None]
 
 
 def test_kimi_keeps_its_config_with_the_text_model(tmp_path):

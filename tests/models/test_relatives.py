@@ -1,15 +1,18 @@
 """The families that are built from other families' layers, against transformers."""
 
 import json
+import math
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
 from jspec.api.config import EngineConfig
 from jspec.plan import make_plan
+from jspec.plan.hardware import Hardware
 from tests import tiny
 from tests.models.paged import TOKENS, packed_logits, paged_logits
 
@@ -28,7 +31,7 @@ def test_logits_match_transformers(model_type, checkpoint):
     np.testing.assert_allclose(paged_logits(folder), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", map(tiny.extended, ["gemma4_text", "mistral4"]))
+@pytest.mark.parametrize("model_type", [tiny.extended("gemma4_text"), tiny.extended("mistral4")])
 def test_so_do_the_kernels_in_a_shared_pass(model_type, checkpoint):
     expected = tiny.Oracle(folder := checkpoint(model_type)).logits(TOKENS)[:38]
     np.testing.assert_allclose(packed_logits(folder, kernels="interpret"), expected, atol=1e-4)
@@ -74,3 +77,39 @@ def test_stages_do_not_separate_layers_from_their_embeddings(checkpoint):
     folder = checkpoint("gemma4_text", num_kv_shared_layers=0)
     with pytest.raises(SetupError, match="share an embedding"):
         make_plan(EngineConfig(model=str(folder), pipeline_parallel_size=2))
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [  # The sizes that their makers give, less what is not for text.
+        tiny.slow("google--gemma-4-26B-A4B", 25.2),
+        tiny.slow("nvidia--Qwen3.6-35B-A3B-NVFP4", 35),
+        tiny.extended("nvidia--Gemma-4-31B-IT-NVFP4", 30.7),
+        tiny.extended("deepseek-ai--DeepSeek-V3.2", 671),
+        tiny.extended("moonshotai--Kimi-K2.5", 1026),
+        tiny.extended("MiniMaxAI--MiniMax-M2.5", 229),
+    ],
+)
+def test_a_published_config_is_planned_at_full_size(name, billions):
+    plan = _planned(tiny.CONFIGS / name, 8)
+    assert math.isclose(plan.weights.count, billions * 1e9, rel_tol=0.02)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [tiny.extended(t) for t in tiny.RELATIVES if t not in ("deepseek_v32", "minimax_m2")],
+)
+def test_so_is_the_default_config_of_transformers(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, dtype="bfloat16")
+    if model_type == "glm4_moe":
+        config.head_dim = 128  # As published. The default would be 42.
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        expected = tiny.class_of(config)(config).num_parameters()
+    assert math.isclose(_planned(tmp_path, 4).weights.count, expected, rel_tol=1e-6)
+
+
+def _planned(folder, ways):
+    keywords = {"load_format": "dummy", "tensor_parallel_size": ways, "max_model_len": 2048}
+    config = EngineConfig.from_keywords({"model": folder, "speculative_config": "auto", **keywords})
+    return make_plan(config, Hardware.named(f"{ways}xH200", 0.9))

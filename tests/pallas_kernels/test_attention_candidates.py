@@ -40,6 +40,18 @@ def dense(queries, latent_queries, pages, table, seen, scale):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS)
+def test_scores_are_soft_capped(kernels):
+    problem, (queries, _, pages, table, starts, counts) = example(kernels, 1, 1)
+    options = {"scale": 0.2, "kernels": kernels, "cap": 0.7}
+    attend = jax.jit(functools.partial(attend_with, problem.candidates()[0], **options))
+    actual, _ = attend(queries, None, pages, table, starts, counts)
+    keys, values = (p[table[0]].reshape(-1, p.shape[-1])[: starts[0] + 1] for p in pages)
+    expected = softmax(0.7 * np.tanh(queries[0, 0] @ keys.T * 0.2 / 0.7), -1) @ values
+    np.testing.assert_allclose(actual[0, 0], expected, atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(
     ("width", "latent", "window"),
     [(128, False, 150), pytest.param(2, True, None, marks=pytest.mark.extended)],

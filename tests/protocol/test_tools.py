@@ -1,5 +1,6 @@
 """Every parser reads back any call that is written as its models' templates write it."""
 
+import functools
 import json
 import re
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec.protocol.output_parser import OutputParser
+from jspec.protocol.output_parser import REASONING_PARSERS, OutputParser, thinking_after
 from jspec.protocol.tools import FORMATS
 from jspec.protocol.tools.values import Parameters
 
@@ -39,7 +40,46 @@ def deepseek(name, arguments):
     return f"{begin}function{separator}{name}\n```json\n{dumps(arguments)}\n```{end}"
 
 
+def invoke(outer, mark, name, arguments):
+    def parameter(key, value):
+        kind = f' string="{dumps(isinstance(value, str))}"' if mark else ""
+        bare = value if isinstance(value, str) else dumps(value)
+        return f'<{mark}parameter name="{key}"{kind}>{bare}</{mark}parameter>\n'
+
+    lines = "".join(parameter(*pair) for pair in arguments.items())
+    call = f'<{mark}invoke name="{name}">\n{lines}</{mark}invoke>'
+    return f"<{mark}{outer}>\n{call}\n</{mark}{outer}>"
+
+
+def gemma(value):
+    if isinstance(value, dict):
+        pairs = (f"{k if k.isalnum() else gemma(k)}:{gemma(v)}" for k, v in value.items())
+        return "{" + ",".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
+
+
+def kimi(name, arguments):
+    call = f"functions.{name}:0<|tool_call_argument_begin|>{dumps(arguments)}<|tool_call_end|>"
+    return f"<|tool_calls_section_begin|><|tool_call_begin|>{call}<|tool_calls_section_end|>"
+
+
+def olmo(name, arguments):
+    given = ", ".join(f"{key}={dumps(value)}" for key, value in arguments.items())
+    return f"<function_calls>{name}({given})</function_calls>"
+
+
 WRITERS = {
+    "deepseek_v32": functools.partial(invoke, "function_calls", "\uff5cDSML\uff5c"),
+    "minimax_m2": functools.partial(invoke, "minimax:tool_call", ""),
+    "gemma4": lambda n, a: f"<|tool_call>call:{n}{gemma(a)}<tool_call|>",
+    "granite": lambda n, a: f"<|tool_call|>{dumps([{'name': n, 'arguments': a}])}",
+    "granite4": lambda n, a: f"<tool_call>{dumps({'name': n, 'arguments': dumps(a)})}</tool_call>",
+    "phi4_mini_json": lambda n, a: f"functools{dumps([{'name': n, 'arguments': a}])}",
+    "kimi_k2": kimi,
+    "mistral": lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}",
+    "olmo3": olmo,
     "hermes": lambda n, a: f"<tool_call>\n{dumps({'name': n, 'arguments': a})}\n</tool_call>",
     "qwen3_xml": qwen,
     "qwen3_coder": qwen,
@@ -72,8 +112,8 @@ DEFINITIONS = {kind: {"type": kind} for kind in [*KINDS.values(), "null"]}
 CALLS = st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), min_size=1, max_size=2)
 
 
-def read(parser, text, schemas, thinking=None, step=7):
-    reader = OutputParser(thinking, FORMATS[parser], schemas)
+def read(parser, text, schemas, thinking=None, step=7, **marks):
+    reader = OutputParser(thinking, FORMATS[parser], schemas, **marks)
     parts = [reader.feed(text[at : at + step]) for at in range(0, len(text), step)]
     parts.append(reader.feed("", final=True))
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), parts[-1].calls
@@ -129,3 +169,49 @@ def test_a_tag_that_the_content_mentions_hides_no_call(parser):
 def test_the_schema_decides_a_type(schema, text, expected):
     for root in {"properties": {"x": schema}}, {"additionalProperties": schema}:
         assert dumps(Parameters(root).typed("x", text)) == dumps(expected)
+
+
+@pytest.mark.parametrize("step", [1, 7, 999])
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text"),
+    [
+        ("gemma4", "<|turn>model\n", "<|channel>thought\nwhy<channel|>so"),
+        ("gemma4", "<|channel>thought\n", "why\n<channel|>so"),
+        ("mistral", "[/INST]", "[THINK]why[/THINK]so"),
+        ("kimi_k2", "<think>", "why</think>so"),
+    ],
+)
+def test_a_family_has_its_own_marks_for_reasoning(parser, prompt, text, step):
+    marks, call = REASONING_PARSERS[parser], WRITERS[parser]("f", {"a": 1})
+    options = {"thinking": thinking_after(prompt, parser), "step": step, "marks": marks}
+    assert read(parser, text + call, {}, **options) == ("why", "so", [("f", {"a": 1})])
+    unfinished = text.partition(marks.closer)[0]
+    assert read(parser, unfinished + call, {}, **options) == ("why", "", [("f", {"a": 1})])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "1"}}, {"name": "g", "arguments": {}}]',
+        ),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{"a": "1"}[TOOL_CALLS]g{}'),
+        ("olmo3", "<function_calls>\nf(a='1')\ng()\n</function_calls>"),
+        (
+            "minimax_m2",
+            '<minimax:tool_call><invoke name="f"><parameter name="a" string="true">'
+            '1</parameter></invoke>\n<invoke name="g"></invoke></minimax:tool_call>',
+        ),
+    ],
+)
+def test_other_ways_to_write_two_calls(parser, text):
+    assert read(parser, text, {}) == ("", "", [("f", {"a": "1"}), ("g", {})])
+
+
+@pytest.mark.parametrize(
+    "call", ["f(a=open('x'))", "f(1)", "f(**{})", "f(a={1})", "f(a=1e999)", "f("]
+)
+def test_python_that_is_no_plain_call_stays_text(call):
+    text = f"<function_calls>{call}</function_calls>"
+    assert read("olmo3", text, {}) == ("", text, [])

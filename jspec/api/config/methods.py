@@ -1,5 +1,7 @@
 """The drafting methods, by the names that `speculative_config` gives them."""
 
+AUTO = "auto"
+"""In place of a model: jspec chooses the drafter."""
 LOOKUPS = ("ngram", "suffix")
 LEARNED = {
     "eagle": "jspec.drafters.eagle:Eagle",

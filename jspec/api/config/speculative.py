@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, Self
 
-from jspec.api.config.methods import LEARNED, LOOKUPS
+from jspec.api.config.methods import AUTO, LEARNED, LOOKUPS
 from jspec.api.config.options import Keys, at_least, between, check_fields, field_names, option
 from jspec.drafters import Drafter
 from jspec.utils.errors import SetupError
@@ -196,6 +196,8 @@ class SpeculativeConfig:
         if keys.get("method") == "custom_class":
             keys["model"] = _make_drafter(keys.get("model"))
             del keys["method"]
+        if keys.get("method") == AUTO:  # Beside a model, it is inferred as usual.
+            keys.setdefault("model", keys.pop("method"))
         if keys.get("model") in (*_NGRAM_NAMES, "suffix"):
             keys.setdefault("method", keys.pop("model"))
         if keys.get("method") in _NGRAM_NAMES:
@@ -216,6 +218,8 @@ class SpeculativeConfig:
     def _conflicts(self) -> list[str]:
         if self.method not in (None, *(known := ["draft_model", *LOOKUPS, "mtp", *LEARNED])):
             return [f"method is {self.method!r:.80}, but must be {' or '.join(map(repr, known))}."]
+        if self.model == AUTO and (self.method or self.revision):
+            return ["With 'auto', jspec chooses the drafter. Leave out method and revision."]
         if not all(map(_is_range, self.num_speculative_tokens_per_batch_size or ())):
             return [
                 "num_speculative_tokens_per_batch_size must list [smallest, largest, drafts], "
@@ -309,7 +313,9 @@ def _is_range(entry: Any) -> bool:
 
 def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Merge `speculative_config`, a mapping or its JSON, with the keywords that were given."""
-    if isinstance(config, str):
+    if config == AUTO:
+        config = {"model": AUTO}
+    elif isinstance(config, str):
         try:
             config = json.loads(config)
         except ValueError as error:

@@ -1,9 +1,22 @@
 """How models write tool calls: a file for each format, under vLLM's names."""
 
-from jspec.protocol.tools import deepseek_v3, glm47, hermes, llama3_json, openai, qwen3_xml
-from jspec.protocol.tools.base import Format, Schemas, ToolCall
+from jspec.protocol.tools import (
+    deepseek_v3,
+    gemma4,
+    glm47,
+    hermes,
+    invoke,
+    kimi_k2,
+    listed,
+    llama3_json,
+    mistral,
+    olmo3,
+    openai,
+    qwen3_xml,
+)
+from jspec.protocol.tools.base import Format, Schemas, ToolCall, random_id
 
-__all__ = ["FORMATS", "Format", "Schemas", "ToolCall"]
+__all__ = ["FORMATS", "Format", "Schemas", "ToolCall", "random_id"]
 
 FORMATS = {
     "hermes": hermes.FORMAT,
@@ -14,4 +27,13 @@ FORMATS = {
     "deepseek_v3": deepseek_v3.FORMAT,
     "llama3_json": llama3_json.FORMAT,
     "openai": openai.FORMAT,
+    "deepseek_v32": invoke.DEEPSEEK_V32,
+    "gemma4": gemma4.FORMAT,
+    "granite": listed.GRANITE,
+    "granite4": hermes.FORMAT,
+    "kimi_k2": kimi_k2.FORMAT,
+    "minimax_m2": invoke.MINIMAX_M2,
+    "mistral": mistral.FORMAT,
+    "olmo3": olmo3.FORMAT,
+    "phi4_mini_json": listed.PHI4_MINI,
 }

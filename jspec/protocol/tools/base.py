@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
+def random_id(name: str, number: int) -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 class Format(NamedTuple):
     openers: tuple[str, ...]
     read: Callable[[str, int, Schemas], tuple[list[ToolCall], int]]
@@ -25,6 +30,10 @@ class Format(NamedTuple):
     """The rest of its markup, which a tokenizer may have special tokens for."""
     leading: bool = False
     """Its openers count only at the start of an answer."""
+    interrupts: bool = False
+    """Models may go straight from reasoning to its first opener."""
+    identify: Callable[[str, int], str] = random_id
+    """A call's id, from its function's name and its number in the conversation."""
 
 
 def _finite(number: str) -> float:
@@ -63,3 +72,11 @@ def as_call(value: Any) -> ToolCall:
         case {"name": str(name), "parameters": dict(given)}:
             return ToolCall(name, given)
     raise ValueError(value)
+
+
+def read_list(text: str, at: int) -> tuple[list[ToolCall], int]:
+    """A JSON list of one call or more."""
+    calls, end = read_json(text, at)
+    if not (isinstance(calls, list) and calls):
+        raise ValueError(calls)
+    return list(map(as_call, calls)), end

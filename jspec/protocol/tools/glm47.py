@@ -22,4 +22,4 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [ToolCall(head[1], arguments)], end
 
 
-FORMAT = Format(("<tool_call>",), read, _HEAD, _MARKUP)
+FORMAT = Format(("<tool_call>",), read, _HEAD, _MARKUP, interrupts=True)

@@ -13,4 +13,6 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [call], skip(text, at, "</tool_call>")
 
 
-FORMAT = Format(("<tool_call>",), read, re.compile(r"<tool_call>\s*\{"), ("</tool_call>",))
+FORMAT = Format(
+    ("<tool_call>",), read, re.compile(r"<tool_call>\s*\{"), ("</tool_call>",), interrupts=True
+)

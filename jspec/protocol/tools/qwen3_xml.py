@@ -31,4 +31,4 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
     return [ToolCall(name, arguments)], end
 
 
-FORMAT = Format(("<tool_call>", "<function="), read, _HEAD, _MARKUP)
+FORMAT = Format(("<tool_call>", "<function="), read, _HEAD, _MARKUP, interrupts=True)

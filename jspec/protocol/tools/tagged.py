@@ -13,7 +13,10 @@ from jspec.protocol.tools.values import Parameters
 
 class Tags:
     def __init__(self, *, head: str, opener: str, closer: str, end: str, margin: str = "") -> None:
-        """Patterns for a call's start and end, and an argument's. `opener` captures the name."""
+        """Patterns for a call's start and end, and an argument's. `opener` captures the name.
+
+        If it has a group called `text`, and that matches, the value is a string.
+        """
         self._opener, self._end = re.compile(rf"\s*{opener}"), re.compile(rf"\s*(?:{end})")
         self._line_opener = re.compile(rf"\n{opener}")
         self._head, self._after_call = re.compile(head), re.compile(rf"\s*(?:\Z|{head})")
@@ -33,7 +36,8 @@ class Tags:
                 raise ValueError
             stop, at = self._forgotten(text, start, span[0], arguments, parameters) or span
             value = text[start:stop].removeprefix(self._margin).removesuffix(self._margin)
-            arguments[name] = parameters.typed(name, value)
+            is_text = opener.groupdict().get("text")
+            arguments[name] = value if is_text else parameters.typed(name, value)
         return arguments, end.end()
 
     def _closer(

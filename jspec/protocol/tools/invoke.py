@@ -1,0 +1,37 @@
+"""<invoke name="f"><parameter name="n">3</parameter></invoke>, several within one outer tag.
+
+MiniMax-M2 writes this. DeepSeek-V3.2 marks each tag with a token, and says which values are text.
+"""
+
+import re
+
+from jspec.protocol.tools.base import Format, Schemas, ToolCall
+from jspec.protocol.tools.tagged import Tags
+
+_NAME = r"""name=["']?([^"'>\n]+)["']?"""
+
+
+def _format(outer: str, mark: str = "") -> Format:
+    head = re.compile(
+        rf"(?:<{mark}{outer}>\s*)?<{mark}invoke {_NAME}>"
+        rf"(?=\s*(?:<{mark}parameter |</{mark}invoke>))"
+    )
+    tags = Tags(
+        head=head.pattern,
+        opener=rf'<{mark}parameter {_NAME}(?: string="(?:(?P<text>true)|false)")?>',
+        closer=f"</{mark}parameter>",
+        end=rf"</{mark}invoke>(?:\s*</{mark}{outer}>)?",
+    )
+
+    def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
+        if not (found := head.match(text, at)):
+            raise ValueError
+        arguments, end = tags.read(text, found.end(), schemas.get(found[1]))
+        return [ToolCall(found[1], arguments)], end
+
+    openers = f"<{mark}{outer}>", f"<{mark}invoke name="
+    return Format(openers, read, head, (mark or f"</{outer}>",), interrupts=True)
+
+
+MINIMAX_M2 = _format("minimax:tool_call")
+DEEPSEEK_V32 = _format("function_calls", "\uff5cDSML\uff5c")
