@@ -52,7 +52,7 @@ def _has_head(config: EngineConfig, place: Placement, target: Target) -> bool:
 
 def _published(config: EngineConfig) -> str | None:
     by_name = {target.lower(): drafter for target, drafter in PUBLISHED.items()}
-    if (name := by_name.get(config.model.lower())) is None:
+    if (name := by_name.get(str(config.model).lower())) is None:
         return None
     try:
         config.open(name)

@@ -224,7 +224,11 @@ def _chat(
         prompt = prompt._replace(check=functools.partial(forced.check, schemas))
     if has_channels and tool_format:
         options["skip_special_tokens"] = True  # Or the channels would not be split.
-    tools = {"tool_format": tool_format, "schemas": schemas, "parallel_tool_calls": parallel}
+    tools: dict[str, Any] = {
+        "tool_format": tool_format,
+        "schemas": schemas,
+        "parallel_tool_calls": parallel,
+    }
     if own := FORMATS.get(dialect.tool_call_parser or ""):  # Also for calls that were demanded.
         earlier = (message.get("tool_calls") for message in body["messages"])
         count = sum(len(calls) for calls in earlier if isinstance(calls, list))
