@@ -7,7 +7,7 @@ from jspec.convert.quantization.settings import QuantizationConfig
 
 
 def read_config(settings: QuantizationConfig) -> Scheme:
-    settings.choice("fmt", among=["e4m3"], default="e4m3")
+    settings.choice("fmt", among=["e4m3", "float8_e4m3fn"], default="e4m3")
     # Either name is found with either grain, and both multiply. The usual one goes first.
     names = ["weight_scale", "weight_scale_inv"]
     rows, size = 1, None

@@ -90,7 +90,7 @@ def _plan_loaded(
         return None
     repository = target.repository if own and target else _open(speculative, config)
     if not own and is_assistant(repository.read_json("config.json") or {}):
-        return target and plan_assistant(repository, speculative, config, place, target)
+        return plan_assistant(repository, speculative, config, place, target) if target else None
     asked = speculative.method if speculative.method in LEARNED else None
     if target is None and (asked or is_drafter(repository.read_json("config.json") or {})):
         return None

@@ -1,6 +1,7 @@
 """Gemma 4's assistant: a few layers with no keys or values, which read those of their target."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +81,7 @@ class Gemma4Assistant(Gemma4):
         self.masked_embedding = _Clusters(config, place) if config.use_ordered_embeddings else None
         self.logit_cap = None
         self.lenders = tuple(map(target.lender, self.kinds))
-        sizes = [("hidden size", outer, target.hidden_size)]
+        sizes: list[tuple[Any, ...]] = [("hidden size", outer, target.hidden_size)]
         for layer, lender in zip(self.layers, self.lenders, strict=True):
             both = layer.self_attn, target.layers[lender].self_attn
             keys = "kv_heads", "head_dim", "window"

@@ -117,6 +117,7 @@ def test_four_layers_of_gemma_4_and_its_assistant_copy_no_cache(tmp_path):
     text = text["text_config"] | kinds
     small = {"hidden_size": 1024, "enable_moe_block": False, "vocab_size_per_layer_input": 0}
     assistant = {"model_type": "gemma4_assistant", "backbone_hidden_size": text["hidden_size"]}
+    assistant["centroid_intermediate_top_k"] = 24  # With 32, their rows have a matrix's shape.
     for name, config in [
         ("target", text | {"num_kv_shared_layers": 2}),
         ("assistant", assistant | {"text_config": text | small, "use_ordered_embeddings": True}),

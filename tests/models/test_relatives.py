@@ -16,7 +16,7 @@ from jspec.plan.hardware import Hardware
 from tests import tiny
 from tests.models.paged import TOKENS, packed_logits, paged_logits
 
-_QUICK = "gemma2", "gemma4_text", "olmo3", "phi3"
+_QUICK = "gemma2", "gemma4_unified_text", "olmo3", "phi3"
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,
@@ -25,7 +25,13 @@ _LONGROPE = {
 }
 
 
-@pytest.mark.parametrize("model_type", [t if t in _QUICK else tiny.slow(t) for t in tiny.RELATIVES])
+def _later(model_type):
+    return (tiny.extended if model_type in ("glm4_moe_lite", "ministral3") else tiny.slow)(
+        model_type
+    )
+
+
+@pytest.mark.parametrize("model_type", [t if t in _QUICK else _later(t) for t in tiny.RELATIVES])
 def test_logits_match_transformers(model_type, checkpoint):
     expected = tiny.Oracle(folder := checkpoint(model_type)).logits(TOKENS)
     np.testing.assert_allclose(paged_logits(folder), expected, atol=1e-4)
