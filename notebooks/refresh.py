@@ -20,7 +20,8 @@ def refresh(path: Path) -> None:
     notebook.cells.insert(1, install)
     notebook.metadata.language_info = {"name": "python"}
     notebook.metadata.pop("widgets", None)
-    nbformat.write(notebook, path)
+    # Paths in the scratch folder are shown as they would be from the notebook's own.
+    path.write_text(nbformat.writes(notebook).replace(f"{folder}/", "") + "\n", "utf-8")
 
 
 if __name__ == "__main__":
