@@ -134,10 +134,12 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[ChoiceOutput]:
         """How likely each choice is to continue each prompt, or to answer each conversation."""
         choices = check_choices(choices)
-        read = functools.partial(self._reader.either, **(chat_template_kwargs or {}))
+        reader = self._reader.for_request(SamplingParams(), Tokenization.of_call(options))
+        read = functools.partial(reader.either, **(chat_template_kwargs or {}))
         inputs = ((functools.partial(read, prompt), choices) for prompt in as_list(prompts))
         job = Job(self._engine, inputs, self._entropy, choice_sequences, self._metrics)
         return [choice_output(r.sequences, choices) for r in self._complete(job, use_tqdm).requests]

@@ -25,7 +25,7 @@ from jspec.llm import LLM, engine_of
 from jspec.scheduler.sequence import Sequence
 from jspec.text.chat import render_chat
 from jspec.text.prompts import Prompt
-from jspec.utils.errors import JspecError, RequestError
+from jspec.utils.errors import JspecError, RequestError, SetupError
 
 _SPARE = 2  # The harness's window leaves out the last token, and jspec wants room for one more.
 _TOKENS_AT_ONCE = 2**20  # Each scored token takes a few hundred bytes until it is summed.
@@ -50,6 +50,8 @@ class JspecLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         for name in "batch_size", "max_batch_size", "device":  # The engine chooses these.
             options.pop(name, None)
+        if isinstance(pretrained, LLM) and options:
+            raise SetupError(f"{min(options)} cannot change an LLM that exists. Give it to LLM.")
         if max_length:
             options.setdefault("max_model_len", max_length + _SPARE)
         self._llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)

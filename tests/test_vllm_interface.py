@@ -305,3 +305,17 @@ def test_the_manual_lists_every_method_and_import():
     assert not {*absent.IMPORTS} & {*jspec.__all__}
     package = Path(jspec.__file__).parent
     assert not [m for m in MODULES if any(package.glob(m.replace(".", "/") + ".py"))]
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("import jspec.envs as envs", "jspec.envs.*jspec serve"),
+        ("from jspec.assets.image import ImageAsset", "jspec.assets.*only text"),
+        ("from jspec.utils.network_utils import get_ip", "jspec.utils.network_utils.*docs/vllm"),
+        ("from jspec import nothing", "cannot import name 'nothing'"),
+    ],
+)
+def test_an_internal_module_is_refused_by_name(statement, message):
+    with pytest.raises(ImportError, match=message):
+        exec(statement, {})

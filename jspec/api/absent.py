@@ -12,6 +12,7 @@ class Absent(NamedTuple):
     imports: str = ""
     keywords: Mapping[str, tuple[Any, ...]] = {}
     """Of `LLM`, each with the values that ask for what jspec does anyway."""
+    modules: str = ""
 
 
 _ABSENT = [
@@ -22,6 +23,7 @@ _ABSENT = [
         imports="""ClassificationOutput ClassificationRequestOutput EmbeddingOutput
             EmbeddingRequestOutput PoolerConfig PoolingOutput PoolingParams PoolingRequestOutput
             ScoringOutput ScoringRequestOutput print_embeddings""",
+        modules="pooling_params",
         keywords={
             "convert": ("auto", "none"),
             "pooler_config": (),
@@ -33,6 +35,7 @@ _ABSENT = [
         "jspec reads only text. Give a prompt as text or as token ids.",
         methods="reset_encoder_cache reset_mm_cache",
         imports="EmbedsPrompt",
+        modules="assets multimodal",
         keywords={"enable_prompt_embeds": (False,)},
     ),
     Absent(
@@ -65,6 +68,10 @@ _ABSENT = [
         imports="AsyncEngineArgs AsyncLLM AsyncLLMEngine",
     ),
     Absent(
+        "jspec reads none of vLLM's variables. Give LLM keywords, or run `jspec serve` with flags.",
+        modules="envs",
+    ),
+    Absent(
         "Each engine keeps its own cache, and its weights on its devices. For more room, raise "
         "tensor_parallel_size, or set quantization or kv_cache_dtype.",
         imports="KVTransferConfig",
@@ -93,6 +100,7 @@ _ABSENT = [
 
 METHODS = {name: each.remedy for each in _ABSENT for name in each.methods.split()}
 IMPORTS = {name: each.remedy for each in _ABSENT for name in each.imports.split()}
+_MODULES = {name: each.remedy for each in _ABSENT for name in each.modules.split()}
 KEYWORDS = {name: fine for each in _ABSENT for name, fine in each.keywords.items()}
 REMEDIES = {name: each.remedy for each in _ABSENT for name in each.keywords}
 
@@ -103,6 +111,17 @@ class AbsentMethod(JspecError, AttributeError):
 
 class AbsentImport(JspecError, ImportError):
     """Python would replace the message of an `AttributeError`."""
+
+
+class AbsentModule(JspecError, ModuleNotFoundError):
+    """Whoever imports a module only if it is there can catch it as usual."""
+
+
+def missing_module(name: str) -> AbsentModule:
+    usual = "vLLM's internal modules are not in jspec. docs/vllm.md lists what can be imported."
+    error = AbsentModule(f"There is no module {name}. {_MODULES.get(name.split('.')[1], usual)}")
+    error.name = name
+    return error
 
 
 def missing_attribute(owner: object, name: str) -> AttributeError:

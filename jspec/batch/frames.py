@@ -10,11 +10,12 @@ from jspec.api.sampling_params import SamplingParams
 from jspec.batch.answers import AnswerColumns
 from jspec.batch.job import BatchJob
 from jspec.batch.layouts import Choices, Plain
-from jspec.batch.survey import survey_rows
+from jspec.batch.survey import refuse_misplaced, survey_rows
 from jspec.data.columns import Columns, key_of
 from jspec.data.memory import open_frame
 from jspec.engine.choices import check_choices
 from jspec.llm import LLM, engine_of
+from jspec.loader.tokenizer import read_template
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.responses import Json
 from jspec.utils.console import logger, progress
@@ -75,8 +76,11 @@ def generate_table(
             )
         found = survey_rows(rows := frame.rows(columns))
         named = set() if columns.of_prompt else {*map(key_of, frame.names)}
+        refuse_misplaced("The table", named)
         added = AnswerColumns(settings, named, frame.names)
-        dialect = Dialect(chat_template, chat_template_kwargs or {})
+        dialect = Dialect(
+            chat_template and read_template(chat_template), chat_template_kwargs or {}
+        )
     layout = (Plain if choices is None else Choices)(engine.plan, settings, dialect)
 
     results: list[Json] = [{}] * len(rows)

@@ -12,7 +12,8 @@ FORMAT_VERSION = 3
 AFRESH = "Name another --output, or add --overwrite to discard it."
 NAMES = "model", "tokenizer", "revision"
 """Only for people to read, where there are fingerprints."""
-_OF_THE_FILES = "format_version", "input_format", "input_sha256", "output_format"
+IGNORED = "ignored_fields"
+_OF_THE_FILES = IGNORED, "format_version", "input_format", "input_sha256", "output_format"
 Record = dict[str, Any]
 
 

@@ -64,6 +64,14 @@ def survey(source: Source) -> Survey:
     return found
 
 
+def refuse_misplaced(name: str, fields: Iterable[str]) -> None:
+    if misplaced := sorted(_REQUEST_FIELDS.intersection(fields)):
+        raise SetupError(
+            f"{name} has {', '.join(misplaced)}, which only the body of a row in OpenAI's batch "
+            "format can have. Use that format, or remove the field."
+        )
+
+
 def survey_rows(rows: Iterable[Row]) -> Survey:
     ids, hashes, is_openai, first = bytearray(), bytearray(), None, None
     fields, unread, misplaced = set[str](), set[str](), set[str]()

@@ -114,7 +114,16 @@ def _array(name: str, kind: Any, rows: list[Cells]) -> Any:
     for _, run in itertools.groupby(arrows, lambda cells: id(cells.columns)):
         first, *_ = batch = list(run)
         if name in first:
-            parts.append(first.columns[name].take([cells.index for cells in batch]).cast(kind))
+            parts.append(_take(first.columns[name], [cells.index for cells in batch]).cast(kind))
         else:
             parts.append(pyarrow.nulls(len(batch), kind))
     return pyarrow.chunked_array(parts, kind)
+
+
+def _take(array: Any, indices: list[int]) -> Any:
+    """By runs of neighbours, since Arrow's own `take` cannot do string views."""
+    import pyarrow
+
+    runs = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+    pairs = (list(run) for _, run in runs)
+    return pyarrow.concat_arrays([array.slice(run[0][1], len(run)) for run in pairs])

@@ -18,8 +18,17 @@ from jspec.batch.book import Book
 from jspec.batch.job import BatchJob
 from jspec.batch.layouts import Choices, OpenAI, Plain
 from jspec.batch.output import open_output
-from jspec.batch.record import NAMES, Record, carry_on, check_input, new_record, with_context
-from jspec.batch.survey import survey
+from jspec.batch.record import (
+    IGNORED,
+    NAMES,
+    Record,
+    carry_on,
+    check_input,
+    has_keys,
+    new_record,
+    with_context,
+)
+from jspec.batch.survey import refuse_misplaced, survey
 from jspec.cli.dialect import add_dialect_flags
 from jspec.cli.flags import Parser, fresh_seed
 from jspec.convert.store import store_errors
@@ -91,11 +100,10 @@ def run_batch(flags: dict[str, Any], keywords: dict[str, Any]) -> int:
             job = carry_on(target, before, job)
             retry, redo = "retry_errors" in flags, "redo_changed" in flags
             book.recall(before, retry_errors=retry, redo_changed=redo)
-        elif found.misplaced:
-            raise SetupError(
-                f"{source.name} has {', '.join(sorted(found.misplaced))}, which only the body of a "
-                "row in OpenAI's batch format can have. Use that format, or remove the field."
-            )
+            # A job that was begun by a release that passed over them must end in the same way.
+            ignored = before.get(IGNORED, []) if has_keys(before) else sorted(found.misplaced)
+            job |= {IGNORED: ignored} if ignored else {}
+        refuse_misplaced(source.name, found.misplaced.difference(job.get(IGNORED, ())))
         job.setdefault("seed", fresh_seed())
 
         def wanted() -> Iterator[Row]:

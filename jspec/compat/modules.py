@@ -3,6 +3,8 @@
 import gc
 import sys
 
+from jspec.api.absent import missing_module
+
 MODULES = """
     benchmarks.datasets config config.kv_transfer distributed distributed.parallel_state
     engine.arg_utils engine.async_llm_engine engine.llm_engine entrypoints.llm inputs logger
@@ -13,9 +15,18 @@ MODULES = """
 """.split()
 
 
+class _Refuser:
+    """The last finder, which is asked only for modules that do not exist."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name.startswith("jspec."):
+            raise missing_module(name)
+
+
 def add_module_names() -> None:
     """So that `from jspec.outputs import ...` finds the name, or its refusal."""
     sys.modules.update({f"jspec.{name}": sys.modules["jspec"] for name in MODULES})
+    sys.meta_path.append(_Refuser())
 
 
 def cleanup_dist_env_and_memory() -> None:

@@ -84,7 +84,7 @@ class Columns:
         return content | {"id": value if type(value) is int else name}
 
     def _prompt(self, cells: Cells) -> object:
-        values = {name: _cell(name, cells) for name in self.of_prompt}
+        values = {name: _decoded(name, _cell(name, cells)) for name in self.of_prompt}
         texts = {name: as_text(value) for name, value in values.items()}
         if not any(map(str.strip, texts.values())):
             raise RequestError(f"It has nothing in {' or '.join(texts)}. Fill that in.")
@@ -97,6 +97,14 @@ class Columns:
 def _cell(name: str, cells: Cells) -> object:
     found = find(name, cells)
     return None if found is None else whole(cells[found])
+
+
+def _decoded(name: str, value: object) -> object:
+    """Some writers of Parquet store text as bytes."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeError as error:
+        raise RequestError(f"Its {name} is bytes, and not UTF-8. Make it text.") from error
 
 
 def _listed(names: Iterable[str]) -> str:

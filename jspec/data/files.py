@@ -2,8 +2,10 @@
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
+import urllib.parse
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,6 +16,7 @@ from jspec.utils.errors import SetupError
 STREAM = "-"
 RECORD, ANSWERS, PARTS, PARTIAL = ".job.json", ".answers.jsonl", ".parts", ".partial"
 """What a job adds to its output's name, for the files that it keeps beside it."""
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
     **dict.fromkeys([".csv", ".tsv"], "csv"),
@@ -56,6 +59,17 @@ def list_files(name: str) -> list[str] | None:
     if not (paths := [each for each in paths if not is_kept_by_a_job(each)]):
         raise SetupError(f"There is no file in {name}. Check its name.")
     return sorted(paths, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each))
+
+
+def partition_of(name: str, path: str) -> dict[str, str | None]:
+    """The columns that Spark and Arrow keep in folders' names, such as lang=en, within `name`."""
+    pairs = itertools.zip_longest(path.split("/")[:-1], locate(name)[1].split("/"))
+    folders = (own.partition("=") for own, given in pairs if own and own != given)
+    return {
+        urllib.parse.unquote(key): None if value == _NO_VALUE else urllib.parse.unquote(value)
+        for key, equals, value in folders
+        if key and equals
+    }
 
 
 def holds(name: str, file: str) -> bool:

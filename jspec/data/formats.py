@@ -40,13 +40,17 @@ def _text(file: IO[bytes], columns: Columns) -> Entries:
 def _json(file: IO[bytes], columns: Columns) -> Entries:
     """A value on each line, or else one list, whose items count as its lines."""
     text = io.TextIOWrapper(file, "utf-8-sig")
-    start = text.read(1024).lstrip()
+    filled = filter(str.strip, iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
+    first = next(filled, "").strip()
+    is_list = first.startswith("[") and (
+        isinstance(_json_line(first), RequestError) or next(filled, None) is None
+    )
     text.seek(0)
-    if start.startswith("["):
+    if is_list:
         try:
             items = json.load(text)
         except (ValueError, RecursionError) as error:
-            if start.partition("\n")[0].strip() == "[":
+            if first == "[":
                 raise SetupError(f"its list is not valid JSON ({error}). Correct it.") from error
             text.seek(0)
         else:
@@ -79,7 +83,8 @@ def _json_row(value: Any) -> Cells | RequestError:
     return RequestError('It is not an object. Write one like {"prompt": "Hello"} on each line.')
 
 
-def _parquet(file: IO[bytes], columns: Columns) -> Entries:
+def read_parquet(file: IO[bytes], columns: Columns, partition: Cells | None = None) -> Entries:
+    """`partition` has further cells, which every row shares."""
     require("parquet", "pyarrow", purpose="Parquet")
     import pyarrow.parquet
 
@@ -91,10 +96,12 @@ def _parquet(file: IO[bytes], columns: Columns) -> Entries:
         names, numbers = table.schema_arrow.names, itertools.count(1)
         if len({*names}) < len(names):
             raise SetupError("it has two columns with one name. Rename one.")
-        if columns.named and (problem := columns.problem(names)):
+        shared = {name: value for name, value in (partition or {}).items() if name not in names}
+        if columns.named and (problem := columns.problem([*names, *shared])):
             raise SetupError(problem)
         for batch in table.iter_batches(256, use_threads=False):
             arrays = dict(zip(names, batch.columns, strict=True))
+            arrays |= {k: pyarrow.array([v] * len(batch), "string") for k, v in shared.items()}
             for cells in (ArrowCells(arrays, index) for index in range(len(batch))):
                 yield next(numbers), cells, columns.read(cells, fields)
     except (pyarrow.ArrowException, OSError) as error:
@@ -104,6 +111,6 @@ def _parquet(file: IO[bytes], columns: Columns) -> Entries:
 READERS: dict[str, Callable[[IO[bytes], Columns], Entries]] = {
     "jsonl": _json,
     "csv": read_csv,
-    "parquet": _parquet,
+    "parquet": read_parquet,
     "text": _text,
 }

@@ -29,7 +29,7 @@ class Frame(abc.ABC):
         named = {find(name, self.names) for name in columns.named}
         fields = () if columns.of_prompt else FIELDS
         names = [name for name in self.names if name in named or key_of(name) in fields]
-        values = zip(*(map(plain, self._column(self.names[name])) for name in names), strict=True)
+        values = zip(*(map(_cell, self._column(self.names[name])) for name in names), strict=True)
         cells = (dict(zip(names, each, strict=True)) for each in values)
         return [Row(n, n, each, columns.read(each)) for n, each in enumerate(cells, 1)]
 
@@ -71,6 +71,11 @@ class _Dict(Frame):
 
     def _column(self, name: Any) -> Iterable[Any]:
         return self._table[name]
+
+
+def _cell(value: Any) -> Any:
+    """Bytes may be a prompt's text."""
+    return value if isinstance(value, bytes) else plain(value)
 
 
 def open_frame(table: Any) -> Frame | None:

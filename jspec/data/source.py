@@ -1,6 +1,7 @@
 """The input, as a copy that can be read more than once and that nothing else writes."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -18,8 +19,8 @@ from jspec.api.config.options import at_least, check_fields, field_names, option
 from jspec.convert.store import store_errors
 from jspec.data import hub
 from jspec.data.columns import Columns
-from jspec.data.files import STREAM, format_of, list_files, locate
-from jspec.data.formats import READERS
+from jspec.data.files import STREAM, format_of, list_files, locate, partition_of
+from jspec.data.formats import READERS, read_parquet
 from jspec.data.rows import Entries, Row
 from jspec.utils.console import notice
 from jspec.utils.errors import JspecError, SetupError
@@ -72,10 +73,12 @@ class Source:
     def _entries(self, name: str, most: int | None) -> Entries:
         """Rows of JSON need not have the same keys, so only the last shows that one is absent."""
         columns, seen = self.options, dict[str, None]()
-        lacking = {*columns.named}
+        lacking, read = {*columns.named}, READERS[self.format]
+        if self.format == "parquet" and name != self.name:
+            read = functools.partial(read_parquet, partition=partition_of(self.name, name))
         with self._open(self.files[name]) as file:
             try:
-                for entry in itertools.islice(READERS[self.format](file, columns), most):
+                for entry in itertools.islice(read(file, columns), most):
                     if lacking:
                         lacking.intersection_update(columns.lacking(entry[1]))
                         seen |= dict.fromkeys(entry[1] if len(seen) < _MOST_NAMES else ())

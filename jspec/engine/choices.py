@@ -16,6 +16,7 @@ from jspec.engine.request import make_sequences
 from jspec.plan import Plan
 from jspec.scheduler.sequence import Sequence
 from jspec.text.prompts import Prompt, PromptReader
+from jspec.text.reasoning import CHANNEL, MESSAGE
 from jspec.utils.errors import RequestError
 
 SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
@@ -72,9 +73,14 @@ def _tokenise(
     def encode(text: str, *, opens: bool) -> list[int]:
         return reader.completion(text, add_special_tokens=opens and not prompt.is_chat).tokens
 
-    if prompt.text is not None and encode(prompt.text, opens=True) == prompt.tokens:
-        texts = [encode(prompt.text + choice, opens=True) for choice in choices]
-        columns = zip(prompt.tokens, *(text[:-1] for text in texts), strict=False)
-        if shared := sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns)):
-            return texts, shared
+    if prompt.thinking == "channels":  # No answer can come before its channel's header.
+        header = f"{CHANNEL}final{MESSAGE}"
+        tokens = prompt.tokens + encode(header, opens=False)
+        prompt = prompt._replace(text=f"{prompt.text}{header}", tokens=tokens)
+    for opens in True, False:  # As the prompt was.
+        if prompt.text is not None and encode(prompt.text, opens=opens) == prompt.tokens:
+            texts = [encode(prompt.text + choice, opens=opens) for choice in choices]
+            columns = zip(prompt.tokens, *(text[:-1] for text in texts), strict=False)
+            if shared := sum(1 for _ in itertools.takewhile(lambda c: len(set(c)) == 1, columns)):
+                return texts, shared
     return [prompt.tokens + encode(choice, opens=False) for choice in choices], len(prompt.tokens)

@@ -134,6 +134,17 @@ def test_output_of_format_version_2_resumes_and_then_grows(job, ran, tmp_path, c
     assert (job(out), ran[5:]) == (0, [4])
 
 
+def test_an_older_job_with_a_field_that_is_now_refused_resumes_twice(job, tmp_path):
+    write(job.input, FEW[:1])
+    out = tmp_path / "out"
+    assert job(out) == 0
+    write(job.input, [FEW[0] | {"tool_choice": "none"}])
+    digest, record = hashlib.sha256(job.input.read_bytes()).hexdigest(), Path(f"{out}.job.json")
+    older = {"format_version": 2, "input_sha256": digest, "input_format": "jsonl"}
+    record.write_text(json.dumps(json.loads(record.read_text()) | older))
+    assert (job(out), job(out)) == (0, 0)
+
+
 def test_a_rows_key_is_the_same_in_every_release(job, tmp_path):
     write(job.input, [{"prompt": "é", "Max Tokens": 1.0, "topic": 1}] * 2)
     assert job(tmp_path / "out") == 0

@@ -212,6 +212,14 @@ def test_a_field_of_openais_requests_is_not_passed_over(job, tmp_path, capsys):
     assert "has response_format, which only the body" in capsys.readouterr().err
 
 
+def test_nor_is_it_in_a_row_that_was_appended(job, tmp_path, capsys):
+    write(job.input, ROWS[:1])
+    assert job(tmp_path / "out") == 0
+    write(job.input, [ROWS[0], {"prompt": "a", "max_completion_tokens": 1}])
+    assert job(tmp_path / "out") == 2
+    assert "has max_completion_tokens, which only the body" in capsys.readouterr().err
+
+
 def test_system_input_and_tools_reach_the_prompt(job, tmp_path):
     write(job.input, [{"prompt": "a", "input": "b", "system": "own", "tools": [{"name": "t"}]}])
     assert job(tmp_path / "out", "--max-tokens", "1", "--system", "the flag's") == 0

@@ -249,3 +249,47 @@ def test_files_shards_frames_and_workers_sample_alike(reviews, speculative, tmp_
     assert list(worker(frame[2:])["generated_text"]) == merged[2:]
     with pytest.raises(SetupError, match="needs id_column"):
         TableWorker("tiny", params, prompt_column="review")
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+def test_partitions_string_views_and_text_in_bytes_are_read(job, speculative, tmp_path, shard):
+    job.input = tmp_path / "day=1"
+    notes = pyarrow.array(["x", None, "z"], pyarrow.string_view())
+    for folder in "lang=a%2Fb", "lang=b":
+        (job.input / folder).mkdir(parents=True)
+        table = pyarrow.table({"note": notes, "text": [b"a", b"ab", b"abc"]})
+        pyarrow.parquet.write_table(table, job.input / folder / "0.parquet")
+    flags = "--prompt-template", "{lang}{text}", "--raw", *FLAGS[2:], "--shard", f"0/{shard + 1}"
+    assert job(tmp_path / "out.parquet", *flags) == 0
+    table, own = parquet(tmp_path / "out.parquet").to_pydict(), slice(None, None, shard + 1)
+    assert list(table) == ["note", "text", "lang", *ADDED]
+    assert table["note"] == (notes.to_pylist() * 2)[own]
+    prompts = [lang + text for lang in ("a/b", "b") for text in ("a", "ab", "abc")][own]
+    assert table["prompt_tokens"] == [len(speculative.get_tokenizer().encode(p)) for p in prompts]
+
+
+def test_a_frame_is_read_as_a_file_is(speculative, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}bc")
+    table = generate_table(
+        speculative, {"a": [b"a", b"\xff"]}, GREEDY, prompt_column="a", chat_template=str(template)
+    )
+    tokens = speculative.get_tokenizer().encode("abc", add_special_tokens=False)
+    assert table["prompt_tokens"] == [len(tokens), None] and "not UTF-8" in table["error"][1]
+    with pytest.raises(SetupError, match="has response_format"):
+        generate_table(speculative, {"prompt": ["a"], "response_format": [{"type": "json_object"}]})
+
+
+def test_lines_that_are_lists_are_not_read_whole(job, tmp_path, monkeypatch):
+    write(job.input, [[5, 6], [7]])
+    monkeypatch.setattr("jspec.data.formats.json", mock.Mock(loads=json.loads, spec=["loads"]))
+    assert job(tmp_path / "out", *FLAGS[2:]) == 0
+    assert [row["prompt_tokens"] for row in results(tmp_path / "out")] == [2, 1]
+
+
+def test_choices_follow_the_header_of_the_final_channel(speculative):
+    template = {"chat_template": "{{ messages[0].content }}<|start|>assistant"}
+    chat, choices = [{"role": "user", "content": "a"}], ["b", "cd"]
+    [answer] = speculative.choose(chat, choices, chat_template_kwargs=template)
+    text = "a<|start|>assistant<|channel|>final<|message|>"
+    [wanted] = speculative.choose(text, choices, tokenization_kwargs={"add_special_tokens": False})
+    assert answer.logprobs == pytest.approx(wanted.logprobs, abs=1e-4) and not answer.error
