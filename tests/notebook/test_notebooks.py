@@ -20,6 +20,7 @@ SHOWN = {
     "3-exactness": (["Once upon a time", "drafts accepted"], 1),
     "4-your-own-drafter": (["x3 =", "wolves", "drafts accepted"], 1),
     "5-sharding-and-planning": (["on each of 6 devices", "on each of 16 devices"], 0),
+    "6-trees": (["drafts accepted", "└─", "✓"], 0),
 }
 IMPORT = "(?m)^(import|from) jspec"
 QUICK = "import sys; sys.modules['torch'] = None; from tests import quick; quick.simplify()"
