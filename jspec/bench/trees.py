@@ -10,7 +10,6 @@ from typing import Any
 from jspec import LLM, SamplingParams
 from jspec.bench.prompts import PROMPTS
 from jspec.cli.flags import DEFAULT_DRAFTER, DEFAULT_TARGET
-from jspec.llm import engine_of
 
 
 def tokens_per_round(model: str, keys: dict[str, Any], max_tokens: int) -> list[float]:
@@ -18,7 +17,6 @@ def tokens_per_round(model: str, keys: dict[str, Any], max_tokens: int) -> list[
     chats, found = [[{"role": "user", "content": text}] for _, text in PROMPTS], []
     sizes: dict[str, Any] = {"max_num_seqs": 4, "max_model_len": 256 + max_tokens}
     with closing(LLM(model, speculative_config=keys | {"adaptive": False}, **sizes)) as llm:
-        engine_of(llm).dispatcher.waits = True  # Or a chain would stand in while the tree compiles.
         for temperature in 0, 1:
             params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
             waves = (llm.chat(chats[at : at + 4], params, use_tqdm=False) for at in (0, 4))

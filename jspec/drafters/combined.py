@@ -46,10 +46,9 @@ class CombinedState(NamedTuple):
 class Combined(Drafter):
     """Drafts by `lookup` for the rows in which it has a match, and by `inner` for the others."""
 
-    branches = True
-
     def __init__(self, lookup: Lookup, inner: Drafter) -> None:
         self.lookup, self.inner, self.taps = lookup, inner, inner.taps
+        self.branches = inner.branches
 
     def init_state(self, layout: CacheLayout) -> CombinedState:
         states = self.lookup.init_state(layout), self.inner.init_state(layout)

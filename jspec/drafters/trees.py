@@ -77,7 +77,8 @@ def grow_tree(
     memory = jax.tree.map(lambda array: array.repeat(nodes, 1), first.memory)
     nothing, anchor = jnp.full((rows, nodes), -jnp.inf), (empty[:, :1], jnp.zeros((rows, 1)))
     held = extend((empty, nothing, memory), anchor, 0, first)
-    (held, state), _ = lax.scan(level, (held, state), jnp.arange(1, depth))
+    if depth > 1:
+        (held, state), _ = lax.scan(level, (held, state), jnp.arange(1, depth))
     return as_proposal(Tree(held[0])), state
 
 

@@ -73,7 +73,6 @@ class Dispatcher:
             self._controls[sampled, False, False] = control
 
     def choose(self, work: Work) -> Dispatch:
-        """Asking changes nothing."""
         sequences = list(itertools.chain(*work.running))
         control = self._controls[_kind(sequences)]
         size = max(map(len, work.running)) if work.prefills else work.size
@@ -94,6 +93,8 @@ class Dispatcher:
             program = self._cheapest(alike or others or [wanted], work)
             choice, wishes = Choice(_budget(program)), [*wishes, wanted]
         else:
+            if self._lengths.is_pinned(sequences):  # The user has said which it is to be.
+                ready = [p for p in ready if p.is_tree == bool(likely.nodes)]
             options = self._options(work, fitting, ready, control) or {likely: fitting[likely]}
             choice = control.choose(
                 self.conditions(next(iter(options.values()))),
@@ -103,6 +104,8 @@ class Dispatcher:
                 predicted=_is_predicted(sequences),
             )
             program = options[choice.budget]
+            if program.is_tree and self._lengths.gives_up_trees(self._compiler.error(program)):
+                return self.choose(work)
         return Dispatch(program, choice, control, [] if self.waits else wishes)
 
     def conditions(self, program: ProgramKey) -> Conditions:
@@ -157,18 +160,24 @@ class Dispatcher:
     ) -> list[ProgramKey]:
         """The programs that could run these now, or else those on their way that can run anything.
 
-        Predictions, grammars and trees can do without programs of their own, only more slowly.
+        Predictions and grammars can do without programs of their own, only more slowly.
         """
         allowed = {*variants.values(), *_chains(variants).values()}
-        if not self._lengths.is_pinned(sequences):
+        if not self._lengths.shapes_text(sequences):
             plain = replace(next(iter(allowed)), predictions=False, given_drafts=False)
             budgets = self._lengths.allowed(sequences, size, self._buckets.rows(size), False)
             allowed |= {_within(budget, plain) for budget in budgets}
         allowed |= {replace(flags, given_drafts=False) for flags in allowed}
         started, done = () if self.waits else self._compiler.started, self._compiler.done
-        bursts = sorted(
-            (p for p in started if p.function is burst and p.settings in allowed), key=_rank
-        )
+        trees = {replace(flags, num_nodes=0) for flags in allowed if flags.num_nodes}
+
+        def serves(program: ProgramKey) -> bool:
+            """A tree of any size does for another."""
+            if program.settings is None or not program.is_tree:
+                return program.settings in allowed
+            return replace(program.settings, num_nodes=0) in trees
+
+        bursts = sorted((p for p in started if p.function is burst and serves(p)), key=_rank)
         return [p for p in bursts if done.issuperset(self._needs(p))] or [
             p for p in bursts if p.capacity.tokens
         ]

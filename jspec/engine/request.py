@@ -166,7 +166,9 @@ def make_sequences(
             arguments=arguments,
             reports_logits=reports_logits,
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
-            coupled=params.seed is not None or plan.config.couples_samples,
+            coupled=params.seed is not None
+            or plan.config.couples_samples
+            or params.structured_outputs is not None,
             cache_salt=salt,
             detokenizer=_detokenizer(tokenizer, prompt, params) if has_text else None,
             prompt_logprobs=None if index or params.prompt_logprobs is None else unscored,

@@ -202,7 +202,9 @@ class Stepper:
         for sequence in pending.decoding:
             sequence.ahead += self._most_tokens(pending, sequence)
             if nodes:
-                sequence.noise_seen = len(sequence.tokens) + sequence.ahead
+                sequence.noise_seen = max(
+                    sequence.noise_seen, len(sequence.tokens) + sequence.ahead
+                )
         return pending
 
     def _most_tokens(self, pending: PendingBurst, sequence: Sequence) -> int:

@@ -132,6 +132,11 @@ class Compiler:
                 self.provisional.discard(program)
         return future.result()
 
+    def error(self, program: ProgramKey) -> BaseException | None:
+        """Why it, or a program that it needs, did not compile."""
+        futures = (self.started.get(part) for part in program.parts)
+        return next(filter(None, (f.exception() for f in futures if f and f.done())), None)
+
     def close(self) -> None:
         self.wish(())
         self._pool.cancel()

@@ -142,6 +142,7 @@ class _Opener:
 
     def _opens(self, eqn: JaxprEqn) -> bool:
         known = eqn.primitive.name in self._openers and not eqn.params.get("reverse")
+        known &= eqn.params.get("length") != 0
         return known and any(map(self._holds_layers, jaxprs_in_params(eqn.params)))
 
     def _call(self, steps: list[Any], eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:

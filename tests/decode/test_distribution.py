@@ -128,6 +128,7 @@ def test_so_do_those_of_a_drafter_with_another_vocabulary(p_value, checkpoint):
 def between_chains(monkeypatch):
     """Rounds take turns to verify a tree, and a chain by its probabilities."""
     turns, decoding = itertools.cycle([Budget(3, 4), Budget(3)]), Scheduler.decoding
+    monkeypatch.setattr(EngineConfig, "couples_samples", False)
     # A pass that prefills would take a chain, and here nearly all do.
     monkeypatch.setattr(Scheduler, "decoding", lambda own: [] if own.lacking(1) else decoding(own))
     monkeypatch.setattr(DraftLengths, "allowed", lambda *_: (Budget(3), Budget(3, 4)))

@@ -181,4 +181,4 @@ def test_a_batch_too_large_for_all_drafts_gets_fewer(
     output = tiny.run_one(make_llm(), [5], tiny.params(7, prediction=answer))
     assert output.token_ids == answer
     assert output.speculation.accepted_by_position == drafted * 2
-    assert ("Predictions rest in batches of 4 rows" in caplog.text) == (not drafted)
+    assert ("Predictions are not used in batches of 4 rows" in caplog.text) == (not drafted)

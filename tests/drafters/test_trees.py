@@ -112,9 +112,11 @@ def test_so_does_a_grammar(branching, plain):
 
 
 @pytest.mark.slow
-def test_noise_that_has_shaped_a_tree_is_not_drawn_again(branching, monkeypatch):
+def test_noise_that_has_shaped_a_tree_is_not_drawn_again(make_llm, sibling, monkeypatch):
     """A chain would otherwise judge those positions by fresh noise, which is slightly biased."""
     seen, decode = [], InputBuilder.decode
+    branching = make_llm(sibling, speculative=TREE, seed=None)
+    branching._entropy = np.random.default_rng(0)
 
     def record(self, batch, rows, flags, *rest):
         inputs = decode(self, batch, rows, flags, *rest)

@@ -1,5 +1,6 @@
 """Which programs are chosen, with nothing compiled."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from jspec.api.config import EngineConfig
 from jspec.engine.dispatch import Dispatcher, Work
+from jspec.engine.draft_control import Choice, DraftControl
 from jspec.engine.request import make_sequences
 from jspec.plan import make_plan
 from jspec.scheduler.scheduler import Scheduler
@@ -24,7 +26,8 @@ def make(target, sibling):
             EngineConfig.from_keywords({"model": target, "seed": seed, "speculative_config": keys})
         )
         done = set()
-        return plan, Dispatcher(plan, SimpleNamespace(started=done, done=done, is_idle=True)), done
+        compiler = SimpleNamespace(started=done, done=done, is_idle=True, error=lambda _: None)
+        return plan, Dispatcher(plan, compiler), done
 
     return make
 
@@ -87,6 +90,29 @@ def test_a_draft_model_drafts_only_once_it_can_catch_up(make):
     assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 0
     done.update(programs)
     assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 4
+
+
+def test_a_fixed_tree_is_waited_for_once_and_a_prediction_never(make):
+    plan, dispatcher, done = make(adaptive=False, num_tree_nodes=40)
+    first, *rest = dispatcher.first_programs()
+    done.update([first, *(p for p in rest if not p.is_tree)])
+    assert dispatcher.choose(decoding(plan, 1)).program.is_tree
+    assert dispatcher.choose(decoding(plan, 2, prediction=[3])).program in done
+    done.update(rest)
+    assert dispatcher.choose(decoding(plan, 8)).program in rest
+    assert batch(plan, 1, temperature=1)[0].coupled  # Or its text would depend on which was ready.
+
+
+def test_a_tree_that_nobody_asked_for_may_fail_to_compile(make, monkeypatch, caplog):
+    plan, dispatcher, done = make()
+    plan = replace(plan, memory=replace(plan.memory, max_nodes=31))  # As on an accelerator.
+    dispatcher = Dispatcher(plan, dispatcher._compiler)
+    monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, **___: Choice(ks[-1]))
+    done.update(dispatcher.first_programs())
+    assert dispatcher.choose(decoding(plan, 1)).choice.budget == (4, 31)
+    dispatcher._compiler.error = lambda _: ValueError("no room")
+    assert dispatcher.choose(decoding(plan, 1)).choice.budget == (4, 0)
+    assert "did not compile: no room" in caplog.text
 
 
 def test_a_stream_is_not_made_to_wait_for_a_long_pass(make):

@@ -130,7 +130,8 @@ class EngineConfig:
         speculative = self.speculative_config
         if self.seed is None or speculative is None:
             return False
-        return speculative.adapts and speculative.rejection_sample_method is None
+        varies = speculative.adapts or bool(speculative.tree_nodes)
+        return varies and speculative.rejection_sample_method is None
 
     def open(self, name: str, revision: str | None = None) -> Repository:
         token = None if self.hf_token is True else self.hf_token
