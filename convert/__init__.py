@@ -3,6 +3,7 @@
 from jspec.convert.checkpoint import Checkpoint, open_checkpoint, tensor_names
 from jspec.convert.drafters import DrafterFormat, is_drafter, named_target, read_drafter
 from jspec.convert.errors import CheckpointError
+from jspec.convert.memory import HeldModel, named_tensors
 from jspec.convert.places import open_repository
 from jspec.convert.quantization import Scheme, quantize, read_scheme
 from jspec.convert.repository import Repository
@@ -12,6 +13,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "DrafterFormat",
+    "HeldModel",
     "Quantized",
     "Repository",
     "Scheme",
@@ -19,6 +21,7 @@ __all__ = [
     "Tensor",
     "is_drafter",
     "named_target",
+    "named_tensors",
     "open_checkpoint",
     "open_repository",
     "quantize",

@@ -43,6 +43,10 @@ def open_checkpoint(
 
     Only the files that hold a `wanted` tensor are needed.
     """
+    if repository.tensors is not None:
+        return Checkpoint(
+            repository, (), {n: t for n, t in repository.tensors.items() if wanted(n)}
+        )
     if (converted := orbax.read_converted(repository)) is not None:
         kept = {name: tensor for name, tensor in converted.items() if wanted(name)}
         return Checkpoint(repository, orbax.converted_files(repository), kept)

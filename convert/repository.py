@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 from tqdm.auto import tqdm
 
 from jspec.convert.errors import CheckpointError
+from jspec.convert.tensor import Tensor
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "mask_embedding.pt"]
 Token = str | bool | None
@@ -36,6 +37,10 @@ class Repository:
         default_factory=dict, kw_only=True, compare=False
     )
     """What `read_json` gives in place of these files."""
+    tensors: Mapping[str, Tensor] | None = field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
+    """Its weights, if they are in memory and not in files."""
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The object in a small file, or None if there is no such file."""

@@ -17,6 +17,8 @@ class Tensor:
     """Maps the array into memory. Only the slices that are then touched are read from disk."""
     read_slice: Callable[[tuple[slice, ...]], np.ndarray] | None = None
     """For an array that cannot be mapped, and whose `view` therefore reads it all."""
+    on_device: bool = False
+    """Its `view` is an array of JAX."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ Stored = Tensor | Quantized
 def transpose(tensor: Tensor) -> Tensor:
     """With its last two axes swapped."""
     shape = (*tensor.shape[:-2], *tensor.shape[:-3:-1])
-    return Tensor(shape, tensor.dtype, lambda: tensor.view().swapaxes(-1, -2))
+    return Tensor(
+        shape, tensor.dtype, lambda: tensor.view().swapaxes(-1, -2), on_device=tensor.on_device
+    )
 
 
 def regroup(stored: Quantized, size: int) -> Quantized:
@@ -74,7 +78,8 @@ def take_rows(stored: Stored, rows: slice | np.ndarray, axis: int) -> Stored:
 
     def take(tensor: Tensor) -> Tensor:
         kept = (*shape[: axis + 1], *tensor.shape[axis + 1 :])
-        return Tensor(kept, tensor.dtype, lambda: tensor.view()[(slice(None),) * axis + (rows,)])
+        index = (slice(None),) * axis + (rows,)
+        return Tensor(kept, tensor.dtype, lambda: tensor.view()[index], on_device=tensor.on_device)
 
     if isinstance(stored, Tensor):
         return take(stored)

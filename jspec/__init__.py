@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from jspec.api.absent import missing_import
 from jspec.api.beams import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
-from jspec.api.inputs import PromptType, TextPrompt, TokensPrompt
+from jspec.api.inputs import LoRARequest, PromptType, TextPrompt, TokensPrompt
 from jspec.api.metrics import Counter, Gauge, Histogram, Metric, Vector
 from jspec.api.outputs import (
     ChoiceOutput,
@@ -55,6 +55,7 @@ __all__ = [
     "Histogram",
     "JspecError",
     "LLMEngine",
+    "LoRARequest",
     "LogitsContext",
     "Logprob",
     "Metric",

@@ -16,6 +16,7 @@ from jspec.api.inputs import Tokenization
 from jspec.api.metrics import Metric
 from jspec.api.outputs import ChoiceOutput, RequestOutput, Results
 from jspec.api.sampling_params import RequestOutputKind, SamplingParams, one_each
+from jspec.engine.adapters import AdapterCache
 from jspec.engine.beams import search_beams
 from jspec.engine.call import Job
 from jspec.engine.choices import check_choices, choice_output, choice_sequences
@@ -24,6 +25,7 @@ from jspec.engine.metrics import Metrics
 from jspec.engine.ray import spread_on_ray
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.start import start_engine
+from jspec.engine.updates import Updates
 from jspec.loader.tokenizer import Tokenizer
 from jspec.notebook import cells
 from jspec.notebook.stream import Stream
@@ -44,7 +46,8 @@ class LLM:
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 4})
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | Any, **options: Any) -> None:
+        """`model` is a name, a folder, or a model of transformers that is in memory."""
         config = EngineConfig.from_keywords({"model": model, **options})
         cells.unload_earlier_runs()
         if (engine := start_engine(spread_on_ray(config))) is None:
@@ -53,6 +56,7 @@ class LLM:
         self._reader = PromptReader.of(self._plan)
         self._entropy = config.entropy()
         self._metrics = Metrics(engine, config.model)
+        self._updates, self._adapters = Updates(engine), AdapterCache(self._plan)
         cells.remember(engine)
 
     @classmethod
@@ -75,7 +79,8 @@ class LLM:
         """Complete each prompt, with one `SamplingParams` for all or one for each.
 
         A prompt that cannot run gets a result with an `error`, and the others go on. If none can
-        run, `RequestError` is raised. Here and below, `options` can have `tokenization_kwargs`.
+        run, `RequestError` is raised. Here and below, `options` can have `tokenization_kwargs`,
+        and a `lora_request` for all prompts or a list with one for each.
         """
         job = self._job(as_list(prompts), PromptReader.completion, sampling_params, options)
         return self._complete(job, use_tqdm).results()
@@ -140,7 +145,8 @@ class LLM:
         choices = check_choices(choices)
         reader = self._reader.for_request(SamplingParams(), Tokenization.of_call(options))
         read = functools.partial(reader.either, **(chat_template_kwargs or {}))
-        inputs = ((functools.partial(read, prompt), choices) for prompt in as_list(prompts))
+        plain = [functools.partial(read, prompt) for prompt in as_list(prompts)]
+        inputs = ((r, choices) for r in self._adapters.attach(plain, options.get("lora_request")))
         job = Job(self._engine, inputs, self._entropy, choice_sequences, self._metrics)
         return [choice_output(r.sequences, choices) for r in self._complete(job, use_tqdm).requests]
 
@@ -160,7 +166,8 @@ class LLM:
             return job.complete(show_progress=False).requests
 
         reader = self._reader.for_request(SamplingParams(), Tokenization.of_call(options))
-        readers = (functools.partial(reader.either, prompt) for prompt in as_list(prompts))
+        plain = [functools.partial(reader.either, prompt) for prompt in as_list(prompts)]
+        readers = self._adapters.attach(plain, options.get("lora_request"))
         return search_beams(
             readers, params, self._plan, run, at_once=concurrency_limit, show_progress=use_tqdm
         )
@@ -214,6 +221,59 @@ class LLM:
         self._engine.forget()
         return True
 
+    def update_weights(self, weights: Any, weight_version: str | None = None) -> None:
+        """Replace some or all of the target's weights. A wrong name or shape changes nothing.
+
+        `weights` is a folder, a model, an `nnx.State`, or arrays by their names in checkpoints.
+        After `start_weight_update`, they wait for `finish_weight_update`.
+        """
+        self._updates.give(weights, weight_version)
+
+    def start_weight_update(self) -> None:
+        self._updates.start(for_drafter=False)
+
+    def start_draft_weight_update(self) -> None:
+        self._updates.start(for_drafter=True)
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        self._updates.finish(weight_version)
+
+    def init_weight_transfer_engine(self, request: Any = None) -> None:
+        """Weights in this process need no connection, and jspec makes no other kind."""
+        info = request.get("init_info") if isinstance(request, Mapping) else request
+        if getattr(info, "init_info", info):
+            raise JspecError('Only the "inproc" transfer is supported. Leave init_info empty.')
+
+    def shutdown_weight_transfer_engine(self) -> None:
+        """There is no connection to end."""
+
+    def get_weight_version(self) -> str:
+        """It is "default" at first. An update that names no version gets its own number."""
+        return self._updates.version
+
+    def update_weight_version(self, new_version: str) -> None:
+        self._updates.version = new_version
+
+    def sleep(
+        self,
+        level: int = 1,
+        mode: Literal["abort", "wait", "keep"] = "abort",
+        reset_connector: bool = True,
+    ) -> None:
+        """Level 0 pauses. 1 also drops the cache and offloads the weights, and 2 drops both.
+
+        `mode` says what becomes of open requests.
+        """
+        self._engine.sleep(level, mode)
+
+    def release_kv_cache_memory(self, reset_connector: bool = True) -> None:
+        """After `sleep(level=0)`."""
+        self._engine.release_cache()
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """All, or some of "weights", "kv_cache" and "scheduling". Returns whether all is awake."""
+        return self._engine.wake_up(tags)
+
     def close(self) -> None:
         """Cancel everything, and give the device's memory back."""
         self._engine.close()
@@ -238,11 +298,12 @@ class LLM:
     ) -> Job:
         """`read` is a method of `PromptReader`."""
         params = self.get_default_sampling_params() if params is None else params
-        tokenization = Tokenization.of_call(options)
-        inputs = (
-            (functools.partial(read, self._reader.for_request(own, tokenization), prompt), own)
-            for prompt, own in zip(prompts, one_each(params, len(prompts)), strict=True)
-        )
+        tokenization, each = Tokenization.of_call(options), list(one_each(params, len(prompts)))
+        readers = [
+            functools.partial(read, self._reader.for_request(own, tokenization), prompt)
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+        inputs = zip(self._adapters.attach(readers, options.get("lora_request")), each, strict=True)
         return Job(self._engine, inputs, self._entropy, metrics=self._metrics)
 
     def _complete(self, job: Job, use_tqdm: bool) -> Job:

@@ -256,16 +256,16 @@ def test_a_scripts_own_parser_takes_the_engines_flags():
     expected = config_of("m", max_model_len=2000, tensor_parallel_size=2, spec_method="suffix")
     for keywords in vars(args), dataclasses.asdict(EngineArgs.from_cli_args(args)):
         assert EngineConfig.from_keywords(keywords) == expected
-    with pytest.raises(SetupError, match="Merge the adapter"):
-        EngineArgs("m", enable_lora=True)
+    with pytest.raises(SetupError, match="reads only text"):
+        EngineArgs("m", enable_prompt_embeds=True)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda llm: llm.embed(["a"]), "LLM.embed is not supported.*LLM.choose"),
-        (lambda llm: llm.sleep(), "LLM.close"),
-        (lambda llm: llm.generate("a", lora_request=object()), "lora_request.*Merge the adapter"),
+        (lambda llm: llm.collective_rpc("f"), "LLM.update_weights"),
+        (lambda llm: llm.generate("a", lora_request=object()), "must be a LoRARequest"),
         (lambda llm: llm.generate("a", use_tdqm=False), "no option 'use_tdqm'"),
         (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}), "only text"),
         (lambda llm: llm.generate({"prompt_embeds": torch.ones(2, 2)}), "prompt_embeds is not"),
@@ -281,8 +281,8 @@ def test_a_scripts_own_parser_takes_the_engines_flags():
         (lambda llm: LLM("m", runner="pooling"), "runner='pooling'.*only generates text"),
         (lambda llm: LLM("m", tokenizer_mode="mistral"), "Hugging Face's files"),
         (
-            lambda llm: importlib.import_module("jspec.lora.request").LoRARequest,
-            "Merge the adapter",
+            lambda llm: importlib.import_module("jspec.config").VllmConfig,
+            "LLM.plan describes",
         ),
     ],
 )
@@ -292,7 +292,7 @@ def test_what_is_left_out_is_refused_by_name(plain, call, message):
 
 
 def test_refusals_are_still_pythons_own_errors(plain):
-    assert not hasattr(plain, "wake_up")
+    assert not hasattr(plain, "apply_model")
     with pytest.raises(ImportError, match="AsyncLLMEngine is not supported"):
         from jspec import AsyncLLMEngine  # noqa: F401
 

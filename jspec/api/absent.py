@@ -39,22 +39,13 @@ _ABSENT = [
         keywords={"enable_prompt_embeds": (False,)},
     ),
     Absent(
-        "Merge the adapter into the model, as PEFT's merge_and_unload does, and load the result.",
-        imports="LoRARequest",
-        keywords={"enable_lora": (False,), "max_lora_rank": (16,), "max_loras": (1,)},
-    ),
-    Absent(
-        "To free the device, call LLM.close, and create another LLM later.",
-        methods="release_kv_cache_memory sleep wake_up",
-        keywords={"enable_sleep_mode": (False,)},
-    ),
-    Absent(
-        "Weights are fixed once they have loaded. Save the new ones, and create another LLM.",
-        methods="""apply_model collective_rpc finish_weight_update get_weight_version
-            init_weight_transfer_engine shutdown_weight_transfer_engine start_draft_weight_update
-            start_weight_update update_weight_version update_weights""",
+        "There are no workers. Give LLM.update_weights arrays of this process, or a folder.",
+        methods="apply_model collective_rpc",
         imports="WeightTransferConfig",
-        keywords={"weight_transfer_config": (), "worker_extension_cls": ("",)},
+        keywords={
+            "weight_transfer_config": ({"backend": "inproc"},),
+            "worker_extension_cls": ("",),
+        },
     ),
     Absent(
         "Put the call inside `with jax.profiler.trace(folder):`.",

@@ -1,5 +1,6 @@
 """The forms of a prompt, and the keywords of a call that say how it is read."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, Self, TypedDict
@@ -23,6 +24,22 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     cache_salt: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter that PEFT has saved. It is read once, and again whenever `load_inplace` is set."""
+
+    lora_name: str
+    lora_int_id: int = option(1, "with the path, what tells it from others", at_least(1))
+    lora_path: str | os.PathLike[str] = ""
+    base_model_name: str | None = None
+    load_inplace: bool = False
+
+    def __post_init__(self) -> None:
+        problems = [*check_fields(self), *["lora_path is empty. Name one."] * (not self.lora_path)]
+        if problems:
+            raise RequestError(" ".join(problems))
 
 
 @dataclass(frozen=True)
@@ -65,17 +82,15 @@ _KEYS = Keys(
 )
 _CALL_KEYS = Keys(
     "This call",
-    honoured=frozenset({"tokenization_kwargs"}),
+    honoured=frozenset({"lora_request", "tokenization_kwargs"}),
     unsupported={
         "guided_options_request": (),
-        "lora_request": (),
         "mm_processor_kwargs": ({},),
         "priority": (0,),
         "prompt_token_ids": (),
     },
     remedies={
         "guided_options_request": "Set structured_outputs in SamplingParams.",
-        "lora_request": REMEDIES["enable_lora"],
         "mm_processor_kwargs": REMEDIES["enable_prompt_embeds"],
         "priority": "Requests start in the order of their prompts, so put the urgent ones first.",
         "prompt_token_ids": "Give the lists of token ids as the prompts.",

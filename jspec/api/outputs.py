@@ -118,6 +118,8 @@ class CompletionOutput:
     """What a model that answers in channels, as gpt-oss does, has written before its `text`."""
     tree: DraftTree | None = field(default=None, compare=False, repr=False)
     """If rounds have verified trees: the first of those in which most drafts were accepted."""
+    weight_versions: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
+    """Each version of the weights that wrote some of it, by the index of its first token."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -158,6 +160,8 @@ class RequestOutput:
     num_cached_tokens: int = 0
     """How many of the prompt's tokens were in the prefix cache."""
     metrics: RequestMetrics | None = field(default=None, compare=False, repr=False)
+    weight_version: str | None = field(default=None, compare=False, repr=False)
+    """Of the weights that made its newest token."""
     _is_cumulative: bool = field(default=False, compare=False, repr=False)
 
     def _repr_html_(self) -> str:

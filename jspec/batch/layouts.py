@@ -43,6 +43,13 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def error(self, message: str) -> Json: ...
 
+    def _adapted(self, prompt: Prompt, name: Any) -> Prompt:
+        if name in (None, "", self._plan.config.model):
+            return prompt
+        if not isinstance(name, str) or name not in self._plan.adapters:
+            raise RequestError(f"There is no adapter {name!r:.80}. Name it in --lora-modules.")
+        return prompt._replace(adapter=self._plan.adapters[name])
+
     def _requests(self, row: Row, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
         """A row's text must not depend on the rows before it, which a resumed job skips."""
         if params.seed is None:
@@ -57,7 +64,7 @@ class Plain(Layout):
         given = {key: content[key] for key in content.keys() & SAMPLING_KEYS}
         params = SamplingParams(**self._defaults | given)
         prompt = self._prompt(content, self._reader.for_request(params))
-        requests = self._requests(row, [prompt], params)
+        requests = self._requests(row, [self._adapted(prompt, content.get("lora"))], params)
         return Task(row, requests, lambda results: self._answer(results[0], params))
 
     def error(self, message: str) -> Json:
@@ -113,6 +120,7 @@ class Choices(Plain):
         if given := sorted(content.keys() & SAMPLING_KEYS):
             raise RequestError(f"Choices are scored, and not sampled. Remove its {given[0]}.")
         prompt, choices = self._prompt(content, self._reader), self._flags["choices"]
+        prompt = self._adapted(prompt, content.get("lora"))
         sequences = choice_sequences(prompt, choices, self._plan, self._entropy)
 
         def answer(_: list[RequestOutput]) -> Json:
@@ -156,16 +164,18 @@ class OpenAI(Layout):
         call = read_call(route, body, self._reader, self._dialect, self._defaults)
         if call.stream:
             raise RequestError("A batch cannot stream. Leave stream out.")
+        model = content["body"].get("model") if self._plan.adapters else None
+        prompts = [self._adapted(prompt, model) for prompt in call.prompts]
 
         def answer(results: list[RequestOutput]) -> Json:
-            reply = Reply(call, self._plan.config.model, self._plan.text.tokenizer)
+            reply = Reply(call, model or self._plan.config.model, self._plan.text.tokenizer)
             for result in results:
                 reply.add(result)
             whole = reply.whole()
             response = {"status_code": 200, "request_id": whole["id"], "body": whole}
             return {"response": response, "error": None}
 
-        return Task(row, self._requests(row, call.prompts, call.params), answer)
+        return Task(row, self._requests(row, prompts, call.params), answer)
 
     def error(self, message: str) -> Json:
         return {"response": None, "error": {"code": "invalid_request", "message": message}}

@@ -29,7 +29,17 @@ _SHORT = {
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
 }
-_SWITCHES = "async_", "disable_", "enable_", "enforce_", "language_model_only", "skip_", "use_"
+_SWITCHES = (
+    "async_",
+    "disable_",
+    "enable_",
+    "enforce_",
+    "fully_",
+    "language_model_only",
+    "skip_",
+    "use_",
+)
+_OWN_PARSING = {"lora_modules": {"action": "extend", "nargs": "+", "metavar": "NAME=FOLDER"}}
 _SPECULATIVE_HELP = {
     "spec_model": "a drafter's name or folder",
     "spec_method": "ngram, suffix, mtp or custom_class; others are inferred from --spec-model",
@@ -113,7 +123,8 @@ def add_engine_options(parser: argparse.ArgumentParser) -> Any:
 def _add_fields(group: Any, cls: type, skip: Collection[str]) -> Any:
     for field in dataclasses.fields(cls):
         if field.name not in skip:
-            _add(group, field.name, help=field.metadata["help"], **_parsing(field.type))
+            parsing = _OWN_PARSING.get(field.name) or _parsing(field.type)
+            _add(group, field.name, help=field.metadata["help"], **parsing)
     return group
 
 

@@ -42,6 +42,8 @@ def _parser() -> Parser:
     add("--max-queued-requests", type=int, default=_MAX_QUEUED, metavar="N", help=help)
     help = f"after SIGTERM, cancel what is open after this long (default: {_SHUTDOWN_SECONDS})"
     add("--shutdown-timeout", type=int, default=_SHUTDOWN_SECONDS, metavar="SECONDS", help=help)
+    help = "let clients put the engine to sleep, and replace its weights"
+    add("--enable-control-routes", action="store_true", help=help)
     add("--warm-up", action="store_true", help="compile for every batch size before listening")
     add("--disable-uvicorn-access-log", action="store_true", help="log no line for each request")
     for name in _MEANINGLESS:
@@ -100,7 +102,8 @@ def _run(
     host, port = listener.getsockname()[:2]
     others = [flags["host"]] if ipaddress.ip_address(host).is_loopback else ["*"]
     hosts, queued = flags.get("allowed_hosts", others), flags["max_queued_requests"]
-    service = Service(engine_of(llm), names, dialect, keys, queued, hosts)
+    controlled = "enable_control_routes" in flags
+    service = Service(engine_of(llm), names, dialect, keys, queued, hosts, controlled=controlled)
     try:
         quiet, patience = "disable_uvicorn_access_log" in flags, flags["shutdown_timeout"]
         server = Server(

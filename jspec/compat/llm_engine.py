@@ -7,6 +7,7 @@ from jspec.api.absent import missing_attribute
 from jspec.api.inputs import PromptType, Tokenization
 from jspec.api.outputs import RequestOutput
 from jspec.api.sampling_params import RequestOutputKind, SamplingParams, one_each
+from jspec.engine.adapters import AdapterCache
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.request_queue import RequestQueue
 from jspec.llm import LLM, engine_of, metrics_of
@@ -21,8 +22,10 @@ class LLMEngine:
         self._engine = engine = engine_of(llm)
         self._queue, self._open = RequestQueue(engine, metrics_of(llm)), dict[str, Request]()
         self._reader, self._entropy = PromptReader.of(engine.plan), engine.plan.config.entropy()
+        self._adapters = AdapterCache(engine.plan)
         self.get_tokenizer, self.get_metrics = llm.get_tokenizer, llm.get_metrics
         self.reset_prefix_cache, self.close = llm.reset_prefix_cache, llm.close
+        self.sleep, self.wake_up, self.update_weights = llm.sleep, llm.wake_up, llm.update_weights
 
     @classmethod
     def from_engine_args(cls, engine_args: Any) -> Self:
@@ -35,7 +38,11 @@ class LLMEngine:
         if request_id in self._open:
             raise RequestError(f"The request {request_id!r:.80} is still open. Use another id.")
         [params] = one_each(params, 1)
-        read = self._reader.for_request(params, Tokenization.of_call(options)).completion(prompt)
+        reader = self._reader.for_request(params, Tokenization.of_call(options))
+        [adapted] = self._adapters.attach(
+            [lambda: reader.completion(prompt)], options.get("lora_request")
+        )
+        read = adapted()
         sequences = make_sequences(read, params, self._engine.plan, self._entropy)
         self._queue.add([request := Request(request_id, read, sequences)], streamed=True)
         self._open[request_id] = request

@@ -13,7 +13,7 @@ from jspec.utils.errors import RequestError
 PROMPT_KEYS = "messages", "conversations", "prompt_token_ids", "prompt"
 """If a row has several, the first is the fullest."""
 PROMPT_FIELDS = frozenset({*PROMPT_KEYS, "system", "input", "tools"})
-FIELDS = PROMPT_FIELDS | SAMPLING_KEYS | {"id", "custom_id", "method", "url", "body"}
+FIELDS = PROMPT_FIELDS | SAMPLING_KEYS | {"id", "lora", "custom_id", "method", "url", "body"}
 MOST_NOTICES = 8
 MAX_ROW_CHARACTERS = 2**24
 MARK = "\ufeff"

@@ -117,8 +117,8 @@ def _show(
 
 def _block(state: State, chunks: PrefillBatch, kernels: Kernels) -> Block:
     where = chunks.starts, chunks.counts, chunks.page_table
-    tokens = _read(state, chunks, 0)
-    return Block(tokens, *where, kernels, chunks.slots, chunks.window_table, is_prefill=True)
+    block = Block(_read(state, chunks, 0), *where, kernels, chunks.slots, chunks.window_table)
+    return replace(block, is_prefill=True, adapters=chunks.adapters)
 
 
 def _read(state: State, chunks: PrefillBatch, ahead: int) -> Int[Array, "chunks width"]:

@@ -67,6 +67,7 @@ class PrefillBatch:
     width: int = field(metadata={"static": True})
     num_tokens: int = field(metadata={"static": True})
     """The size of the whole pass, which the rows that decode share."""
+    adapters: Int[Array, " chunks"] | None = None
 
 
 class DecodeBatch(NamedTuple):
@@ -86,6 +87,7 @@ class DecodeBatch(NamedTuple):
     paused: Bool[Array, " rows"]
     drafts: Proposal | None = None
     """Given in place of the drafter's, once grammars have seen them."""
+    adapters: Int[Array, " rows"] | None = None
 
     @property
     def active(self) -> Bool[Array, " rows"]:
@@ -98,6 +100,5 @@ class DecodeBatch(NamedTuple):
     def empty_block(self, kernels: Kernels) -> Block:
         """These rows, with their pages and no tokens."""
         none = jnp.zeros_like(self.lengths)
-        return Block(
-            none[:, None], none, none, self.page_table, kernels, self.slots, self.window_table
-        )
+        places = self.page_table, kernels, self.slots, self.window_table
+        return Block(none[:, None], none, none, *places, adapters=self.adapters)

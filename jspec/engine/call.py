@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from jspec.api.outputs import Results, Speculation
-from jspec.engine.engine import Engine
+from jspec.engine.engine import NO_WEIGHTS, Engine
 from jspec.engine.metrics import Metrics
 from jspec.engine.request import Request, make_sequences
 from jspec.engine.request_queue import Changes, RequestQueue
 from jspec.scheduler.sequence import Sequence
 from jspec.text.prompts import Prompt
 from jspec.utils.console import logger, progress
-from jspec.utils.errors import RequestError
+from jspec.utils.errors import JspecError, RequestError
 
 
 class Job:
@@ -31,6 +31,8 @@ class Job:
 
         A request that cannot run fails alone. If none can, the first error is raised.
         """
+        if engine.lacks_weights:
+            raise JspecError(NO_WEIGHTS)
         self._engine = engine
         self.requests: list[Request] = []
         errors = []

@@ -1,16 +1,21 @@
 """The engine's life, from loading to closing. Every way into jspec drives one, from any thread."""
 
 import atexit
+import itertools
 import threading
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
+from jspec.convert.peft import MERGE
 from jspec.engine.dispatch import Dispatcher
 from jspec.engine.round_costs import RoundCosts
+from jspec.engine.sleep import CACHE, TAGS, WEIGHTS, Sleep, check_sleep, check_tags
 from jspec.engine.step import Stepper
 from jspec.engine.tuning import Tuner, setup_name
 from jspec.executor.cluster import Cluster
 from jspec.executor.disk_cache import use_disk_cache
 from jspec.executor.runner import Runner
+from jspec.loader.update import Change
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.plan.hardware import Hardware
@@ -20,6 +25,10 @@ from jspec.utils.errors import JspecError, SetupError
 from jspec.utils.interrupts import uninterrupted
 
 _SLACK = 2**26  # Bytes. A plan fills the device, where stray small arrays may have come since.
+NO_WEIGHTS = (
+    "The weights were discarded, by sleep(level=2) or by an update that failed. Give them all to "
+    "update_weights."
+)
 
 
 class Engine:
@@ -35,9 +44,12 @@ class Engine:
 
         Without `bursts`, each call to the device is one round, and the host waits for it.
         """
+        if cluster is not None and plan.config.enable_lora:
+            raise SetupError(f"An adapter cannot be used across hosts. {MERGE}")
         self._cluster = cluster
         self._lock = threading.Lock()
         self._closed = self._unloaded = False
+        self._sleep, self._is_whole = Sleep(), True
         if cluster is None:  # Only host 0 would write it, and then compile out of step.
             use_disk_cache()
         tuner = Tuner(plan, cluster)
@@ -76,10 +88,24 @@ class Engine:
     def is_compiling(self) -> bool:
         return not self.runner.compiler.is_idle
 
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._sleep.tags)
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Nothing can run until an update brings them."""
+        can_return = self.is_sleeping or self._unloaded or self.runner.weights.can_reload
+        return not (self._is_whole or can_return)
+
     def add(self, sequences: Iterable[Sequence]) -> None:
+        """Those of one adapter queue together, since a batch has room for few adapters."""
+        by_adapter = defaultdict(list)
+        for sequence in sequences:
+            by_adapter[sequence.adapter].append(sequence)
         with self._lock:
             self._check_open()
-            for sequence in sequences:
+            for sequence in itertools.chain(*by_adapter.values()):
                 least = min(self.schedulers, key=lambda s: len(s.waiting) + len(s.running))
                 least.waiting.append(sequence)
 
@@ -97,22 +123,34 @@ class Engine:
     def step(self, *, show_progress: bool = False) -> None:
         """Run one burst, which may prefill too. Whatever it raises, the engine stays usable."""
         with self._lock:
-            self.runner.show_progress, self.runner.waits = show_progress, self.dispatcher.waits
-            self._reload()
-            try:
-                self.stepper.step()
-                self._costs.save()
-            except BaseException:
-                self.stepper.start_over()
-                raise
-            finally:
-                with uninterrupted():
-                    self.stepper.free_finished()
+            if not self.is_sleeping:
+                self._step(show_progress)
+                return
+            with uninterrupted():
+                self.stepper.free_finished()
+        self._sleep.wait()
+
+    def _step(self, show_progress: bool) -> None:
+        self.runner.show_progress, self.runner.waits = show_progress, self.dispatcher.waits
+        self._reload()
+        for sequence in self._open_sequences() if self.lacks_weights else ():
+            sequence.fail(NO_WEIGHTS)
+        try:
+            self.stepper.step()
+            self._costs.save()
+        except BaseException:
+            self.stepper.start_over()
+            raise
+        finally:
+            with uninterrupted():
+                self.stepper.free_finished()
 
     def warm_up(self, kinds: list[Sequence], sizes: Iterable[int], *, show_progress: bool) -> None:
         """Compile all that batches of these `sizes` can need, of sequences like these."""
         with self._lock:
             self._check_open()
+            if self.is_sleeping or self.lacks_weights:
+                raise JspecError("Warming up runs the model. Call wake_up or update_weights first.")
             self._reload()
             runner = self.runner
             programs = dict.fromkeys(
@@ -130,12 +168,69 @@ class Engine:
             self.stepper.start_over()
             self.runner.forget_responses()
 
+    def change_weights(self, plan_changes: Callable[[], list[Change]], version: str | None) -> None:
+        """Running sequences are prefilled again. Earlier responses stay, to be drafted from."""
+        with self._lock:
+            self._check_alone("Weights cannot be replaced")
+            weights = self.runner.weights
+            if self._unloaded:
+                self._reload()
+            changes = plan_changes()
+            self.stepper.start_over()
+            weights.can_reload = False
+            try:
+                weights.change(changes)
+            finally:
+                self._is_whole = weights.is_whole
+            if version is not None:
+                weights.version = version
+
+    def sleep(self, level: int, mode: str) -> None:
+        check_sleep(level, mode)
+        with self._lock:
+            self._check_alone("An engine cannot sleep")
+            while mode == "wait" and not self.is_sleeping and self._open_sequences():
+                self._step(False)
+            with uninterrupted():
+                for sequence in self._open_sequences() if mode == "abort" else ():
+                    sequence.abort()
+                self.stepper.free_finished()
+                self._sleep.begin(*[WEIGHTS, CACHE] * bool(level))
+            if level and self.runner.weights.arrays:
+                self._is_whole = False
+                self.stepper.start_over()
+                if level == 2:
+                    self.runner.weights.discard()
+                self.runner.weights.offload()
+
+    def release_cache(self) -> None:
+        with self._lock:
+            if not self.is_sleeping:
+                raise JspecError("The cache is in use. Call sleep(level=0) first.")
+            self._sleep.begin(CACHE)
+            self.stepper.start_over()
+
+    def wake_up(self, tags: str | Iterable[str] | None) -> bool:
+        """Whether all is awake. The cache is allocated by the next step."""
+        tags = check_tags(tags)
+        with self._lock:
+            self._check_open()
+            if WEIGHTS in tags and not self._unloaded:
+                self.runner.weights.restore()
+                self._is_whole = self.runner.weights.is_whole
+            self._sleep.end(tags)
+            return not self.is_sleeping
+
     def unload(self) -> None:
         """Give all device memory back until the next step, unless one is running now."""
         if self._cluster is None and self._lock.acquire(blocking=False):
             try:
                 self._unloaded = not self._closed
-                self._free()
+                if self.runner.weights.can_reload:
+                    self._free()
+                else:
+                    self.stepper.start_over()
+                    self.runner.weights.offload()
             finally:
                 self._lock.release()
 
@@ -143,6 +238,7 @@ class Engine:
         with self._lock, uninterrupted():
             if not self._closed:
                 self._closed, self._unloaded = True, False
+                self._sleep.end(TAGS)
                 self._free()
                 for scheduler in self.schedulers:
                     while scheduler.waiting:
@@ -157,17 +253,34 @@ class Engine:
             self.runner.weights.free()
 
     def _reload(self) -> None:
-        if not self._unloaded:
+        """What was given up, as far as it can be had again."""
+        weights = self.runner.weights
+        if self._unloaded:
+            config, memory = self.plan.config, self.plan.memory
+            room = Hardware.find(config.gpu_memory_utilization, config.num_devices).budget
+            if room < memory.total - _SLACK:
+                raise SetupError(
+                    "This LLM gave up its memory when the cell that made it ran again, and no "
+                    "longer fits. Use the newer LLM, or close() that first."
+                )
+        elif self._is_whole or self._closed:
             return
-        config, memory = self.plan.config, self.plan.memory
-        room = Hardware.find(config.gpu_memory_utilization, config.num_devices).budget
-        if room < memory.total - _SLACK:
-            raise SetupError(
-                "This LLM gave up its memory when the cell that made it ran again, and no longer "
-                "fits. Use the newer LLM, or close() that first."
-            )
-        self.runner.weights.load()
-        self._unloaded = False
+        if weights.can_reload:
+            weights.load()
+        else:
+            weights.restore()
+        self._unloaded, self._is_whole = False, weights.is_whole
+
+    def _open_sequences(self) -> list[Sequence]:
+        held = (
+            s for scheduler in self.schedulers for s in (*scheduler.running, *scheduler.waiting)
+        )
+        return [sequence for sequence in held if not sequence.finished]
+
+    def _check_alone(self, subject: str) -> None:
+        self._check_open()
+        if self._cluster is not None:
+            raise JspecError(f"{subject} across hosts. Close this LLM, and create another.")
 
     def _check_open(self) -> None:
         if self._closed:

@@ -56,6 +56,7 @@ class Request:
             error=next((s.error for s in sequences if s.error), None),
             num_cached_tokens=self.sequences[0].reused,
             metrics=self._metrics(),
+            weight_version=max(self.sequences, key=lambda s: s.last_token_at).weight_version,
         )
 
     def report_as(
@@ -103,6 +104,7 @@ class Request:
             stop_reason=sequence.stop_reason,
             speculation=sequence.speculation,
             tree=sequence.tree,
+            weight_versions=dict(sequence.weight_versions),
             from_drafter=sequence.from_drafter[tokens:],
             _text_ends=[end - characters for end in sequence.text_ends[tokens:]],
         )
@@ -170,6 +172,7 @@ def make_sequences(
             or plan.config.couples_samples
             or params.structured_outputs is not None,
             cache_salt=salt,
+            adapter=prompt.adapter or plan.default_adapter,
             detokenizer=_detokenizer(tokenizer, prompt, params) if has_text else None,
             prompt_logprobs=None if index or params.prompt_logprobs is None else unscored,
         )

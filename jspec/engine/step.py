@@ -1,5 +1,6 @@
 """The engine's step: schedule, run, record."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jspec.engine.dispatch import Dispatch, Dispatcher, Work
 from jspec.engine.output_processor import OutputProcessor
 from jspec.executor.compiler import ProgramKey
 from jspec.executor.runner import Runner
+from jspec.loader.adapters import Adapter
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, Capacity, PrefillChunk, cut
 from jspec.scheduler.scheduler import Scheduler
@@ -61,6 +63,10 @@ class Stepper:
             )
             for _ in range(plan.config.data_parallel_size)
         ]
+        for scheduler in self.schedulers if plan.config.enable_lora else ():
+            scheduler.has_room_for = functools.partial(
+                _has_room, self.schedulers, plan.config.max_loras
+            )
         self._monitor = AcceptanceMonitor(plan)
         self._outputs = OutputProcessor(plan.text.tokenizer, self._monitor)
         self._pending: PendingBurst | None = None
@@ -146,10 +152,19 @@ class Stepper:
             admitted = [scheduler.admit() for scheduler in self.schedulers]
         if any(admitted):
             self.runner.allocate()
+            self._place_adapters()
         for replica, sequences in enumerate(admitted):
             for sequence in sequences:
                 self.runner.start(sequence, replica)
         self._copy_slots()
+
+    def _place_adapters(self) -> None:
+        if needed := _adapters_in_use(self.schedulers):
+            with uninterrupted():
+                held = self.runner.weights.hold_adapters(needed)
+            for sequence in self._running():
+                if sequence.adapter:
+                    sequence.adapter_number = held.index(sequence.adapter) + 1
 
     def _work(self) -> Work:
         """Waiting on grammars in every round is chosen only where it costs the others little."""
@@ -217,6 +232,9 @@ class Stepper:
         rows = [s for batch in pending.batches for s in batch.rows if not s.finished]
         with uninterrupted(), self.results_lock:
             decoded = [sequence for sequence in pending.decoding if not sequence.finished]
+            for sequence in rows:
+                if sequence.weight_version != (version := self.runner.weights.version):
+                    sequence.weight_versions[sequence.generated] = version
             for batch, output in zip(pending.batches, outputs, strict=True):
                 self._outputs.record(batch, output)
             for sequence in decoded:
@@ -279,6 +297,14 @@ class Stepper:
             seconds = _GRAMMAR_BURST
         rounds = max(int(seconds / self._round_seconds[program]), 1)
         return min(rounds, choice.probe_rounds or MAX_ROUNDS, self.max_rounds)
+
+
+def _adapters_in_use(schedulers: list[Scheduler]) -> set[Adapter]:
+    return {s.adapter for scheduler in schedulers for s in scheduler.running if s.adapter}
+
+
+def _has_room(schedulers: list[Scheduler], most: int, adapter: Adapter) -> bool:
+    return len(_adapters_in_use(schedulers) | {adapter}) <= most
 
 
 def _first_chunks(missed: dict[Sequence, int], capacity: Capacity) -> list[PrefillChunk]:

@@ -38,6 +38,7 @@ class InputBuilder:
 
     memory: Memory
     vocab_size: int
+    has_adapters: bool = False
 
     def new_sequence(self, sequence: Sequence | None) -> NewSequence:
         """For None, a write that is dropped."""
@@ -111,10 +112,12 @@ class InputBuilder:
         layout = self.memory.layout
         pages = math.ceil(self.memory.max_model_len / layout.page_size)
         windows = (s.window_pages for s in sequences)
+        adapters = (s.adapter_number for s in sequences)
         return {
             "slots": pad.column((s.slot for s in sequences), layout.num_slots),
             "page_table": pad.table((s.pages for s in sequences), pages, 0),
             "window_table": pad.table(windows, pages, 0) if layout.window_pages else None,
+            "adapters": pad.column(adapters, 0) if self.has_adapters else None,
         }
 
 

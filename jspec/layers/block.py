@@ -53,6 +53,14 @@ class Block:
     """If the tokens form a tree. Their places in the cache are consecutive all the same."""
     layer_input: Float[Array, "rows width size"] | None = None
     """What the model gives this layer beside the residual stream: see `Model.layer_inputs`."""
+    adapters: Int[Array, " rows"] | None = None
+    """Each row's LoRA adapter, counted from 1, if the engine has room for any."""
+
+    @property
+    def token_adapters(self) -> Int[Array, "rows width"] | None:
+        if self.adapters is None:
+            return None
+        return jnp.broadcast_to(self.adapters[:, None], self.tokens.shape)
 
     @property
     def positions(self) -> Int[Array, "rows width"]:
@@ -132,6 +140,10 @@ class PackedBlock:
     @property
     def positions(self) -> Int[Array, "1 size"]:
         return self.pack([part.positions for part in self.parts])
+
+    @property
+    def token_adapters(self) -> Int[Array, "1 size"] | None:
+        return self.pack([part.token_adapters for part in self.parts])
 
     @property
     def real(self) -> Bool[Array, "1 size"]:

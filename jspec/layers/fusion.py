@@ -10,6 +10,7 @@ it is that device's part of every member, end to end. With one key head on two d
 A module whose weights are never planned, such as one in training, keeps them apart.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -23,6 +24,7 @@ from jax import ShapeDtypeStruct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from jspec.layers.lora import Chosen
 from jspec.layers.weight import Weight
 from jspec.pallas_kernels import is_addressable
 
@@ -122,8 +124,50 @@ def output_axis(weight: Weight) -> int:
     return int(weight.axes[0] == "experts")
 
 
+def join_members(arrays: Sequence[Any], like: ShapeDtypeStruct, axis: int) -> Array:
+    """A joined parameter's array, from those that its members would be by themselves."""
+    return _joiner(like.sharding, tuple(a.sharding.spec for a in arrays), axis)(*arrays)
+
+
+def split_members(array: Array, members: tuple[Member, ...], axis: int) -> list[Array]:
+    """The other way."""
+    like = ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+    return _splitter(like, members, axis)(array)
+
+
+@functools.cache
+def _joiner(sharding: Any, specs: tuple[Any, ...], axis: int) -> Any:
+    on_each = jax.shard_map(
+        lambda *arrays: jnp.concatenate(arrays, axis),
+        mesh=sharding.mesh,
+        in_specs=specs,
+        out_specs=sharding.spec,
+        check_vma=False,
+    )
+    return jax.jit(on_each, out_shardings=sharding)
+
+
+@functools.cache
+def _splitter(like: ShapeDtypeStruct, members: tuple[Member, ...], axis: int) -> Any:
+    *ends, _ = itertools.accumulate(member.outputs for member in members)
+    shardings = [member.within(like, axis).sharding for member in members]
+    on_each = jax.shard_map(
+        lambda array: jnp.split(array, ends, axis),
+        mesh=like.sharding.mesh,
+        in_specs=like.sharding.spec,
+        out_specs=[sharding.spec for sharding in shardings],
+        check_vma=False,
+    )
+    return jax.jit(on_each, out_shardings=shardings)
+
+
 def _multiply(layer: nnx.Module, name: str, holder: Any, *arguments: Any) -> Array:
-    return attrgetter(name)(layer).multiply(holder.weight, holder.bias, *arguments)
+    y = attrgetter(name)(layer).multiply(holder.weight, holder.bias, *arguments)
+    names = holder.names if isinstance(holder, Joined) else [name]
+    adapters: list[Any] = [getattr(attrgetter(own)(layer), "lora", None) for own in names]
+    if not isinstance(adapters[0], Chosen):
+        return y
+    return y + jnp.concatenate([adapter(*arguments) for adapter in adapters], -1)
 
 
 def _form(projection: Any) -> Hashable:

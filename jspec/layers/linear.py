@@ -5,6 +5,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jspec.layers.lora import Chosen, LowRank
 from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import matmul, take
 from jspec.sharding import Axes
@@ -12,6 +13,8 @@ from jspec.sharding import Axes
 
 class Linear(nnx.Module):
     """`shape` and `axes` are in the weight's own order: outputs, then inputs."""
+
+    lora: LowRank | Chosen | None = None
 
     def __init__(
         self,
@@ -37,7 +40,8 @@ class Linear(nnx.Module):
 
     def partial(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         """This device's term of the result, if the inputs are divided. The first has the bias."""
-        return self.multiply(self.weight, self.bias, x)
+        y = self.multiply(self.weight, self.bias, x)
+        return y + self.lora(x) if isinstance(self.lora, Chosen) else y
 
     def multiply(
         self, weight: Weight, bias: Weight | None, x: Float[Array, "*batch inputs"]

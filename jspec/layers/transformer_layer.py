@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
+from jspec.layers.lora import with_adapters
 from jspec.layers.norm import RMSNorm, for_kernels
 from jspec.pallas_kernels import add_and_norm
 
@@ -68,6 +69,7 @@ def run_deferring(
     layer: Any, x: Stream, update: Stream, block: AnyBlock, cache: PyTree
 ) -> tuple[Stream, LayerOutput]:
     """`deferring`, for a layer of any kind. Jitted so that equal layers are traced once."""
+    layer = with_adapters(layer, block)
     if type(layer).__call__ is TransformerLayer.__call__ and layer.pre_norm:
         return layer.deferring(x, update, block, cache)
     output = layer(x + update, block, cache)

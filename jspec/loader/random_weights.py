@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jspec.layers import Weight
-from jspec.layers.fusion import declared_names, output_axis
+from jspec.layers.fusion import declared_names, join_members, output_axis
 from jspec.pallas_kernels import Packed, to_storage
 
 _SPREAD = 0.02  # Of random weights.
@@ -28,22 +28,7 @@ def random_weight(name: str, weight: Weight) -> Array | Packed:
         for declared, member in zip(declared_names(name, weight), weight.members, strict=True)
     ]
 
-    def join(like: Any, *arrays: Any) -> Array:
-        return _joiner(like.sharding, tuple(a.sharding.spec for a in arrays), axis)(*arrays)
-
-    return jax.tree.map(join, like, *drawn)
-
-
-@functools.cache
-def _joiner(sharding: Any, specs: tuple[Any, ...], axis: int) -> Any:
-    on_each = jax.shard_map(
-        lambda *arrays: jnp.concatenate(arrays, axis),
-        mesh=sharding.mesh,
-        in_specs=specs,
-        out_specs=sharding.spec,
-        check_vma=False,
-    )
-    return jax.jit(on_each, out_shardings=sharding)
+    return jax.tree.map(lambda like, *arrays: join_members(arrays, like, axis), like, *drawn)
 
 
 def _draw(name: str, like: Any) -> Array | Packed:

@@ -39,19 +39,22 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
     schedule = schedule_stages(kinds, stages)
 
     found = {n: p for n, p in weights.by_parameter.items() if not n.startswith("layers.")}
+    staged = {}
     for index, users in enumerate(schedule):
         for name, weight in parameters(layers[max(users)]).items():
             weight.set_value(jax.tree.map(lambda like: _stacked(like, stages), weight.get_value()))
             for declared in declared_names(name, weight):
+                held = staged[f"layers.{index}.{declared}"] = tuple(
+                    None if user == IDLE else f"layers.{user}.{declared}" for user in users
+                )
                 found[f"layers.{index}.{declared}"] = tuple(
-                    () if user == IDLE else weights.by_parameter[f"layers.{user}.{declared}"][0]
-                    for user in users
+                    weights.by_parameter[own][0] if own else () for own in held
                 )
     model.layers = nnx.List(layers[max(users)] for users in schedule)
     model.pipeline = Pipeline(
         model.split, schedule, tuple(selected[max(users)] for users in schedule)
     )
-    return replace(weights, by_parameter=found)
+    return replace(weights, by_parameter=found, staged=staged)
 
 
 def _stacked(like: jax.ShapeDtypeStruct, stages: int) -> jax.ShapeDtypeStruct:

@@ -1,7 +1,8 @@
 """Finds each of a module's parameters among a checkpoint's tensors, from headers alone."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,11 +11,12 @@ from jspec.convert import Checkpoint, Quantized, Stored, Tensor, take_rows, tran
 from jspec.layers import Weight
 from jspec.layers.fusion import output_axis
 from jspec.models import EXPERT, Source, StoredModule
+from jspec.sharding import Axes
 from jspec.utils.errors import SetupError
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
-_SPARE = re.compile(  # Buffers that are computed here, and scales that only an fp8 cache reads.
+SPARE = re.compile(  # Buffers that are computed here, and scales that only an fp8 cache reads.
     r"\.(rotary_emb\.(\w*inv_freq|_?(cos|sin)_cached)|attn\.(masked_)?bias|(k|v|kv)_scale)$"
 )
 
@@ -36,6 +38,54 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+class Declared(NamedTuple):
+    """A parameter as its layer made it, before it was packed, fused or given to a stage."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    output_axis: int
+    holds_ids: bool
+    sources: list[Source]
+
+
+def declare(module: StoredModule) -> dict[str, Declared]:
+    def of(name: str, weight: Weight) -> Declared:
+        shape, axis = weight.stored_shape, output_axis(weight)
+        holds_ids = weight.get_value().dtype == jnp.int32
+        return Declared(shape, weight.axes, axis, holds_ids, module.sources(name, shape[axis]))
+
+    return {name: of(name, weight) for name, weight in parameters(module).items()}
+
+
+class Match(NamedTuple):
+    tensors: ParameterTensors
+    """Empty unless all are present, and fit."""
+    present: list[str]
+    missing: list[str]
+    misfits: list[str]
+
+
+def find_parameter(
+    declared: Declared, stored: Mapping[str, Stored], names: Mapping[str, str]
+) -> Match:
+    """`names` has each key of `stored`, under that key without its wrappers."""
+    shape, _, axis, holds_ids, sources = declared
+    source = next((s for s in sources if without_wrappers(_names(s, 1)[0]) in names), sources[0])
+    wanted = _names(source, shape[0])
+    present = [names[key] for name in wanted if (key := without_wrappers(name)) in names]
+    if len(present) < len(wanted):
+        return Match((), present, [n for n in wanted if without_wrappers(n) not in names], [])
+    if EXPERT in source.name:
+        shape, axis = shape[1:], 0
+    tensors = [stored[name] for name in present]
+    faults = [_misfit(t, source, shape, axis) or _miscast(t, holds_ids) for t in tensors]
+    misfits = [f"{name} {fault}" for name, fault in zip(present, faults, strict=True) if fault]
+    if len(set(map(_form, tensors))) > 1:
+        misfits.append(f"{source.name} is not quantised in the same way for every expert")
+    arranged = () if misfits else tuple(_arrange(tensor, source, axis) for tensor in tensors)
+    return Match(arranged, present, [], misfits)
+
+
 def match_tensors(
     module: StoredModule, checkpoint: Checkpoint
 ) -> tuple[dict[str, ParameterTensors], list[str]]:
@@ -49,34 +99,16 @@ def match_tensors(
         names.setdefault(without_wrappers(module.tensor_name(EMBEDDING)), names[HEAD])
 
     found, used, missing, misfits = {}, set(), [], []
-    for parameter, weight in weights.items():
-        shape, axis = weight.stored_shape, output_axis(weight)
-        sources = module.sources(parameter, shape[axis])
-        source = next(
-            (s for s in sources if without_wrappers(_names(s, 1)[0]) in names), sources[0]
-        )
-        wanted = _names(source, shape[0])
-        present = [names[key] for name in wanted if (key := without_wrappers(name)) in names]
-        used.update(present)
-        if len(present) < len(wanted):
-            missing += [name for name in wanted if without_wrappers(name) not in names]
-            continue
-        if EXPERT in source.name:
-            shape, axis = shape[1:], 0
-        tensors = [checkpoint.tensors[name] for name in present]
-        faults = [
-            (n, _misfit(t, source, shape, axis) or _miscast(t, weight))
-            for n, t in zip(present, tensors, strict=True)
-        ]
-        misfits += [f"{name} {fault}" for name, fault in faults if fault]
-        if len(set(map(_form, tensors))) > 1:
-            misfits.append(f"{source.name} is not quantised in the same way for every expert")
-        if not misfits:
-            found[parameter] = tuple(_arrange(tensor, source, axis) for tensor in tensors)
+    for parameter, declared in declare(module).items():
+        match = find_parameter(declared, checkpoint.tensors, names)
+        found[parameter] = match.tensors
+        used.update(match.present)
+        missing += match.missing
+        misfits += match.misfits
     unused = [
         name
         for name in checkpoint.tensors
-        if name not in used and module.needs(name) and not _SPARE.search(name)
+        if name not in used and module.needs(name) and not SPARE.search(name)
     ]
     # AutoGPTQ used to give every linear a bias, of zeros if the model has none.
     spare = [name for name in unused if _is_packed_bias(name, checkpoint)]
@@ -124,10 +156,10 @@ def _misfit(stored: Stored, source: Source, shape: tuple[int, ...], axis: int) -
     return None
 
 
-def _miscast(stored: Stored, weight: Weight) -> str | None:
+def _miscast(stored: Stored, holds_ids: bool) -> str | None:
     if isinstance(stored, Quantized):
         return None
-    if weight.get_value().dtype == jnp.int32:
+    if holds_ids:
         return None if jnp.issubdtype(stored.dtype, jnp.integer) else "does not hold token ids"
     if stored.dtype.itemsize < 2 or not jnp.issubdtype(stored.dtype, jnp.floating):
         return f"is {stored.dtype}, yet config.json has no quantization_config for it"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -26,7 +26,9 @@ from jspec.loader.cache_scales import add_cache_scales
 from jspec.loader.tied_head import stores_another_head
 from jspec.loader.weight_mapping import (
     HEAD,
+    Declared,
     ParameterTensors,
+    declare,
     list_examples,
     match_tensors,
     parameters,
@@ -56,6 +58,14 @@ class Weights:
     quantization: str | None
     assumed_tied: Model | None = None
     """A model whose tied head could not be checked against files that were not downloaded yet."""
+    declared: Mapping[str, Declared] = field(default_factory=dict)
+    """What new weights have to fit."""
+    rounded_to: Literal["fp8", "int8"] | None = None
+    """If they are quantised while loading."""
+    staged: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    """For a parameter of a pipeline's slot: the declared one that each stage holds there."""
+    adapted: tuple[str, ...] = ()
+    """The projections that have room for LoRA adapters."""
 
     def fetch(self) -> None:
         """Download them, and make the checks that headers cannot."""
@@ -102,7 +112,7 @@ def plan_weights(
             elif stores_another_head(module, checkpoint):
                 module.untie()
         found, spare = match_tensors(module, checkpoint)
-    weights = parameters(module)
+    weights, declared, kind = parameters(module), declare(module), None
     if checkpoint is not None and place.cache_dtype is not None:
         found |= add_cache_scales(module, checkpoint)
 
@@ -127,7 +137,9 @@ def plan_weights(
     count = sum(math.prod(weight.stored_shape) for weight in weights.values())
     fuse(module)
     by_parameter = {name: (pieces,) for name, pieces in found.items()}
-    return Weights(checkpoint, by_parameter, count, spare, description, assumed_tied)
+    return Weights(
+        checkpoint, by_parameter, count, spare, description, assumed_tied, declared, kind
+    )
 
 
 def _names(scheme: Scheme | None) -> tuple[str, ...]:

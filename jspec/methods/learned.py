@@ -17,6 +17,7 @@ from jspec.convert import (
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.learned import Blueprint, LearnedDrafter
 from jspec.layers import Placement
+from jspec.loader.adapters import with_base
 from jspec.loader.hf import parse_config
 from jspec.loader.model import blaming
 from jspec.loader.weights import plan_weights
@@ -31,7 +32,7 @@ _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of 
 
 def open_target(config: EngineConfig) -> tuple[EngineConfig, Repository]:
     """If `model` is a drafter that names its target, the config has each put in its place."""
-    repository = config.open(config.model, config.revision)
+    config, repository = with_base(config, config.open(config.model, config.revision))
     target = named_target(repository.read_json("config.json") or {})
     speculative = config.speculative_config or SpeculativeConfig()
     if not target or speculative.model not in (None, config.model):

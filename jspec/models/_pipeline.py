@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.layers import Block
+from jspec.layers.lora import with_adapters
 from jspec.layers.skipping import only_if
 from jspec.pallas_kernels import Selection
 from jspec.sharding import IDLE, STAGE, Schedule, Sharding
@@ -98,7 +99,7 @@ def run_slot(
     takes: bool,
 ) -> tuple[Stream, PyTree]:
     """`layers` says which of the model's the slot holds on each stage."""
-    layer = layers[lax.axis_index(STAGE)]
+    layer, slot = layers[lax.axis_index(STAGE)], with_adapters(slot, block)
 
     def run(held: tuple[Stream, PyTree]) -> tuple[Stream, PyTree]:
         (x, tapped, handed), cache = held

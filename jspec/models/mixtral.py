@@ -4,11 +4,18 @@ from typing import Any
 
 from jspec.layers import Activation, Experts, FeedForward, MoE, Placement, Router
 from jspec.models._model import Config
+from jspec.models._stored import Source
 from jspec.models.mistral import Mistral
 
 
 class Mixtral(Mistral):
     renamed = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+    def sources(self, parameter: str, outputs: int) -> list[Source]:
+        """In memory, transformers calls the block `mlp`."""
+        saved = super().sources(parameter, outputs)
+        held = saved[-1].name.replace("block_sparse_moe", "mlp")
+        return [*saved, saved[-1]._replace(name=held)]
 
     def attention_options(self, config: Config, place: Placement, index: int) -> dict[str, Any]:
         """Its window is in every layer or none, whatever `layer_types` says."""

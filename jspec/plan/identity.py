@@ -5,6 +5,7 @@ from typing import Any
 
 from jspec.api.config import EngineConfig
 from jspec.convert.fingerprint import tokenizer_fingerprint, weights_fingerprint
+from jspec.convert.peft import adapter_digest, read_adapter
 from jspec.loader.tokenizer import read_template, tokenizer_home
 from jspec.methods.learned import open_target
 from jspec.utils.problems import as_setup_error
@@ -25,11 +26,22 @@ def identify(config: EngineConfig) -> dict[str, Any]:
     return _fingerprints(config) | json.loads(named)
 
 
-def _fingerprints(config: EngineConfig) -> dict[str, str]:
+def _fingerprints(config: EngineConfig) -> dict[str, Any]:
     with as_setup_error():
-        _, repository = open_target(config)
-        weights = weights_fingerprint(repository, config.load_format)
+        config, repository = open_target(config)
+        found = {WEIGHTS: weights_fingerprint(repository, config.load_format), **_adapters(config)}
         if config.skip_tokenizer_init:
-            return {WEIGHTS: weights}
+            return found
         repository = tokenizer_home(config, repository)
-        return {WEIGHTS: weights, TOKENIZER: tokenizer_fingerprint(repository)}
+        return found | {TOKENIZER: tokenizer_fingerprint(repository)}
+
+
+def _adapters(config: EngineConfig) -> dict[str, Any]:
+    def digest(path: str) -> str:
+        return adapter_digest(read_adapter(config.open(path))).hex()[:16]
+
+    named = {name: digest(path) for name, path in config.named_adapters.items()}
+    default = config.default_lora and (
+        named.get(config.default_lora) or digest(config.default_lora)
+    )
+    return {k: v for k, v in (("lora_modules", named), ("default_lora", default)) if v}

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jspec.convert import Quantized, Stored, Tensor
 from jspec.drafters import Drafter
 from jspec.layers import Weight
-from jspec.layers.fusion import declared_names, output_axis
+from jspec.layers.fusion import declared_names, join_members, output_axis, split_members
 from jspec.loader.random_weights import random_weight
 from jspec.loader.weight_mapping import ParameterTensors, parameters
 from jspec.loader.weights import Weights
@@ -72,27 +72,63 @@ def _values(parts: list[tuple[StoredModule, Weights]]) -> Iterator[tuple[Weight,
                     yield weight, random_weight(name, weight)
                 else:
                     stored = [weights.by_parameter[n] for n in declared_names(name, weight)]
-                    yield weight, _read(stored, weight)
+                    yield weight, read_weight(stored, weight)
                 bar.update(size_of(weight))
 
 
-def _read(stored: list[tuple[ParameterTensors, ...]], weight: Weight) -> Array | Packed:
-    """`stored` has an entry for each declared parameter that `weight` holds."""
+def read_weight(
+    stored: Sequence[tuple[ParameterTensors, ...] | None], weight: Weight, old: Any = None
+) -> Array | Packed:
+    """`stored` has an entry for each declared parameter that `weight` holds. None keeps `old`'s."""
 
-    def place(like: jax.ShapeDtypeStruct, pick: Callable[[Any], Tensor]) -> Array:
-        tensors = [[list(map(pick, pieces)) for pieces in stages] for stages in stored]
+    def place(like: jax.ShapeDtypeStruct, pick: Callable[[Any], Tensor], old: Any) -> Array:
+        tensors = [[list(map(pick, pieces)) for pieces in stages or ()] for stages in stored]
         axis = output_axis(weight)
         likes = [member.within(like, axis) for member in weight.members] or [like]
-        return _place(list(zip(tensors, likes, strict=True)), like, axis)
+        members = list(zip(tensors, likes, strict=True))
+        if all(tensors) and not any(map(_is_on_device, tensors)):
+            return _place(members, like, axis)
+        if not weight.members:
+            return _move(tensors[0], like, may_alias=False)
+        arrays = [old] * len(members) if all(tensors) else split_members(old, weight.members, axis)
+        for index, (stages, own) in enumerate(members):
+            if _is_on_device(stages):
+                arrays[index] = _move(stages, own, may_alias=None)
+            elif stages:
+                arrays[index] = _place([(stages, own)], own, axis)
+        return join_members(arrays, like, axis)
 
     if not isinstance(like := weight.get_value(), Packed):
-        return place(like, _as_floats)
+        return place(like, _as_floats, old)
     arrays: dict[str, Any] = {
-        name: place(part, functools.partial(_packed_part, name))
+        name: place(part, functools.partial(_packed_part, name), getattr(old, name, None))
         for name, part in vars(like).items()
         if isinstance(part, jax.ShapeDtypeStruct)
     }
     return replace(like, **arrays)
+
+
+def _is_on_device(stages: Stages) -> bool:
+    return any(tensor.on_device for tensors in stages for tensor in tensors)
+
+
+def _move(stages: Stages, like: jax.ShapeDtypeStruct, *, may_alias: bool | None) -> Array:
+    """From device to device. A trainer may donate its own array, so the engine cannot share it."""
+    shape, dtype = (like.shape[0] // len(stages), *like.shape[1:]), _number_type(like)
+
+    def of_stage(tensors: Sequence[Tensor]) -> Array:
+        if not tensors:
+            return jnp.zeros(shape, dtype)
+        arrays = [jnp.asarray(tensor.view(), dtype) for tensor in tensors]
+        array = arrays[0] if arrays[0].ndim == like.ndim else jnp.stack(arrays)
+        padding = [(0, size - filled) for size, filled in zip(shape, array.shape, strict=True)]
+        return array if array.shape == shape else jnp.pad(array, padding)
+
+    first, *rest = map(of_stage, stages)
+    array = jnp.concatenate([first, *rest]) if rest else first
+    if dtype != like.dtype:
+        array, may_alias = array.view(like.dtype), None
+    return jax.device_put(array, like.sharding, may_alias=may_alias)
 
 
 def _packed_part(name: str, stored: Quantized) -> Tensor:

@@ -1,7 +1,8 @@
 """The plan: everything about a set-up that can be known without reading a weight."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 
@@ -9,6 +10,7 @@ from jspec.api.config import EngineConfig
 from jspec.convert import read_scheme
 from jspec.decode.state import StepFlags
 from jspec.layers import Placement
+from jspec.loader.adapters import Adapter, load_adapter, make_room
 from jspec.loader.model import build_model, read_config, text_setting
 from jspec.loader.overrides import with_overrides
 from jspec.loader.stages import spread_over_stages
@@ -43,6 +45,9 @@ class Plan:
     reuse: Reuse
     choices: Future[Choices | None] | None = None
     """Of kernels, once an engine has begun to settle them."""
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    """Those of `lora_modules`, by name."""
+    default_adapter: Adapter | None = None
 
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
@@ -63,7 +68,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     with problems.collect():
         split = hardware.choose_split(config)
     place = Placement(split, hardware.platform, jnp.dtype("float32"), cache_dtype=cache_dtype)
-    target = text = drafting = None
+    target = text = drafting = default = None
+    adapters = {}
     with problems.collect():
         place = replace(place, kernels=hardware.choose_kernels(config))
     with problems.collect():
@@ -83,8 +89,14 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         weights = plan_weights(
             target.model, repository, config.load_format, config.quantization, place
         )
+        if config.enable_lora:
+            weights = make_room(target.model, weights, config.max_loras, config.max_lora_rank)
         if config.pipeline_parallel_size > 1:
             weights = spread_over_stages(target.model, weights, config.pipeline_parallel_size)
+        for name, path in config.named_adapters.items():
+            adapters[name] = load_adapter(path, config, weights, place.dtype)
+        if name := config.default_lora or "":
+            default = adapters.get(name) or load_adapter(name, config, weights, place.dtype)
     with problems.collect():
         config = choose_drafter(config, place, target) if target else config
         drafting = plan_drafting(config, place, target)
@@ -115,6 +127,5 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         forced_length=(speculative and speculative.synthetic_acceptance_length) or 0,
     )
     reuse = plan_reuse(config, target.model, drafting.drafter, memory.layout)
-    return Plan(
-        config, hardware, place, target.model, weights, drafting, text, settings, memory, reuse
-    )
+    parts = config, hardware, place, target.model, weights, drafting, text, settings, memory, reuse
+    return Plan(*parts, adapters=adapters, default_adapter=default)

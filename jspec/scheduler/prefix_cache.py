@@ -160,9 +160,8 @@ class PrefixCache:
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         keys, size = sequence.keys, self._page_size
+        salt = sequence.cache_salt + (sequence.adapter.digest if sequence.adapter else b"")
         for start in range(len(keys) * size, count * size, size):
             tokens = array("i", sequence.tokens[start : start + size + 1]).tobytes()
-            keys.append(
-                hashlib.sha256((keys[-1] if keys else sequence.cache_salt) + tokens).digest()
-            )
+            keys.append(hashlib.sha256((keys[-1] if keys else salt) + tokens).digest())
         return keys[:count]

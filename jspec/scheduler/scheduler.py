@@ -3,8 +3,10 @@
 import itertools
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from jspec.layers import CacheLayout
+from jspec.loader.adapters import Adapter
 from jspec.plan.prefixes import Reuse
 from jspec.scheduler.batch import Batch, Capacity, PrefillChunk, cut
 from jspec.scheduler.pages import GONE, PagePool
@@ -42,6 +44,8 @@ class Scheduler:
         self.prefixes = PrefixCache(reuse, self.pool, self.window_pool)
         self.copies: list[tuple[int, int]] = []
         """Recurrent state to copy before anything else runs: from which slot, to which."""
+        self.has_room_for: Callable[[Adapter], bool] = bool
+        """Replicas share their adapters, so no one of them can tell."""
 
     def can_admit(self) -> bool:
         return self._next_match() is not None
@@ -224,6 +228,8 @@ class Scheduler:
             return None
         if (sequence := self.waiting[0]).finished:
             return Match([])
+        if sequence.adapter and not self.has_room_for(sequence.adapter):
+            return None
         match = self.prefixes.match(sequence)
         crowded = self._idle_slots == 1 and len(self.waiting) > 1
         if (

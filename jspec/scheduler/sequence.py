@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from jspec.api.outputs import DraftTree, FinishReason, Logprob, Speculation
 from jspec.api.sampling_params import SamplingParams
+from jspec.loader.adapters import Adapter
 from jspec.plan.processors import Arguments
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
@@ -40,6 +41,7 @@ class Sequence:
     """How far into `prediction` the output has come. It is kept here to outlast preemption."""
     cache_salt: bytes = b""
     """It shares prefixes only with sequences that have the same."""
+    adapter: Adapter | None = None
     streamed: bool = False
     """Someone is waiting for each token."""
     news: dict["Sequence", None] = field(default_factory=dict)
@@ -47,6 +49,8 @@ class Sequence:
 
     # The scheduler's.
     slot: int | None = None
+    adapter_number: int = 0
+    """Where the device holds its adapter, from 1."""
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0
@@ -76,6 +80,8 @@ class Sequence:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     speculation: Speculation = field(default_factory=Speculation)
     tree: DraftTree | None = None
+    weight_versions: dict[int, str] = field(default_factory=dict)
+    """Each version that it has run on, by the index in the output at which that took over."""
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     error: str | None = None
@@ -117,6 +123,10 @@ class Sequence:
     def awaits_mask(self) -> bool:
         """Its grammar has yet to see its newest token, or to say what may follow."""
         return self.grammar is not None and bool(self.ahead or not self.grammar.prepare().done())
+
+    @property
+    def weight_version(self) -> str | None:
+        return next(reversed(self.weight_versions.values()), None)
 
     def append(self, token: int, logprobs: dict[int, Logprob] | None = None) -> None:
         """Take one token. Stopping is decided here, so it never depends on how tokens arrive."""

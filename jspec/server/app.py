@@ -17,18 +17,21 @@ from jspec.api.outputs import RequestOutput
 from jspec.engine import request as engine_request
 from jspec.engine.engine import Engine
 from jspec.engine.metrics import Metrics
+from jspec.loader.adapters import Adapter
 from jspec.protocol.dialect import Dialect
 from jspec.protocol.requests import CHAT, COMPLETIONS, Call, read_call
 from jspec.protocol.responses import Json, Reply, error_body
 from jspec.protocol.tokens import DETOKENIZE, MAX_TEXT_BYTES, TOKENIZE, detokenize, tokenize
 from jspec.server.access import Access
+from jspec.server.control import adapter_routes, control_routes
 from jspec.server.driver import Driver
 from jspec.server.sending import EventStream, encode
 from jspec.text.prompts import PromptReader
-from jspec.utils.errors import JspecError, RequestError
+from jspec.utils.errors import JspecError, RequestError, SetupError
 from jspec.utils.version import __version__
 
 MAX_BODY_BYTES = 16 * 2**20
+_MAX_CONTROL_BYTES = 2**16
 _BODY_SECONDS = 60
 _MOST_UNSENT = 64  # Outputs of one stream.
 _POOLING = "/classify /pooling /rerank /score /v1/embeddings /v1/rerank /v1/score".split()
@@ -44,11 +47,15 @@ class Service:
         api_keys: Sequence[str],
         max_queued: int,
         allowed_hosts: Sequence[str] = (),
+        *,
+        controlled: bool = False,
     ) -> None:
+        """If `controlled`, its clients may pause it, and replace its weights."""
+        self._engine, self._controlled = engine, controlled
         self._plan, self._names, self._dialect = engine.plan, names, dialect
         plan, self._started = engine.plan, int(time.time())
         self._access = Access(api_keys, allowed_hosts)
-        self._reader = PromptReader.of(plan)
+        self._reader, self._adapters = PromptReader.of(plan), dict(plan.adapters)
         self._entropy = plan.config.entropy()
         self._open = 0
         self._most = max_queued + plan.memory.layout.num_slots * plan.config.data_parallel_size
@@ -66,6 +73,11 @@ class Service:
         for route in _POOLING:
             guarded.add_api_route(route, _refuse_pooling, methods=["POST"])
         guarded.add_api_route("/v1/models", self._models)
+        if self._controlled:
+            guarded.include_router(control_routes(self._engine, _read_json))
+            guarded.include_router(
+                adapter_routes(self._plan, self._adapters, self._names, _read_json)
+            )
         app.include_router(guarded)
         app.add_api_route("/health", self._health)
         app.add_api_route("/version", lambda: _json({"version": __version__}))
@@ -86,12 +98,14 @@ class Service:
     async def _models(self) -> Response:
         facts = {"object": "model", "created": self._started, "owned_by": "jspec"}
         facts["max_model_len"] = self._plan.memory.max_model_len
-        return _json({"object": "list", "data": [{"id": name, **facts} for name in self._names]})
+        models = [{"id": name, **facts} for name in self._names]
+        models += [{"id": name, "parent": self._names[0], **facts} for name in self._adapters]
+        return _json({"object": "list", "data": models})
 
     async def _translate(self, http: Request) -> Response:
         def answer(data: bytes) -> str:
             function = tokenize if http.scope["route"].path == TOKENIZE else detokenize
-            return json.dumps(function(self._parse(data), self._plan, self._dialect))
+            return json.dumps(function(self._parse(data)[0], self._plan, self._dialect))
 
         self._take_place()
         try:
@@ -112,7 +126,9 @@ class Service:
         try:
             body, [entropy] = await _read_body(http, MAX_BODY_BYTES), self._entropy.spawn(1)
             route, client = http.scope["route"].path, await self._access.client(http)
-            call, requests = await asyncio.to_thread(self._prepare, route, body, client, entropy)
+            call, requests, model = await asyncio.to_thread(
+                self._prepare, route, body, client, entropy
+            )
         except BaseException:
             self._open -= 1
             raise
@@ -129,7 +145,7 @@ class Service:
         self._watchers.add(watcher)
         watcher.add_done_callback(functools.partial(self._close, requests))
 
-        reply = Reply(call, self._names[0], self._plan.text.tokenizer)
+        reply = Reply(call, model, self._plan.text.tokenizer)
         has_logprobs = (call.params.logprobs, call.params.prompt_logprobs) != (None, None)
         events = _events(reply, outputs, is_large=has_logprobs)
         if call.stream:
@@ -141,26 +157,27 @@ class Service:
 
     def _prepare(
         self, route: str, data: bytes, client: str, entropy: np.random.Generator
-    ) -> tuple[Call, list[engine_request.Request]]:
+    ) -> tuple[Call, list[engine_request.Request], str]:
         """On another thread, since tokenising and compiling a grammar can take a while."""
-        body = self._parse(data)
+        body, adapter = self._parse(data)
         call = read_call(
             route, body, self._reader, self._dialect, self._plan.text.sampling_defaults
         )
         prompts = [
-            prompt._replace(cache_salt=client + prompt.cache_salt) for prompt in call.prompts
+            prompt._replace(cache_salt=client + prompt.cache_salt, adapter=adapter)
+            for prompt in call.prompts
         ]
-        return call, engine_request.make_requests(prompts, call.params, self._plan, entropy)
+        requests = engine_request.make_requests(prompts, call.params, self._plan, entropy)
+        return call, requests, body["model"] if adapter else self._names[0]
 
-    def _parse(self, data: bytes) -> Any:
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The body is not valid JSON ({error}). Correct it.") from error
+    def _parse(self, data: bytes) -> tuple[Any, Adapter | None]:
+        """The body, and the adapter if its model is one."""
+        body = _from_json(data)
         model = body.get("model") if isinstance(body, dict) else None
-        if model and model not in self._names:
+        adapter = self._adapters.get(model) if isinstance(model, str) else None
+        if model and not adapter and model not in self._names:
             raise HTTPException(404, f"There is no model {model!r:.80}. Use {self._names[0]}.")
-        return body
+        return body, adapter
 
     def _close(self, requests: list[engine_request.Request], watcher: asyncio.Task[None]) -> None:
         self._watchers.discard(watcher)
@@ -176,6 +193,17 @@ async def _disconnection(http: Request) -> None:
 
 async def _refuse_pooling(http: Request) -> Response:
     raise HTTPException(404, f"{http.url.path} is not supported. {METHODS['embed']}")
+
+
+def _from_json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON ({error}). Correct it.") from error
+
+
+async def _read_json(http: Request) -> Any:
+    return _from_json(await _read_body(http, _MAX_CONTROL_BYTES))
 
 
 async def _read_body(http: Request, most: int) -> bytes:
@@ -217,7 +245,7 @@ async def _events(reply: Reply, outputs: Outputs, *, is_large: bool) -> AsyncIte
         if output.error:
             raise JspecError(output.error)
         if any(sample.finish_reason == "abort" for sample in output.outputs):
-            raise JspecError("The client has left.")
+            raise JspecError("The request was cancelled. Send it again.")
         for event in await asyncio.to_thread(make, output) if is_large else make(output):
             yield event
 
@@ -234,7 +262,7 @@ async def _with_ending(events: AsyncIterator[str]) -> AsyncIterator[str]:
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _json(error_body(error.status_code, error.detail), error.status_code, error.headers)
-    status = 400 if isinstance(error, RequestError | ClientDisconnect) else 500
+    status = 400 if isinstance(error, RequestError | SetupError | ClientDisconnect) else 500
     message = str(error) if isinstance(error, JspecError) else "jspec has failed. See its log."
     return _json(error_body(status, message), status)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from jspec.api.absent import REMEDIES
 from jspec.api.inputs import PromptType, Tokenization
 from jspec.api.sampling_params import SamplingParams
+from jspec.loader.adapters import Adapter
 from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.text.chat import Conversation as Conversation
@@ -38,6 +39,7 @@ class Prompt(NamedTuple):
     marks: Marks = THINK
     scored_from: int | None = None
     """For jspec's own scoring: it gets logprobs in any `logprobs_mode`, from this token on."""
+    adapter: Adapter | None = None
 
 
 def as_list(inputs: Any) -> list[Any]:

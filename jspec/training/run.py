@@ -14,6 +14,7 @@ import jax
 
 from jspec.api.config import EngineConfig
 from jspec.api.config.options import check_fields, field_names
+from jspec.convert.peft import MERGE
 from jspec.data.source import InputOptions
 from jspec.llm import LLM, engine_of
 from jspec.plan import Plan, make_plan
@@ -93,6 +94,8 @@ def _plan_target(keywords: dict[str, Any]) -> tuple[dict[str, Any], Plan]:
     if config.asks_for_hosts:
         raise SetupError("Training uses the devices of one host. Leave out the flags for several.")
     plan = make_plan(config)
+    if plan.default_adapter is not None:
+        raise SetupError(f"A drafter cannot be trained on an adapter's states. {MERGE}")
     if not isinstance(config.max_model_len, int):
         keywords["max_model_len"] = min(plan.memory.max_model_len, _ROW_LENGTH)
         plan = make_plan(EngineConfig.from_keywords(keywords))

@@ -27,8 +27,8 @@ def live_bytes():
 
 
 def test_it_finds_the_best_with_one_load_of_the_target(target, sibling, speculative, monkeypatch):
-    read, loads = load._read, []
-    monkeypatch.setattr(load, "_read", lambda *a: loads.append(1) or read(*a))
+    read, loads = load.read_weight, []
+    monkeypatch.setattr(load, "read_weight", lambda *a: loads.append(1) or read(*a))
     drafters = [sibling, {"model": Constant(1), "num_speculative_tokens": 4}]
     params, before = tiny.params(30), live_bytes()
     sizes = {"num_speculative_tokens": [4, 1], "num_tree_nodes": 12}

@@ -180,14 +180,14 @@ def test_close_gives_all_memory_back(make_llm, sibling):
 
 
 def test_an_interrupted_load_gives_all_memory_back(make_llm, sibling, monkeypatch):
-    before, read, count = live_bytes(), load._read, iter(range(20))
+    before, read, count = live_bytes(), load.read_weight, iter(range(20))
 
     def interrupted(*arguments):
         if next(count, None) is None:
             raise KeyboardInterrupt
         return read(*arguments)
 
-    monkeypatch.setattr(load, "_read", interrupted)
+    monkeypatch.setattr(load, "read_weight", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         make_llm(sibling)
     assert caught.traceback  # Still held, as a notebook holds it.

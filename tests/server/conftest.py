@@ -16,10 +16,9 @@ def serve():
     """`with serve(llm) as client`: a real server on loopback, in a thread of this process."""
 
     @contextlib.contextmanager
-    def start(llm, max_queued=1024, keys=("key",), hosts=(), **dialect):
-        service = Service(
-            tiny.engine(llm), ["tiny", "alias"], Dialect(**dialect), keys, max_queued, hosts
-        )
+    def start(llm, max_queued=1024, keys=("key",), hosts=(), controlled=False, **dialect):
+        options = ["tiny", "alias"], Dialect(**dialect), keys, max_queued, hosts
+        service = Service(tiny.engine(llm), *options, controlled=controlled)
         server = uvicorn.Server(uvicorn.Config(service.app(), log_level="warning"))
         with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)

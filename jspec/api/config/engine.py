@@ -19,9 +19,10 @@ from jspec.api.config.options import (
     option,
 )
 from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, SpeculativeConfig, gather_keys
-from jspec.convert import Repository, open_repository
+from jspec.convert import HeldModel, Repository, open_repository
 from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.errors import SetupError
+from jspec.utils.problems import as_setup_error
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -113,6 +114,16 @@ class EngineConfig:
     logits_processors: str | Sequence[str | Callable[..., Any]] | None = option(
         None, "a JAX function that changes logits, as module:name; repeat the flag for several"
     )
+    enable_lora: bool = option(False, "make room for LoRA adapters")
+    max_loras: int = option(1, "most adapters in one batch", between(1, 256))
+    max_lora_rank: int = option(16, "the highest rank of an adapter", between(1, 1024))
+    max_cpu_loras: int | None = option(
+        None, "most adapters of LoRARequests to keep on the host (default: max_loras)", at_least(1)
+    )
+    lora_modules: str | Sequence[str] | None = option(
+        None, "adapters that requests and rows can name, each as NAME=FOLDER"
+    )
+    default_lora: str | None = option(None, "the adapter for requests that name none")
     disable_log_stats: bool = option(True, "do not print throughput and acceptance after a call")
     speculative_config: SpeculativeConfig | None = option(None, "the drafter, as JSON")
 
@@ -125,6 +136,18 @@ class EngineConfig:
         return self.nnodes > 1 or self.distributed_executor_backend in ("ray", "external_launcher")
 
     @property
+    def named_adapters(self) -> dict[str, str]:
+        """Each one's folder, or name on the Hub."""
+        given = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules
+        pairs = [str(entry).partition("=") for entry in given or ()]
+        named = {name: path for name, _, path in pairs if name and path}
+        if len(named) < len(pairs):
+            raise SetupError(
+                f"lora_modules is {given!r:.200}. Give each as NAME=FOLDER, with its own name."
+            )
+        return named
+
+    @property
     def couples_samples(self) -> bool:
         """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
         speculative = self.speculative_config
@@ -134,6 +157,8 @@ class EngineConfig:
         return varies and speculative.rejection_sample_method is None
 
     def open(self, name: str, revision: str | None = None) -> Repository:
+        if isinstance(name, HeldModel):
+            return name.repository
         token = None if self.hf_token is True else self.hf_token
         return open_repository(name, revision, self.download_dir, token)
 
@@ -148,6 +173,8 @@ class EngineConfig:
     def from_keywords(cls, given: Mapping[str, Any]) -> Self:
         """Check the keywords of `LLM`, and report everything wrong with them at once."""
         keys, problems = ENGINE_KEYS.sort(given)
+        if hasattr(keys.get("model"), "state_dict") and hasattr(keys["model"], "config"):
+            keys |= _held(keys["model"], keys.get("tokenizer"))
         keywords = {key: keys.pop(key) for key in SPECULATIVE_KEYWORDS if key in keys}
         try:
             if speculative := gather_keys(keys.pop("speculative_config", None), keywords):
@@ -172,6 +199,8 @@ class EngineConfig:
         return config
 
     def _conflicts(self) -> list[str]:
+        if (self.named_adapters or self.default_lora) and not self.enable_lora:
+            return ["lora_modules and default_lora need room for adapters. Set enable_lora too."]
         if self.node_rank >= self.nnodes:
             return [f"node_rank={self.node_rank} must be below nnodes={self.nnodes}. Count from 0."]
         if self.num_devices % self.nnodes:
@@ -193,6 +222,15 @@ class EngineConfig:
         ]
 
 
+def _held(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """Unless it is given a tokenizer, a model in memory has that of the place it came from."""
+    is_object = hasattr(tokenizer, "save_pretrained")
+    with as_setup_error():
+        held = HeldModel.of(model, tokenizer if is_object else None)
+    named = None if is_object else tokenizer or getattr(model, "name_or_path", None) or None
+    return {"model": held, "tokenizer": named}
+
+
 def _count(value: Any) -> Any:
     """As in vLLM, "2k" is 2,000 and "2K" is 2,048."""
     if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)):
@@ -207,8 +245,9 @@ ENGINE_KEYS = Keys(
         """allowed_local_media_path allowed_media_domains async_scheduling attention_backend
         attention_config compilation_config disable_chunked_mm_input disable_custom_all_reduce
         disable_hybrid_kv_cache_manager disable_logprobs_during_spec_decoding
-        enable_chunked_prefill enable_flashinfer_autotune enforce_eager kernel_config
-        language_model_only limit_mm_per_prompt linear_backend max_cudagraph_capture_size
+        enable_chunked_prefill enable_flashinfer_autotune enable_sleep_mode enforce_eager
+        kernel_config language_model_only limit_mm_per_prompt linear_backend
+        fully_sharded_loras max_cudagraph_capture_size
         max_seq_len_to_capture mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type
         mm_processor_kwargs moe_backend num_lookahead_slots safetensors_load_strategy
         skip_mm_profiling speculative_disable_mqa_scorer structured_outputs_config swap_space
@@ -217,6 +256,7 @@ ENGINE_KEYS = Keys(
     unsupported={
         **absent.KEYWORDS,
         "config_format": ("auto", "hf"),
+        "lora_dtype": ("auto",),
         "tokenizer_mode": ("auto", "hf", "slow"),
         "use_tqdm_on_load": (True,),
         "typical_acceptance_sampler_posterior_threshold": (),
@@ -224,6 +264,7 @@ ENGINE_KEYS = Keys(
     },
     remedies={
         **absent.REMEDIES,
+        "lora_dtype": "Adapters are held in the model's dtype.",
         **dict.fromkeys(
             ["config_format", "tokenizer_mode"],
             "jspec reads Hugging Face's files, which most checkpoints also have.",
