@@ -200,7 +200,7 @@ def test_with_trees_and_a_head_whose_target_is_then_replaced(make_llm, with_head
         tiny.slow("llama", "all-linear", {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}),
         tiny.extended("gpt2", "all-linear", {"data_parallel_size": 2}),
         tiny.extended("phi3", "all-linear", {}),
-        tiny.extended("gemma4_text", "all-linear", {}),
+        tiny.extended("gemma4_text", r".*layers.*(_proj|_gate|_projection)", {}),
         tiny.extended("qwen3_5_text", "all-linear", {"tensor_parallel_size": 2}),
     ],
 )

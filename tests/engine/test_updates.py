@@ -234,7 +234,7 @@ def test_arrays_from_devices_land_as_a_fresh_engine_holds_them(checkpoint, kind,
     assert_same(weights, loaded(new, **options)[1])
 
 
-@pytest.mark.parametrize("kind", [tiny.extended(kind) for kind in tiny.DEFAULTS])
+@pytest.mark.parametrize("kind", [tiny.extended(kind) for kind in tiny.EVERY])
 def test_every_architecture_is_taken_from_memory(checkpoint, kind):
     new = checkpoint(kind, noise=0.15)
     model, (_, fresh) = tiny.Oracle(new).model, loaded(new)
