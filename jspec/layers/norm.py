@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float
 
 from jspec.layers.weight import Placement
@@ -38,3 +40,8 @@ def for_kernels(norm: Callable[[Array], Array]) -> Callable[[Array], Array]:
     if isinstance(norm, RMSNorm) and type(norm).__call__ is RMSNorm.__call__:
         return norm.as_norm()
     return norm
+
+
+def unit_rms(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:
+    """An RMS norm that has no gain."""
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jspec.layers import (
@@ -24,6 +23,7 @@ from jspec.layers import (
     RMSNorm,
     Router,
 )
+from jspec.layers.norm import unit_rms
 from jspec.layers.transformer_layer import Stream
 from jspec.models._model import Config
 from jspec.models.gemma2 import SandwichLayer
@@ -46,8 +46,7 @@ class NormedValueAttention(Attention):
 
     def _project(self, x: Float[Array, "rows width inputs"]) -> Float[Array, "rows width outputs"]:
         parts = self.projections(self, x)
-        values = parts[-1].reshape(*x.shape[:2], -1, self.head_dim)
-        values *= lax.rsqrt(jnp.mean(values * values, -1, keepdims=True) + self.eps)
+        values = unit_rms(parts[-1].reshape(*x.shape[:2], -1, self.head_dim), self.eps)
         return jnp.concatenate([*parts[:2], values.reshape(parts[-1].shape)], -1)
 
 
