@@ -67,11 +67,11 @@ class Speculation:
 def count_rounds(rounds: list[tuple[int, int]]) -> Speculation:
     """From each round's numbers of drafts made and accepted."""
     drafted, accepted = [n for n, _ in rounds], [n for _, n in rounds]
-    by_position = (
+    made, kept = (
         tuple(sum(n > position for n in counts) for position in range(max(counts, default=0)))
         for counts in (drafted, accepted)
     )
-    return Speculation(len(rounds), sum(drafted), sum(accepted), *by_position)
+    return Speculation(len(rounds), sum(drafted), sum(accepted), made, kept)
 
 
 def _add(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

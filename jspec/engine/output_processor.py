@@ -70,7 +70,8 @@ class OutputProcessor:
             if outputs.tree and speculation.drafted:
                 accepted = [count for _, count in rounds]
                 self._keep_best_tree(sequence, outputs.tree, row, accepted)
-                branched = int((outputs.tree.trunk_accepted[: len(rounds), row] < accepted).sum())
+                on_trunk = outputs.tree.trunk_accepted[: len(rounds), row]
+                branched = int(np.less(on_trunk, accepted).sum())
                 trees = speculation.drafted_by_position[0]
                 speculation = replace(speculation, trees=trees, branched=branched)
             sequence.speculation += speculation
@@ -82,7 +83,7 @@ class OutputProcessor:
     ) -> None:
         step = accepted.index(most := max(accepted))
         if sequence.tree is None or most > len(sequence.tree.accepted):
-            tokens, parents, size, path, *_ = (array[step, row].tolist() for array in trees)
+            tokens, parents, size, path, *_ = (np.asarray(a)[step, row].tolist() for a in trees)
             tokens, tokenizer = tokens[:size], self._tokenizer
             spell = str if tokenizer is None else lambda token: tokenizer.decode([token])
             sequence.tree = DraftTree(tokens, parents[:size], path[:most], [*map(spell, tokens)])

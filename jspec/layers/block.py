@@ -168,7 +168,7 @@ class PackedBlock:
         self, mixer: Callable[..., tuple[PyTree, PyTree]], cache: PyTree, *arrays: PyTree
     ) -> tuple[PyTree, PyTree]:
         """In order, so a sequence that one part begins can go on in the next."""
-        results = []
+        results: list[PyTree] = []
         for part, (selection, own) in zip(
             self.parts, self.unpack((self.selection, arrays)), strict=True
         ):

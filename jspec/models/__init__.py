@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import inspect
 import pkgutil
 from typing import Any
 
@@ -27,7 +28,7 @@ __all__ = [
     "language_model",
 ]
 
-LAYER_CALLS = run_deferring.__name__, run_slot.__name__
+LAYER_CALLS = tuple(inspect.unwrap(call).__name__ for call in (run_deferring, run_slot))
 """The jitted functions through which a model runs its layers, as a jaxpr names them."""
 _WRAPPERS = "kimi_k25", "mistral3"  # Multimodal types whose `text_config` says what it describes.
 

@@ -5,6 +5,7 @@ the context. The copy engine brings pages into a ring of buffers, ahead of the t
 """
 
 import functools
+import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -186,8 +187,9 @@ def _kernel(
         )
 
     by_row = plgpu.Layout.WGMMA.reduce(1)
+    whole = [()] * ("idx" in inspect.signature(plgpu.load).parameters)  # jax 0.12 takes no index.
     fields = [
-        plgpu.load(ref.at[row, field, pl.ds(first, _TILE)], (), layout=by_row, optimized=False)
+        plgpu.load(ref.at[row, field, pl.ds(first, _TILE)], *whole, layout=by_row, optimized=False)
         for ref in sight_refs
         for field in range(ref.shape[1])
     ]

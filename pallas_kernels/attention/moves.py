@@ -44,8 +44,8 @@ def move_entries(
             interpret=is_interpreted(kernels),
             name="move_entries",
         )(flat, page_table, starts, counts, path)[0]
-        return structure.unflatten(
-            new.reshape(a.shape) for new, a in zip(moved, arrays, strict=True)
+        return jax.tree.unflatten(
+            structure, [new.reshape(a.shape) for new, a in zip(moved, arrays, strict=True)]
         )
 
     steps = jnp.arange(path.shape[1])[None]
@@ -62,7 +62,12 @@ def move_entries(
 
 
 def _kernel(
-    _: list[Ref], table_ref: Ref, starts_ref: Ref, counts_ref: Ref, path_ref: Ref, refs: list[Ref]
+    _aliased: list[Ref],
+    table_ref: Ref,
+    starts_ref: Ref,
+    counts_ref: Ref,
+    path_ref: Ref,
+    refs: list[Ref],
 ) -> None:
     row, band = pl.program_id(0), pl.program_id(1) * _BAND + lanes(_BAND)
     start, page_size = starts_ref[row], refs[0].shape[1]
@@ -71,7 +76,7 @@ def _kernel(
         return table_ref[row, lax.div(place, page_size)], lax.rem(place, page_size), band
 
     @pl.loop(1, counts_ref[row])
-    def _(step: Array) -> None:
+    def _each(step: Array) -> None:
         @pl.when(path_ref[row, step] != step)
         def _() -> None:
             source, place = entry(start + path_ref[row, step]), entry(start + step)

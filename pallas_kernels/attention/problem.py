@@ -94,7 +94,7 @@ class Attention(Problem[Tiling]):
         pages = KVPages(*(to_storage(part, self.storage) for part in parts))
         queries, latent_queries = (random(self.rows, self.width, self.heads, dim) for dim in dims)
         table = jax.random.permutation(next(keys), self.rows * row_pages) % pool
-        starts = jax.random.randint(next(keys), self.rows, self.context // 2, self.context + 1)
+        starts = jax.random.randint(next(keys), [self.rows], self.context // 2, self.context + 1)
         where = table.reshape(self.rows, -1), starts, jnp.full(self.rows, self.width)
         return queries, latent_queries if self.latent else None, pages, *where
 

@@ -6,6 +6,7 @@ one, and neither the pool's size nor the longest possible context costs anything
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -101,12 +102,12 @@ def attend_in_turns(
                 )
             return by_row.at[row].set(new, mode="drop")
 
-        def over_row(reduce: jnp.ufunc, nothing: float, by_item: Array) -> Array:
+        def over_row(reduce: Callable[..., Array], nothing: float, by_item: Array) -> Array:
             """Selecting, unlike a product with zero, keeps one row's NaN out of the others."""
             if items == 1:
                 return by_item
             same = (row[:, None] == row[None]).reshape(items, items, 1, 1, 1, 1)
-            return reduce.reduce(jnp.where(same, by_item[None], nothing), 1)
+            return reduce(jnp.where(same, by_item[None], nothing), 1)
 
         first = own(skipped) + (item - own(ends - sizes)) * item_pages
         wanted = first[:, None] + jnp.arange(item_pages)[None]
@@ -136,10 +137,10 @@ def attend_in_turns(
         scores = jnp.where(visible, soft_cap(scores, cap), -jnp.inf)
 
         peak, total, mixed = map(own, carry)
-        new_peak = jnp.maximum(peak, over_row(jnp.maximum, MASKED, scores.max(-1, keepdims=True)))
+        new_peak = jnp.maximum(peak, over_row(jnp.max, MASKED, scores.max(-1, keepdims=True)))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        total = total * decay + over_row(jnp.add, 0, weights.sum(-1, keepdims=True))
-        mixed = mixed * decay + over_row(jnp.add, 0, einsum("ihwgt,ihtd->ihwgd", weights, held[1]))
+        total = total * decay + over_row(jnp.sum, 0, weights.sum(-1, keepdims=True))
+        mixed = mixed * decay + over_row(jnp.sum, 0, einsum("ihwgt,ihtd->ihwgd", weights, held[1]))
         return tuple(map(put, carry, (new_peak, total, mixed)))
 
     zero = jnp.zeros((rows, kv_heads, width, heads // kv_heads, 1), jnp.float32)

@@ -63,7 +63,7 @@ def cache_heads(
         _kernel,
         grid=(rows * width, heads.kv_heads),
         out_shape=(
-            KVPages(*(jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pages)),
+            jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), pages),
             [like] if like.size else [],
         ),
         input_output_aliases={0: 0, 1: 1},
@@ -84,7 +84,7 @@ def cache_heads(
 
 
 def _kernel(
-    _: Ref,
+    _aliased: Ref,
     heads: Ref,
     frequencies_ref: Ref,
     projected_ref: Ref,

@@ -13,6 +13,7 @@ from jspec import Drafter, Proposal
 from jspec.__main__ import main
 from jspec.models import _pipeline
 from jspec.plan.memory import size_of
+from jspec.sharding import STAGE
 from tests import tiny
 from tests.quantizers import quantize_checkpoint
 from tests.scripted import Scripted
@@ -136,7 +137,7 @@ def test_a_hybrids_kernels_serve_replicas_that_pool_their_experts(make_llm, chec
 
 @pytest.mark.as_shipped("sizes")
 def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, monkeypatch):
-    taps, runs = [], []
+    taps, ticks = [], ([], [], [])
 
     class Tapping(Drafter):
         taps = (0, 1, 2)
@@ -149,14 +150,15 @@ def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, mo
         def propose(self, state, context):
             return Proposal(context.last_tokens(context.num_drafts)), state
 
-    def spy(slot, block, layer, *rest):
-        jax.debug.callback(
-            lambda *where: runs.append(tuple(map(int, where))), layer, block.starts[0]
-        )
-        return run_slot(slot, block, layer, *rest)
+    def note(stage, busy, start):
+        ticks[stage].append(int(start) if busy else None)
 
-    run_slot = _pipeline._run_slot
-    monkeypatch.setattr(_pipeline, "_run_slot", spy)
+    def spy(slot, block, layers, busy, *rest):
+        jax.debug.callback(note, jax.lax.axis_index(STAGE), busy, block.starts[0])
+        return run_slot(slot, block, layers, busy, *rest)
+
+    run_slot = _pipeline.run_slot
+    monkeypatch.setattr(_pipeline, "run_slot", spy)
     folder, prompt = checkpoint(num_hidden_layers=3), tiny.prompt(90)
     llm = make_llm(Tapping(), model=folder, max_num_batched_tokens=96, **mesh(stages=3))
     tiny.run_one(llm, prompt, tiny.params(1))
@@ -166,5 +168,4 @@ def test_taps_cross_the_stages_which_overlap_in_prefill(make_llm, checkpoint, mo
     expected = torch.cat(states.hidden_states[:3]).detach()
     np.testing.assert_allclose(taps[0].reshape(3, -1, 32)[:, :89], expected, atol=1e-4)
     width = llm._plan.memory.chunk_width
-    # Stages meet after every tick, so the runs come in ticks. In the third, all three are busy.
-    assert set(runs[3:6]) == {(0, 2 * width), (1, width), (2, 0)}
+    assert (2 * width, width, 0) in zip(*ticks, strict=True)  # All three are busy at once.

@@ -131,13 +131,14 @@ def _profiles(results: dict[str, Any], most: int | None) -> list[str]:
     for name, figures in results["jspec"].items():
         if kernels := figures.get("kernels"):
             total = {key: sum(kernel[key] for kernel in kernels) for key in ("count", "seconds")}
+            listed: list[dict[str, Any]] = [{"name": "all kernels", **total}, *kernels[:most]]
             rows = [
                 [
                     f"  {kernel['name'][:72]}",
                     f"{kernel['count']:,}",
                     f"{kernel['seconds'] * 1e3:,.2f}",
                 ]
-                for kernel in [{"name": "all kernels", **total}, *kernels[:most]]
+                for kernel in listed
             ]
             heading = [f"{name}: {figures['traced_tokens']:,} tokens", "launches", "ms"]
             lines += ["", *align([heading, *rows])]
