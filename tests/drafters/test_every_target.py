@@ -60,15 +60,17 @@ def expected(folder):
 def test_output_is_the_targets_own(
     make_llm, checkpoint, with_head, tmp_path, model_type, kind, kernels
 ):
+    # With a tied head, a random Gemma and any sibling just repeat one token.
+    untied = {"tie_word_embeddings": False} if kind == "sibling" else {}
     folder = (with_head if model_type in mtp.TYPES else checkpoint)(
-        model_type, **EXTRA.get(model_type, {})
+        model_type, **EXTRA.get(model_type, {}), **untied
     )
     texts, logprobs = expected(folder)
     drafter = {
         "none": lambda: None,
         "ngram": lambda: "ngram",
         "scripted": lambda: Scripted(texts[0], (3, -1, 0, 4)),
-        "sibling": lambda: checkpoint(model_type, noise=0.1),
+        "sibling": lambda: checkpoint(model_type, noise=0.05, **untied),
         "mtp": lambda: folder,
         "translated": lambda: tiny.shuffled(checkpoint(model_type, noise=0.05), tmp_path),
     }.get(kind, lambda: learned.save(tmp_path, kind, folder))()
