@@ -1,5 +1,6 @@
 """Each node of a tree gets what it would get as the end of a chain along its own path."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -32,7 +33,7 @@ def forest(rng):
 
 
 @pytest.mark.parametrize("window", [None, 3])
-def test_paged_attention(kernels, no_fallback, quick_jit, window):
+def test_paged_attention(kernels, no_fallback, window):
     rng = np.random.default_rng(0)
     (pages, table, keys, values), (branches, seen) = filled(kernels, rng, 16, 16, 2), forest(rng)
     queries = np.float32(rng.normal(size=(3, NODES + 1, 6, 16)))
@@ -41,7 +42,7 @@ def test_paged_attention(kernels, no_fallback, quick_jit, window):
         options = {"scale": 0.3, "kernels": kernels, "window": window, "branches": branches}
         return paged_attention(queries, pages, table, STARTS, COUNTS, **options)
 
-    actual = np.asarray(quick_jit(attend)(pages, branches))
+    actual = np.asarray(jax.jit(attend)(pages, branches))
     for (row, i), places in seen.items():
         held = (part[row, places[-(window or 999) :]] for part in (keys, values))
         expected = dense_attention(queries[row, i : i + 1], *held, 999)
@@ -52,7 +53,7 @@ def test_paged_attention(kernels, no_fallback, quick_jit, window):
     ("kernels", "limit"),
     [("interpret", None), ("tpu_interpret", None), ("reference", 5), ("reference", 80)],
 )
-def test_latent_attention_dense_and_sparse(kernels, quick_jit, limit):
+def test_latent_attention_dense_and_sparse(kernels, limit):
     """With a limit of 80, two rows are selected whole, and one is scored."""
     rng = np.random.default_rng(0)
     (pages, table, keys, latents), (branches, seen) = filled(kernels, rng, 8, 48), forest(rng)
@@ -67,7 +68,7 @@ def test_latent_attention_dense_and_sparse(kernels, quick_jit, limit):
         selection = select_positions(asked, weights, index_keys, *where, limit, branches)
         return sparse_latent_attention(rope, absorbed, pages, selection, **options)
 
-    actual = np.asarray(quick_jit(attend)(pages, index_pages.keys[:, :, 0], branches))
+    actual = np.asarray(jax.jit(attend)(pages, index_pages.keys[:, :, 0], branches))
     for (row, i), places in seen.items():
         merit = np.maximum(index_keys[row, places, 0] @ asked[row, i].T, 0) @ weights[row, i]
         read = np.array(places)[np.argsort(-merit)[:limit]]
@@ -76,7 +77,7 @@ def test_latent_attention_dense_and_sparse(kernels, quick_jit, limit):
         np.testing.assert_allclose(actual[row, i], expected, atol=2e-5)
 
 
-def test_a_path_moves_and_nothing_else_does(kernels, quick_jit):
+def test_a_path_moves_and_nothing_else_does(kernels):
     rng = np.random.default_rng(0)
     cache = [rng.integers(0, 255, (12, 4, *entry), np.uint8) for entry in [(3, 200), (7,)]]
     table, starts, counts = (
@@ -85,7 +86,7 @@ def test_a_path_moves_and_nothing_else_does(kernels, quick_jit):
         [4, 2, 0],
     )
     path = np.int32([[0, 2, 3, 9], [0, 5, 6, 7], [0, 4, 4, 4]])
-    moved = quick_jit(move_entries, static_argnums=5)(
+    moved = jax.jit(move_entries, static_argnums=5)(
         cache, table, starts, np.int32(counts), path, kernels
     )
     for before, after in zip(cache, moved, strict=True):
