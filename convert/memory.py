@@ -54,6 +54,9 @@ def _leaves(pairs: Iterable[Any], prefix: str, copy: bool) -> Iterator[tuple[str
         tensor = _tensor(
             name, value.get_value() if isinstance(value, nnx.Variable) else value, copy
         )
+        if not prefix:  # A whole name is a checkpoint's, which can have a `scale` of its own.
+            yield name, tensor
+            continue
         module, _, leaf = name.rpartition(".")
         if leaf == "kernel" and len(tensor.shape) == 2:
             tensor = transpose(tensor)

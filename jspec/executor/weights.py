@@ -50,7 +50,8 @@ class DeviceWeights:
     def has_lost(self, weights: Iterable[Weight]) -> bool:
         """Whether any of these of the plan's is neither on the device nor offloaded."""
         places = (index for weight in weights for index in self._places[id(weight)])
-        return any(self.arrays[i] is None and i not in self._offloaded for i in places)
+        lost = (self.arrays[index] is None and index not in self._offloaded for index in places)
+        return not self.is_whole and any(lost)
 
     def load(self) -> None:
         self.free()
@@ -72,13 +73,14 @@ class DeviceWeights:
                 structure = jax.tree.structure(weight.get_value())
                 old = jax.tree.unflatten(structure, [self.arrays[index] for index in places])
                 with as_setup_error():
-                    new = jax.block_until_ready(read_weight(members, weight, old))
+                    new = read_weight(members, weight, old)
                 with uninterrupted():
                     self._drop([weight])
                     self.arrays[places.start : places.stop] = jax.tree.leaves(new)
             except BaseException:
                 self._drop(change.weight for change in changes[done:] if done)
                 raise
+        jax.block_until_ready(self.arrays)
 
     def hold_adapters(self, needed: set[Adapter]) -> list[Adapter | None]:
         """All that are then held, in order. One that is needed never moves."""
