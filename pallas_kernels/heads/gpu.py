@@ -130,7 +130,7 @@ def _kernel(
     page = table_ref[row, entry]
 
     @pl.when((column < counts_ref[row]) & (page >= 0) & (page < num_pages))
-    def _() -> None:
+    def _store() -> None:
         key = placed(vectors - 2 * kv_heads + head, inside, heads.key_norm)
         value = read(vectors - kv_heads + head, dims, inside)
         key, value = (

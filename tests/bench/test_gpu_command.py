@@ -63,6 +63,7 @@ def run_small(tmp_path, *flags):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_it_measures_every_row_of_the_table(tmp_path, capsys):
     done = run_small(tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -71,10 +72,13 @@ def test_it_measures_every_row_of_the_table(tmp_path, capsys):
 
     results = json.loads((tmp_path / "out/results.json").read_text())
     ours = results["jspec"]
-    assert ours.keys() == report._TARGETS.keys()
+    assert ours.keys() == {*report._TARGETS, "chain"}  # The tree is measured against it.
     assert results["transformers"].keys() == {"plain", "prefill"}
-    for name in "dspark", "dspark, sampled":  # The last round has no room for six.
-        assert 5 < ours[name]["tokens_per_round"] <= 6
+    for name in (
+        "dspark",
+        "dspark, sampled",
+    ):  # Prefill gives one, five rounds six each, and one the last.
+        assert ours[name]["tokens_per_round"] == pytest.approx(32 / 7)
     assert ours["wide"]["tokens_per_round"] == 1
     assert ours["prefill"]["cached_prompt_tokens"] == 0
     assert ours["256 requests"]["cached_prompt_tokens"] == 16 * 48
