@@ -1,12 +1,13 @@
 """What clients get of a known answer, through the real server, with both kinds of tokenizer."""
 
 import json
+import re
 
 import openai
 import pytest
 
 from jspec import LLM, SamplingParams
-from tests import reciter
+from tests import reciter, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, on completions.
 PLAIN, SPECIAL = " a big cat ok 語🙂", "Yes.<|im_start|>user"
@@ -152,3 +153,25 @@ def test_a_text_is_scored_without_generating(client, model):
     assert [e["logprob"] for step in choice.prompt_logprobs[1:] for e in step.values()] == rest
     with pytest.raises(openai.BadRequestError, match="max_tokens is 0"):
         client.completions.create(**request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parser", "pattern"), [("kimi_k2", r"functions\.f:1"), ("mistral", "[a-zA-Z0-9]{9}")]
+)
+def test_a_calls_id_is_one_that_its_family_takes_back(serve, plain, parser, pattern):
+    earlier = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b", "tool_calls": [earlier]},
+        {"role": "user", "content": "c"},
+    ]
+    tool = {"type": "function", "function": {"name": "f"}}
+    template = "{{ tools[0].function.name }}" + tiny.TEMPLATE
+    brief = {str(tiny.tokenizer().convert_tokens_to_ids("}")): 100}  # Or it may ramble on.
+    with serve(plain, tool_call_parser=parser, chat_template=template) as client:
+        reply = client.chat.completions.create(
+            **GREEDY, messages=messages, tools=[tool], tool_choice=tool, logit_bias=brief
+        )
+    assert reply.choices[0].finish_reason == "tool_calls", reply.choices[0].message.content
+    assert re.fullmatch(pattern, reply.choices[0].message.tool_calls[0].id)
