@@ -24,7 +24,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
         ("--model other", "MODEL and --model differ"),
         ("--enable-auto-tool-choice", "needs --tool-call-parser"),
         ("--tool-call-parser herms", "hermes"),
-        ("--chat-template nowhere.jinja", "Cannot read --chat-template"),
+        ("--chat-template nowhere.jinja", "Cannot read the chat template nowhere.jinja"),
     ],
 )
 def test_refusals_come_before_loading(flags, message, capsys, monkeypatch):
