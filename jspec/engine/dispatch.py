@@ -166,7 +166,8 @@ class Dispatcher:
         if not self._lengths.shapes_text(sequences):
             plain = replace(next(iter(allowed)), predictions=False, given_drafts=False)
             budgets = self._lengths.allowed(sequences, size, self._buckets.rows(size), False)
-            allowed |= {_within(budget, plain) for budget in budgets}
+            usual = {budget: _within(budget, plain) for budget in budgets}
+            allowed |= {*usual.values(), *_chains(usual).values()}
         allowed |= {replace(flags, given_drafts=False) for flags in allowed}
         started, done = () if self.waits else self._compiler.started, self._compiler.done
         trees = {replace(flags, num_nodes=0) for flags in allowed if flags.num_nodes}
