@@ -14,6 +14,8 @@ from jspec.sampling.sampler import Sampler
 from jspec.sampling.tree import Tree
 from jspec.utils.errors import SetupError
 
+_BEAM = 8
+
 
 class Proposal(NamedTuple):
     """Guesses at each row's next tokens, as target token ids."""
@@ -55,6 +57,11 @@ class DraftContext:
     """An empty block of these rows, for its page tables."""
     _target_cache: PyTree = None
     """To be read only. It holds every position but the last."""
+
+    @property
+    def beam(self) -> int:
+        """How many nodes of a level are worth some work of their own, to find their children."""
+        return min(self.num_children, _BEAM)
 
     @property
     def max_length(self) -> int:

@@ -36,7 +36,7 @@ class NgramDrafter(Lookup):
         """`find` for the best few."""
         ending, stretch = context.last_tokens(self.longest), min(_STRETCH, context.max_length)
         search = ending, context.tokens, context.lengths.max(), stretch
-        sizes, places = best_matches(*search, context.num_children)
+        sizes, places = best_matches(*search, context.beam)
         return sizes, _following(context, places)
 
     def offer(self, state: PyTree, context: DraftContext) -> tuple[Proposal, bool, PyTree]:

@@ -67,7 +67,7 @@ class SuffixDrafter(NgramDrafter):
     ) -> tuple[Int[Array, "rows matches"], Int[Array, "rows matches drafts"]]:
         own_sizes, own = super().find_several(None, context)
         ending, stretch = context.last_tokens(self.longest), min(_STRETCH, self.capacity)
-        sizes, places = best_matches(ending, state.read, state.size, stretch, context.num_children)
+        sizes, places = best_matches(ending, state.read, state.size, stretch, context.beam)
         tokens = state.read(places[..., None] + jnp.arange(context.num_drafts)[None, None])
-        sizes, kept = lax.top_k(jnp.hstack([own_sizes, sizes]), context.num_children)
+        sizes, kept = lax.top_k(jnp.hstack([own_sizes, sizes]), context.beam)
         return sizes, pick(jnp.hstack([own, tokens]), kept)

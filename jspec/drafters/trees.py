@@ -50,7 +50,7 @@ def grow_tree(
     With a `beam` and a number of children as large as the tree, no tree has better scores.
     """
     rows, nodes, depth = len(limits), context.num_nodes, context.num_drafts
-    beam = min(beam or context.num_children, nodes)
+    beam = min(beam or context.beam, nodes)
 
     def extend(held: PyTree, parents: PyTree, step: Array | int, found: Expansion) -> PyTree:
         (paths, scores, memory), (parent_paths, parent_scores) = held, parents

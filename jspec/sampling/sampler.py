@@ -40,9 +40,6 @@ from jspec.sampling.state import SamplingFlags, SamplingInputs
 from jspec.sampling.tree import Tree, pick
 from jspec.sampling.truncation import truncate
 
-# How far a drafter's scores are taken to be from the target's. A tree is wider where this is large.
-_DOUBT = 0.75
-
 
 class _Use(enum.IntEnum):
     TARGET = 0
@@ -152,7 +149,7 @@ class Sampler:
 
             scores = only_if(sampled.any(), add_noise, scores)
         best, tokens = best_of(scores, count)
-        chances = best / _DOUBT - jax.nn.logsumexp(scores / _DOUBT, -1, keepdims=True)
+        chances = best - jax.nn.logsumexp(scores, -1, keepdims=True)
         return jnp.where(jnp.isfinite(chances), chances.clip(max=0), -jnp.inf), tokens
 
     def judge(

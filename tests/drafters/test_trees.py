@@ -251,11 +251,11 @@ def test_so_have_a_draft_models_between_chains_and_plain_rounds(
 @pytest.mark.parametrize(
     ("keys", "nodes", "children"),
     [
-        ({"num_tree_nodes": 12}, 12, 8),
-        ({"speculative_num_steps": 4, "speculative_num_draft_tokens": 9}, 8, 8),
+        ({"num_tree_nodes": 12}, 12, 32),
+        ({"speculative_num_steps": 4, "speculative_num_draft_tokens": 9}, 8, 32),
         ({"speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}, 15, 4),
         ({"speculative_eagle_topk": 1, "speculative_num_draft_tokens": 5}, 0, 1),
-        ({"adaptive": False}, 0, 8),
+        ({"adaptive": False}, 0, 32),
     ],
 )
 def test_the_keys_that_ask_for_a_tree(target, sibling, keys, nodes, children):

@@ -64,7 +64,7 @@ def test_the_builder_finds_the_best_of_all_paths(nodes, shared):
     context = SimpleNamespace(
         num_nodes=nodes,
         num_drafts=DEPTH,
-        num_children=nodes,
+        beam=nodes,
         candidates=lambda logits, *_: jax.lax.top_k(logits, vocab),
     )
 

@@ -31,7 +31,7 @@ _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _DEFAULT_NGRAM = 5
 _SUFFIX_DEPTH, _CORPUS_RESPONSES, _CORPUS_TOKENS = 24, 10_000, 2**20
 MAX_DRAFTS, MAX_NODES = 32, 64
-_USUAL_CHILDREN = 8
+_USUAL_CHILDREN = 32
 NEEDS_DRAFTS = "Speculation needs num_speculative_tokens. Add it; 4 is typical."
 
 
