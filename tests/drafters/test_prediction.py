@@ -42,7 +42,7 @@ def rounds_on_device(answer, prediction):
         sizes = [np.array([n]) for n in (len(prediction), follower.cursor, len(prompt))]
         inputs = history, np.int32(len(prompt + done)), padded, sizes
         outputs = step(*inputs, np.resize(tokens, DRAFTS + 1), len(tokens))
-        (drafts, [count], _), [sure], [cursor] = jax.device_get(outputs)
+        (drafts, [count], *_), [sure], [cursor] = jax.device_get(outputs)
         assert drafts[0, :count].tolist() == prediction[follower.place :][:DRAFTS]
         follower.commit(tokens)
         assert (sure, cursor) == (follower.sure, follower.cursor)
