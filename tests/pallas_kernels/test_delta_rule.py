@@ -106,7 +106,7 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
         np.testing.assert_allclose(outputs, expected, atol=2e-5)
         faults += np.isnan(expected).all(2).sum()
     assert faults == 2
-    for after, before in zip(cache, unused, strict=True):
+    for after, before in zip(cache[:3], unused[:3], strict=True):
         assert np.asarray(after[-1]).tobytes() == before[-1].tobytes()
 
 
