@@ -66,7 +66,7 @@ def test_no_match_or_draft_runs_across_two_responses():
         host.add(response)
     corpus = drafter.init_state(None).updated(*host.updates())
     history = np.array([[5, 5, 9], [1, 2, 3]])
-    tokens, lengths, _ = proposer(drafter)(corpus, history, np.array([3, 3]))
+    tokens, lengths, *_ = proposer(drafter)(corpus, history, np.array([3, 3]))
     assert [tokens[row, : lengths[row]].tolist() for row in range(2)] == [[7], [1, 2]]
 
 
