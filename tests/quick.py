@@ -8,7 +8,6 @@ import sys
 
 import jax
 
-from jspec.__main__ import main
 from jspec.api.config import SpeculativeConfig
 from jspec.decode.burst import burst
 from jspec.engine.buckets import Buckets
@@ -59,5 +58,7 @@ def _universal(buckets, flags):
 
 
 if __name__ == "__main__":
+    from jspec.__main__ import main  # Any earlier, and `%run -m jspec` would warn.
+
     simplify()
     sys.exit(main())
