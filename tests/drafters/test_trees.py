@@ -67,7 +67,8 @@ def test_output_is_the_targets_own(make_llm, checkpoint, with_head, model_type, 
 
 @pytest.fixture(scope="module")
 def branching(make_llm, sibling):
-    return make_llm(sibling, speculative=TREE)
+    """A random model is so unsure that it would give all its nodes to the anchor."""
+    return make_llm(sibling, speculative=TREE | {"speculative_eagle_topk": 3})
 
 
 def test_a_cached_prefix_holds_the_path_that_was_accepted(branching, oracle):
