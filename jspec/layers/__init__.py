@@ -10,6 +10,7 @@ from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, PackedBlock
 from jspec.layers.delta_net import GatedDeltaNet
 from jspec.layers.fusion import Fusion
+from jspec.layers.hyper_connections import HyperHead, HyperLayer, Manifold
 from jspec.layers.indexer import Indexer
 from jspec.layers.joint_norm import JointNormAttention
 from jspec.layers.latent_attention import LatentAttention
@@ -38,6 +39,8 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "GroupedRouter",
+    "HyperHead",
+    "HyperLayer",
     "Indexer",
     "Indivisible",
     "JointNormAttention",
@@ -45,6 +48,7 @@ __all__ = [
     "LayerNorm",
     "LayerOutput",
     "Linear",
+    "Manifold",
     "Mixer",
     "MoE",
     "PackedBlock",

@@ -10,7 +10,7 @@ from jspec.drafters import Drafter
 from jspec.drafters.learned import LearnedDrafter
 from jspec.loader.tokenizer import Tokenizer
 from jspec.loader.weights import Weights
-from jspec.models import Model, StoredModule
+from jspec.models import ALL_STREAMS, Model, StoredModule
 from jspec.utils.errors import SetupError
 
 
@@ -72,7 +72,7 @@ def count_drafts(speculative: SpeculativeConfig | None, drafting: DrafterPlan) -
 
 
 def check_taps(drafter: Drafter, target: Model) -> None:
-    if not all(tap in range(target.num_layers + 1) for tap in drafter.taps):
+    if not all(tap in (*range(target.num_layers + 1), ALL_STREAMS) for tap in drafter.taps):
         raise SetupError(
             f"The drafter taps layers {list(drafter.taps)}, but the target has "
             f"{target.num_layers}. Use taps from 0 to {target.num_layers}."

@@ -18,6 +18,8 @@ from jspec.models._pipeline import Pipeline
 from jspec.models._stored import StoredModule
 
 Config = Any  # A transformers config.
+ALL_STREAMS = -1
+"""The tap of the last layer's output, with its streams end to end."""
 
 
 class Output(NamedTuple):
@@ -35,6 +37,8 @@ class Model(StoredModule):
     layers: nnx.List[Any]
     norm: RMSNorm | None
     has_layer_inputs = False
+    streams = 1
+    """How many residual streams pass between the layers, end to end. `leave` makes one of them."""
 
     def __init__(self, config: Config, place: Placement, embed: int | None = None) -> None:
         table = (config.vocab_size, embed or config.hidden_size), ("vocab", "embed"), place
@@ -106,7 +110,7 @@ class Model(StoredModule):
 
     def enter(self, block: AnyBlock) -> Float[Array, "rows width embed"]:
         """The residual stream before the first layer."""
-        return self.embed(block.tokens)
+        return jnp.tile(self.embed(block.tokens), self.streams)
 
     def layer_inputs(
         self, block: AnyBlock, x: Float[Array, "rows width embed"]
@@ -118,14 +122,29 @@ class Model(StoredModule):
         """The residual stream after the last layer, made ready for the head."""
         return x if self.norm is None else self.norm(x)
 
+    def merge(
+        self, x: Float[Array, "rows width streams*embed"]
+    ) -> Float[Array, "rows width embed"]:
+        """What a drafter sees of several streams."""
+        return x if self.streams == 1 else x.reshape(*x.shape[:2], self.streams, -1).mean(2)
+
     def __call__(self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...] = ()) -> Output:
         """Run and cache a block. Tap `i` is the residual stream as it enters layer `i`."""
+        layers = tuple(self.num_layers if tap == ALL_STREAMS else tap for tap in taps)
+        x, tapped, cache = self._run_layers(block, cache, layers)
+        pairs = zip(taps, tapped, strict=True)
+        tapped = tuple(seen if tap == ALL_STREAMS else self.merge(seen) for tap, seen in pairs)
+        return Output(self.leave(x), tapped, cache)
+
+    def _run_layers(
+        self, block: AnyBlock, cache: PyTree, taps: tuple[int, ...]
+    ) -> tuple[Array, tuple[Array, ...], PyTree]:
         if self.pipeline is not None:
             if isinstance(block, Block) and block.branches:
                 cache = map_recurrences(lambda held: held.with_room_for(*block.tokens.shape), cache)
             run = functools.partial(self.pipeline, list(self.layers), taps)
             stream, cache = block.mix(run, cache, self.enter(block))
-            return Output(self.leave(stream.x), stream.taps, cache)
+            return stream.x, stream.taps, cache
         x, cache = self.enter(block), list(cache)
         streams, update = {0: x}, jnp.zeros_like(x)
         inputs = self.layer_inputs(block, x)
@@ -136,4 +155,4 @@ class Model(StoredModule):
             block = replace(block, selection=selection)
             if index + 1 in (*taps, len(cache)):
                 streams[index + 1] = x + update
-        return Output(self.leave(streams[len(cache)]), tuple(streams[tap] for tap in taps), cache)
+        return streams[len(cache)], tuple(streams[tap] for tap in taps), cache
