@@ -11,6 +11,12 @@ class MTPDrafter(ChainedDrafter):
     def __init__(self, head: MTPHead, max_length: int) -> None:
         self.head, self.max_length = head, max_length
         self.hidden_size, self.selected = head.hidden_size, head.selected
+        self.taps = head.taps
+
+    def read(
+        self, taps: tuple[Array, ...], hidden: Float[Array, "rows width embed"]
+    ) -> Float[Array, "rows width size"]:
+        return taps[0] if taps else hidden
 
     def init_cache(self, layout: CacheLayout) -> PyTree:
         return self.head.decoder.init_cache(layout)
@@ -23,4 +29,4 @@ class MTPDrafter(ChainedDrafter):
     def predict(
         self, target: Model, output: Float[Array, "rows embed"]
     ) -> Float[Array, "rows vocab"]:
-        return target.logits(output)
+        return target.logits(self.head.leave(output))

@@ -15,7 +15,7 @@ from jspec.layers.indexer import Indexer
 from jspec.layers.joint_norm import JointNormAttention
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
-from jspec.layers.mlp import MLP, Activation, GatedMLP
+from jspec.layers.mlp import MLP, Activation, Clamped, GatedMLP
 from jspec.layers.moe import Experts, MoE
 from jspec.layers.norm import LayerNorm, RMSNorm
 from jspec.layers.rope import Rope
@@ -32,6 +32,7 @@ __all__ = [
     "Block",
     "BlockAttention",
     "CacheLayout",
+    "Clamped",
     "Embedding",
     "Experts",
     "FeedForward",

@@ -22,7 +22,7 @@ from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
 from jspec.layers.weight import Placement
 from jspec.pallas_kernels import matmul
 
-Streams = Float[Array, "rows width streams*embed"]
+Streams = Float[Array, "*batch streams*embed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,18 +36,18 @@ class Manifold:
     eps: float
     norm_eps: float
 
-    def apart(self, x: Streams) -> Float[Array, "rows width streams embed"]:
+    def apart(self, x: Streams) -> Float[Array, "*batch streams embed"]:
         return x.reshape(*x.shape[:-1], self.streams, self.embed)
 
 
 class Update(NamedTuple):
     """How a block's output joins the streams that it read."""
 
-    streams: Float[Array, "rows width streams embed"]
-    shares: Float[Array, "rows width streams"]
-    mixing: Float[Array, "rows width source streams"]
+    streams: Float[Array, "*batch streams embed"]
+    shares: Float[Array, "*batch streams"]
+    mixing: Float[Array, "*batch source streams"]
 
-    def __call__(self, output: Float[Array, "rows width embed"]) -> Streams:
+    def __call__(self, output: Float[Array, "*batch embed"]) -> Streams:
         mixed = (self.mixing[..., None] * self.streams[..., None, :]).sum(-3)
         mixed += self.shares[..., None] * output[..., None, :]
         return mixed.reshape(*output.shape[:-1], -1)
@@ -62,14 +62,17 @@ class _Weighing(nnx.Module):
         self.scale = place.exact.weight((len(runs),), (None,))
         self.manifold, self.runs = manifold, runs
 
-    def logits(self, x: Streams) -> Float[Array, "rows width weights"]:
+    def logits(self, x: Streams) -> Float[Array, "*batch weights"]:
         scales = self.scale.get_value().repeat(np.array(self.runs))
         projected = matmul(unit_rms(x, self.manifold.norm_eps), self.fn.get_value())
-        return projected * scales[None, None] + self.base.get_value()[None, None]
+        scales, base = (
+            jnp.broadcast_to(a, projected.shape) for a in (scales, self.base.get_value())
+        )
+        return projected * scales + base
 
     def read(
-        self, x: Streams, logits: Float[Array, "rows width streams"]
-    ) -> Float[Array, "rows width embed"]:
+        self, x: Streams, logits: Float[Array, "*batch streams"]
+    ) -> Float[Array, "*batch embed"]:
         weights = jax.nn.sigmoid(logits) + self.manifold.eps
         return (weights[..., None] * self.manifold.apart(x)).sum(-2)
 
@@ -80,7 +83,7 @@ class HyperHead(_Weighing):
     def __init__(self, manifold: Manifold, place: Placement) -> None:
         super().__init__(manifold, place, (manifold.streams,))
 
-    def __call__(self, x: Streams) -> Float[Array, "rows width embed"]:
+    def __call__(self, x: Streams) -> Float[Array, "*batch embed"]:
         return self.read(x, self.logits(x))
 
 
@@ -92,7 +95,7 @@ class HyperConnection(_Weighing):
         super().__init__(manifold, place, (count, count, count * count))
 
     @jax.named_scope("hyper_connection")
-    def __call__(self, x: Streams) -> tuple[Float[Array, "rows width embed"], Update]:
+    def __call__(self, x: Streams) -> tuple[Float[Array, "*batch embed"], Update]:
         count = self.manifold.streams
         reads, writes, mixing = jnp.split(self.logits(x), [count, 2 * count], -1)
         mixing = self._balanced(mixing.reshape(*x.shape[:-1], count, count))

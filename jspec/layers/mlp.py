@@ -45,13 +45,25 @@ class Activation:
         return self(gate) * up
 
 
+@dataclass(frozen=True)
+class Clamped(Activation):
+    """Neither the gate nor the size of what it multiplies may pass `limit`."""
+
+    limit: float
+
+    def gated(
+        self, gate: Float[Array, "*shape"], up: Float[Array, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        return super().gated(jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit))
+
+
 class MLP(nnx.Module):
     def __init__(
-        self, embed: int, hidden: int, activation: str, place: Placement, *, bias: bool
+        self, embed: int, hidden: int, activation: str | Activation, place: Placement, *, bias: bool
     ) -> None:
         self.up_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)
         self.down_proj = Linear((embed, hidden), ("embed", "mlp"), place, bias=bias)
-        self.activation = Activation(activation)
+        self.activation = Activation(activation) if isinstance(activation, str) else activation
 
     @jax.named_scope("mlp")
     def __call__(
@@ -62,7 +74,7 @@ class MLP(nnx.Module):
 
 class GatedMLP(MLP):
     def __init__(
-        self, embed: int, hidden: int, activation: str, place: Placement, *, bias: bool
+        self, embed: int, hidden: int, activation: str | Activation, place: Placement, *, bias: bool
     ) -> None:
         super().__init__(embed, hidden, activation, place, bias=bias)
         self.gate_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)

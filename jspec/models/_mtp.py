@@ -29,6 +29,15 @@ class MTPHead(StoredModule):
         self.hidden_size = embed
         self.selected = selected  # The size of the selection that it hands on, if it does.
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The one whose state it reads, if that is not the state after the final norm."""
+        return ()
+
+    def leave(self, x: Float[Array, "rows size"]) -> Float[Array, "rows embed"]:
+        """Its output, made ready for its model's head."""
+        return x
+
     def locate(self, tensors: Collection[str]) -> bool:
         """Find the head among these names, since one that is stored alone may be renumbered."""
         usual = self.tensor_name("embedding_norm.weight")
