@@ -82,9 +82,9 @@ def with_head(tmp_path_factory):
     """`checkpoint`, with an MTP head in a file of its own."""
 
     @functools.cache
-    def make(model_type, **options):
+    def make(model_type, modules=1, **options):
         folder = tiny.save(tmp_path_factory.mktemp(model_type), model_type, **options)
-        return mtp.add_head(folder, model_type, **options)
+        return mtp.add_head(folder, model_type, modules, **options)
 
     return make
 

@@ -15,26 +15,28 @@ RELATIVES = ["glm4_moe", "glm4_moe_lite", "deepseek_v32"]
 _LAST = {"layer_types": "full_attention", "indexer_types": "full"}
 
 
-def add_head(folder, model_type, **options):
-    """Its layer is taken from a deeper model."""
+def add_head(folder, model_type, modules=1, **options):
+    """The layers of its `modules` are taken from a deeper model."""
     config = json.loads((folder / "config.json").read_text())
     depth, hidden, qwen = config["num_hidden_layers"], config["hidden_size"], "qwen" in model_type
-    options = tiny.EVERY[model_type] | options | {"num_hidden_layers": depth + 1}
-    options |= {key: [*options[key], kind] for key, kind in _LAST.items() if key in options}
+    options = tiny.EVERY[model_type] | options | {"num_hidden_layers": depth + modules}
+    options |= {k: [*options[k], *[kind] * modules] for k, kind in _LAST.items() if k in options}
     tiny.build(model_type, **options).save_pretrained(folder / "deeper")
-    layer = {
-        match[1]: tensor
-        for name, tensor in load_file(folder / "deeper" / "model.safetensors").items()
-        if (match := re.search(rf"layers\.{depth}\.(.*)", name))
-    }
+    deeper, head = load_file(folder / "deeper" / "model.safetensors"), {}
     random = torch.Generator().manual_seed(2)
-    norms = [0.25 * torch.randn(hidden, generator=random) + (not qwen) for _ in range(3)]
-    own = [*norms, 0.25 * torch.randn(hidden, 2 * hidden, generator=random)]
-    if qwen:
-        names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"
-        head = {f"mtp.{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
-        head |= {f"mtp.layers.0.{name}": tensor for name, tensor in layer.items()}
-    else:
+    for number in range(modules):
+        layer = {
+            match[1]: tensor
+            for name, tensor in deeper.items()
+            if (match := re.search(rf"layers\.{depth + number}\.(.*)", name))
+        }
+        norms = [0.25 * torch.randn(hidden, generator=random) + (not qwen) for _ in range(3)]
+        own = [*norms, 0.25 * torch.randn(hidden, 2 * hidden, generator=random)]
+        if qwen:  # Its modules share these four.
+            names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"
+            head |= {f"mtp.{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
+            head |= {f"mtp.layers.{number}.{name}": tensor for name, tensor in layer.items()}
+            continue
         names = "enorm", "hnorm", "shared_head.norm", "eh_proj"
         layer |= {f"{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
         # Published heads carry copies of these two. Zeros here show that they are not used.
@@ -42,7 +44,11 @@ def add_head(folder, model_type, **options):
             f"{n}.weight": torch.zeros(config["vocab_size"], hidden)
             for n in ("embed_tokens", "shared_head.head")
         }
-        head = {f"model.layers.{depth}.{name}": tensor for name, tensor in layer.items()}
+        head |= {f"model.layers.{depth + number}.{name}": tensor for name, tensor in layer.items()}
+    if modules > 1:
+        key = "mtp_num_hidden_layers" if qwen else "num_nextn_predict_layers"
+        config.pop("num_mtp_layers", None)
+        (folder / "config.json").write_text(json.dumps(config | {key: modules}))
 
     shutil.rmtree(folder / "deeper")
     (folder / "model.safetensors").rename(folder / "body.safetensors")
@@ -83,15 +89,16 @@ def without_head(source, folder):
 class HeadOracle:
     """Runs transformers' head over the whole text for each draft, with no cache."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, modules=1):
         self.target = tiny.Oracle(folder).model
         config = self.target.config
-        config.num_mtp_layers = 1
+        config.num_mtp_layers = modules
         if hasattr(config, "layer_types"):
-            config.mtp_layer_types, config.mtp_mlp_layer_types = config.layer_types[-1:], ["sparse"]
+            config.mtp_layer_types = config.layer_types[-1:] * modules
+            config.mtp_mlp_layer_types = ["sparse"] * modules
         if "qwen" not in config.model_type:
             self.target._keys_to_ignore_on_load_unexpected = [
-                rf"model\.layers\.{config.num_hidden_layers}"
+                rf"model\.layers\.{config.num_hidden_layers + n}" for n in range(modules)
             ]
         self.head = MtpModel.from_pretrained(self.target).eval()
         self.shared_from, layer = None, self.head.layers[0].mtp_block
@@ -108,9 +115,11 @@ class HeadOracle:
         """For the draft that follows `drafts`."""
         hidden = self.target.model(torch.tensor([text[:-1]])).last_hidden_state
         self.shared_from = len(text) - 2
+        last = len(self.head.layers) - 1
         for step in range(len(drafts) + 1):
-            tokens = torch.tensor([[*text[1:], *drafts[:step]]])
+            module = min(step, last)
+            tokens = torch.tensor([[*text[1:], *drafts[:step]][module:]])
             positions = torch.arange(tokens.shape[1])[None]
-            output = self.head.forward_layer(0, hidden, positions, None, input_ids=tokens)
-            hidden = torch.cat([hidden, output[:, -1:]], 1)
+            output = self.head.forward_layer(module, hidden, positions, None, input_ids=tokens)
+            hidden = output if step < last else torch.cat([hidden, output[:, -1:]], 1)
         return self.target.lm_head(output[0, -1]).numpy()

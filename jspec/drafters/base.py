@@ -145,6 +145,8 @@ class Observation:
     """After a round, the token before each row's block, or -1. None in prefill."""
     from_tree: bool = False
     """The round verified a tree, so the block need not be the first drafts that were proposed."""
+    _history: Int[Array, "slots max_len"] | None = None
+    """In prefill, each sequence's tokens, those that follow the block included."""
 
 
 class Drafter(nnx.Module, abc.ABC):
@@ -159,6 +161,8 @@ class Drafter(nnx.Module, abc.ABC):
     """Your drafter allows prefix caching: it needs nothing of a skipped prefix but its pages."""
     branches: bool = False
     """It proposes a tree when `context.num_nodes` is not zero."""
+    lookahead: int = 1
+    """What it caches for a position depends on so many of the tokens that follow."""
 
     def init_state(self, layout: CacheLayout) -> PyTree:
         """Arrays to keep between rounds, indexed by page or by slot. The plan counts them."""

@@ -6,7 +6,7 @@ Position t pairs the target's state there with the token at t + 1, and predicts 
 import abc
 import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,33 +79,58 @@ class ChainedDrafter(Drafter):
         return ChainState(cache, *keep_newest(state[1:], (output, selection), seen))
 
     def propose(self, state: ChainState, context: DraftContext) -> tuple[Proposal, ChainState]:
-        lengths, target = context.lengths, context.target
         # Until a sequence has two tokens, the target has run on nothing of it.
-        limits = limits_within(context, self.max_length) * (lengths > 1)
+        limits = limits_within(context, self.max_length) * (context.lengths > 1)
         output, selection = jax.tree.map(lambda held: held[context.slots], state[1:])
         if context.num_nodes:
             proposal, cache = self._grow(context, limits, output, selection, state.cache)
             return proposal, state._replace(cache=cache)
+        drafts = jnp.zeros((len(limits), context.num_drafts), jnp.int32)
+        proposal, cache = self.chain(context, limits, drafts, [], output, state.cache, selection)
+        return proposal, state._replace(cache=cache)
 
-        def choose(output: Array, drafts: Array, step: Array | int) -> tuple[Array, Array | None]:
-            token, probs = context.sample(self.predict(target, output[:, 0]), drafts, step)
-            return drafts.at[:, step].set(token), probs
+    def choose(
+        self,
+        context: DraftContext,
+        output: Float[Array, "rows 1 embed"],
+        drafts: Int[Array, "rows drafts"],
+        step: Int[Array, ""] | int,
+    ) -> tuple[Int[Array, "rows drafts"], Float[Array, "rows vocab"] | None]:
+        """`drafts`, with number `step` drawn from `output`, and the distribution that it had."""
+        token, probs = context.sample(self.predict(context.target, output[:, 0]), drafts, step)
+        return drafts.at[:, step].set(token), probs
+
+    def chain(
+        self,
+        context: DraftContext,
+        limits: Int[Array, " rows"],
+        drafts: Int[Array, "rows drafts"],
+        made: list[Float[Array, "rows vocab"] | None],
+        output: Float[Array, "rows 1 embed"],
+        cache: PyTree,
+        selection: Selection | None = None,
+    ) -> tuple[Proposal, PyTree]:
+        """Fill `drafts`, from the one that `output` predicts. Any before it were `made` already."""
 
         def draft(carry: tuple[Array, Array, PyTree], step: Array) -> tuple[PyTree, Array | None]:
             output, drafts, cache = carry
             tokens = lax.dynamic_index_in_dim(drafts, step - 1, axis=1)
-            block = context.block(tokens, lengths - 2 + step, (step < limits).astype(jnp.int32))
-            output, cache, _ = self.step(target, output, replace(block, selection=selection), cache)
-            drafts, probs = choose(output, drafts, step)
+            place, counts = context.lengths - 2 + step - len(made), step < limits
+            block = context.block(tokens, place, counts.astype(jnp.int32))
+            block = replace(block, selection=selection)
+            output, cache, _ = self.step(context.target, output, block, cache)
+            drafts, probs = self.choose(context, output, drafts, step)
             return (output, drafts, cache), probs
 
-        drafts, first = choose(output, jnp.zeros((len(lengths), context.num_drafts), jnp.int32), 0)
+        drafts, first = self.choose(context, output, drafts, len(made))
         (_, drafts, cache), rest = lax.scan(
-            draft, (output, drafts, state.cache), jnp.arange(1, context.num_drafts)
+            draft, (output, drafts, cache), jnp.arange(len(made) + 1, context.num_drafts)
         )
-        probs = None if first is None or rest is None else jnp.concatenate([first[None], rest])
-        proposal = Proposal(drafts, limits, None if probs is None else probs.swapaxes(0, 1))
-        return proposal, state._replace(cache=cache)
+        if first is None or rest is None:
+            return Proposal(drafts, limits), cache
+        early: list[Any] = [*made, first]
+        probs = jnp.concatenate([jnp.stack(early), rest]).swapaxes(0, 1)
+        return Proposal(drafts, limits, probs), cache
 
     def _grow(
         self,

@@ -48,7 +48,7 @@ class Combined(Drafter):
 
     def __init__(self, lookup: Lookup, inner: Drafter) -> None:
         self.lookup, self.inner, self.taps = lookup, inner, inner.taps
-        self.branches = inner.branches
+        self.branches, self.lookahead = inner.branches, inner.lookahead
 
     def init_state(self, layout: CacheLayout) -> CombinedState:
         states = self.lookup.init_state(layout), self.inner.init_state(layout)

@@ -24,12 +24,14 @@ class Expansion(NamedTuple):
     """With a beam of one, all the nodes share them."""
     memory: PyTree = None
     """Arrays of `[rows, beam, ...]`, which the children inherit."""
+    revised: PyTree = None
+    """Arrays of `[rows, nodes, ...]`, to take the place of what the present nodes inherited."""
 
 
 class Level(NamedTuple):
     """The tree so far, whose deepest nodes have `step` drafts on their paths."""
 
-    step: Int[Array, ""]
+    step: Int[Array, ""] | int
     tree: Tree
     memory: PyTree
     """What each node inherited."""
@@ -44,10 +46,12 @@ def grow_tree(
     expand: Callable[[Level, PyTree], tuple[Expansion, PyTree]],
     state: PyTree = None,
     beam: int | None = None,
+    unrolled: int = 0,
 ) -> tuple[Proposal, PyTree]:
     """`first` follows the anchor. `expand` is called for each later level, and passes `state` on.
 
     With a `beam` and a number of children as large as the tree, no tree has better scores.
+    The first `unrolled` of those levels are traced one by one, and have an `int` as their step.
     """
     rows, nodes, depth = len(limits), context.num_nodes, context.num_drafts
     beam = min(beam or context.beam, nodes)
@@ -64,10 +68,11 @@ def grow_tree(
         scores, kept = lax.top_k(jnp.hstack([scores, own]), nodes)  # Ties go to the shallower.
         paths = pick(jnp.hstack([paths, longer.reshape(rows, -1, depth)]), kept)
         source = jnp.where(kept < nodes, kept, nodes + (kept - nodes) // tokens.shape[2])
+        memory = memory if found.revised is None else found.revised
         memory = jax.tree.map(lambda *both: pick(jnp.hstack(both), source), memory, found.memory)
         return jnp.where(scores[..., None] > -jnp.inf, paths, -1), scores, memory
 
-    def level(carry: PyTree, step: Array) -> tuple[PyTree, None]:
+    def level(carry: PyTree, step: Array | int) -> tuple[PyTree, None]:
         (paths, scores, memory), state = carry
         best, chosen = lax.top_k(jnp.where(Tree(paths).depths == step, scores, -jnp.inf), beam)
         found, state = expand(Level(step, Tree(paths), memory, chosen), state)
@@ -77,8 +82,10 @@ def grow_tree(
     memory = jax.tree.map(lambda array: array.repeat(nodes, 1), first.memory)
     nothing, anchor = jnp.full((rows, nodes), -jnp.inf), (empty[:, :1], jnp.zeros((rows, 1)))
     held = extend((empty, nothing, memory), anchor, 0, first)
-    if depth > 1:
-        (held, state), _ = lax.scan(level, (held, state), jnp.arange(1, depth))
+    for step in range(1, depth)[:unrolled]:
+        (held, state), _ = level((held, state), step)
+    if depth > 1 + unrolled:
+        (held, state), _ = lax.scan(level, (held, state), jnp.arange(1 + unrolled, depth))
     return as_proposal(Tree(held[0])), state
 
 

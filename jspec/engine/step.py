@@ -60,6 +60,7 @@ class Stepper:
                 memory.window,
                 memory.predicted_drafts,
                 plan.reuse,
+                plan.drafting.drafter.lookahead,
             )
             for _ in range(plan.config.data_parallel_size)
         ]

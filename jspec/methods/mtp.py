@@ -3,22 +3,27 @@
 import re
 from typing import Any
 
+from flax import nnx
+
 from jspec.api.config import EngineConfig, SpeculativeConfig
+from jspec.api.config.speculative import DefaultDrafts
 from jspec.convert import (
     CheckpointError,
     Repository,
     tensor_names,
 )
 from jspec.drafters.mtp import MTPDrafter
+from jspec.drafters.relay import Relay
 from jspec.layers import Placement
 from jspec.loader.model import text_setting
 from jspec.loader.weight_mapping import list_examples
 from jspec.loader.weights import plan_weights
 from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
-from jspec.models import MTPHead
+from jspec.models import MTPHead, MTPModules
 from jspec.utils.errors import SetupError
 
 USE_MTP = """speculative_config={"method": "mtp", "num_speculative_tokens": K}"""
+_COUNTS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
 
 
 def plan_mtp(
@@ -31,14 +36,45 @@ def plan_mtp(
 ) -> DrafterPlan:
     refuse_inapplicable(speculative, "mtp")
     _locate_head(repository, head, config.load_format)
+    heads = _modules(head, repository, speculative, config.load_format, target)
+    module = MTPModules(heads) if heads[1:] else head
     inherited = config.quantization if repository is target.repository else None
     quantization = speculative.quantization or inherited
-    weights = plan_weights(head, repository, config.load_format, quantization, place)
-    drafter = MTPDrafter(head, speculative.max_model_len or target.model.max_positions)
+    weights = plan_weights(module, repository, config.load_format, quantization, place)
+    length = speculative.max_model_len or target.model.max_positions
+    drafters = [MTPDrafter(each, length) for each in heads]
     suspects = "the head comes from another model, or was not fine-tuned or quantised with this one"
-    return DrafterPlan(
-        f"the MTP head in {repository.name}", drafter, head, weights, suspects=suspects
-    )
+    if not heads[1:]:
+        description = f"the MTP head in {repository.name}"
+        return DrafterPlan(description, drafters[0], module, weights, suspects=suspects)
+    description = f"{len(heads)} MTP modules in {repository.name}"
+    drafts = max(len(heads), speculative.num_speculative_tokens or 0)
+    return DrafterPlan(description, Relay(drafters), module, weights, int(drafts), suspects)
+
+
+def _modules(
+    first: MTPHead,
+    repository: Repository,
+    speculative: SpeculativeConfig,
+    load_format: str,
+    target: Target,
+) -> list[MTPHead]:
+    """Those that the config counts, as far as they are stored and there are drafts for them."""
+    counted = text_setting(target.config, *_COUNTS)
+    first.modules = count = max(counted, 1) if type(counted) is int else 1
+    if count > 1 and load_format != "dummy":
+        names = tensor_names(repository, load_format)
+        prefixes = map(first.layer_prefix, range(count))
+        count = [*(any(n.startswith(prefix) for n in names) for prefix in prefixes), 0].index(0)
+    if first.selected:  # Later drafts reuse its selection, and so must be its own.
+        count = 1
+    elif not isinstance(asked := speculative.num_speculative_tokens, DefaultDrafts | None):
+        count = min(count, asked)
+    heads = [first]
+    for number in range(1, count):
+        heads.append(head := nnx.clone(first))
+        head.number = number
+    return heads
 
 
 def check_name(name: str, error: CheckpointError) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from jspec.layers.transformer_layer import run_deferring
 from jspec.models._gemma4_assistant import Gemma4Assistant
 from jspec.models._model import ALL_STREAMS, Model, Output
-from jspec.models._mtp import MTPHead
+from jspec.models._mtp import MTPHead, MTPModules
 from jspec.models._pipeline import Pipeline, run_slot
 from jspec.models._stored import EXPERT, Source, StoredModule
 from jspec.utils.errors import SetupError
@@ -20,6 +20,7 @@ __all__ = [
     "LAYER_CALLS",
     "Gemma4Assistant",
     "MTPHead",
+    "MTPModules",
     "Model",
     "Output",
     "Pipeline",

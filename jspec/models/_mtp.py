@@ -1,12 +1,16 @@
 """A multi-token prediction head: one more layer, trained with its model to look a token further."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from jspec.layers import Block, LayerOutput, Linear, Placement, RMSNorm, TransformerLayer
-from jspec.models._stored import StoredModule
+from jspec.models._stored import Source, StoredModule
+
+_LAYER = re.compile(r"(?<=layers\.)\d+")
 
 
 class MTPHead(StoredModule):
@@ -14,6 +18,9 @@ class MTPHead(StoredModule):
 
     It has no embedding or output matrix. It uses its model's, and ignores any stored copies.
     """
+
+    number, modules = 0, 1
+    """Which of its checkpoint's modules it is, and how many there are. Each is the next layer."""
 
     def __init__(
         self,
@@ -47,9 +54,19 @@ class MTPHead(StoredModule):
             self.checkpoint_prefix = found[0].removesuffix(ending)
         return bool(found)
 
+    def layer_prefix(self, number: int) -> str:
+        """What leads the names of that module's layer."""
+        name = _renumbered(self.tensor_name("decoder."), number - self.number)
+        return name[: name.index(".", layer.end()) + 1] if (layer := _LAYER.search(name)) else name
+
+    def tensor_name(self, parameter: str) -> str:
+        return _renumbered(super().tensor_name(parameter), self.number)
+
     def owns(self, tensor: str) -> bool:
         copy = "embed_tokens." in tensor or "shared_head.head." in tensor
-        return tensor.startswith(self.checkpoint_prefix) and not copy
+        others = tuple(self.layer_prefix(n) for n in range(self.modules) if n != self.number)
+        prefix = _renumbered(self.checkpoint_prefix, self.number)
+        return tensor.startswith(prefix) and not tensor.startswith(others) and not copy
 
     def __call__(
         self,
@@ -61,3 +78,28 @@ class MTPHead(StoredModule):
         both = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], -1)
         mixed = self.decoder(self.projection(both, jnp.float32), block, cache)
         return mixed._replace(x=self.output_norm(mixed.x))
+
+
+class MTPModules(StoredModule):
+    """Several heads, as one thing to load."""
+
+    def __init__(self, heads: Sequence[MTPHead]) -> None:
+        self.heads = nnx.List(heads)
+
+    def tensor_name(self, parameter: str) -> str:
+        _, number, own = parameter.split(".", 2)
+        return self.heads[int(number)].tensor_name(own)
+
+    def sources(self, parameter: str, outputs: int) -> list[Source]:
+        _, number, own = parameter.split(".", 2)
+        return self.heads[int(number)].sources(own, outputs)
+
+    def owns(self, tensor: str) -> bool:
+        return any(head.owns(tensor) for head in self.heads)
+
+    def needs(self, tensor: str) -> bool:
+        return self.heads[0].needs(tensor)
+
+
+def _renumbered(name: str, later: int) -> str:
+    return _LAYER.sub(lambda layer: str(int(layer[0]) + later), name, count=1)

@@ -1,8 +1,8 @@
 """Prefix caching: a sequence starts from the pages of earlier ones that began as it does.
 
 A page's key covers every token up to its end, and one more, because EAGLE and MTP heads pair each
-position with the token after it. At least one position is always prefilled, from which a drafter
-takes the state that it keeps by slot.
+position with the token after it. With several MTP modules, this lookahead is a token for each. At
+least so many positions are always prefilled, from which a drafter takes the state it keeps by slot.
 
 Recurrent state and sliding windows cannot be rebuilt from pages. A model that has them starts only
 from a snapshot: a copy of both as they were at a page's end, kept in a slot that is idle.
@@ -34,9 +34,9 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, reuse: Reuse, pool: PagePool, window_pool: PagePool) -> None:
+    def __init__(self, reuse: Reuse, pool: PagePool, window_pool: PagePool, lookahead: int) -> None:
         self._reuse, self._pool, self._window_pool = reuse, pool, window_pool
-        self._page_size = pool.page_size
+        self._page_size, self._lookahead = pool.page_size, lookahead
         self.snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()
         """The longest unused first."""
         self._wanted = b""
@@ -102,7 +102,8 @@ class PrefixCache:
     def publish(self, sequence: Sequence) -> None:
         """The newest cached position is left out, since a draft model may not have run on it."""
         if self._reuse:
-            self._publish(sequence, (sequence.num_computed_tokens - 1) // self._page_size)
+            settled = sequence.num_computed_tokens - self._lookahead
+            self._publish(sequence, settled // self._page_size)
             index = sequence.observed // self._page_size
             while index and sequence.pages[index := index - 1] not in self._pool.drafted:
                 self._pool.drafted.add(sequence.pages[index])
@@ -146,7 +147,7 @@ class PrefixCache:
         return idle_slots - (self._wanted in self.snapshots)
 
     def _most(self, sequence: Sequence) -> int:
-        return max(len(sequence.tokens) - 2, 0) // self._page_size
+        return max(len(sequence.tokens) - 1 - self._lookahead, 0) // self._page_size
 
     def _key_at(self, sequence: Sequence) -> bytes:
         return self._keys(sequence, sequence.num_computed_tokens // self._page_size)[-1]
@@ -162,6 +163,6 @@ class PrefixCache:
         keys, size = sequence.keys, self._page_size
         salt = sequence.cache_salt + (sequence.adapter.digest if sequence.adapter else b"")
         for start in range(len(keys) * size, count * size, size):
-            tokens = array("i", sequence.tokens[start : start + size + 1]).tobytes()
+            tokens = array("i", sequence.tokens[start : start + size + self._lookahead]).tobytes()
             keys.append(hashlib.sha256((keys[-1] if keys else salt) + tokens).digest())
         return keys[:count]

@@ -30,6 +30,7 @@ class Scheduler:
         window: int = 0,
         predicted_drafts: int = 0,
         reuse: Reuse = None,
+        lookahead: int = 1,
     ) -> None:
         self.pool = PagePool(layout.num_pages, layout.page_size)
         self.window_pool = PagePool(layout.window_pages, layout.page_size)
@@ -41,7 +42,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Oldest first.
         self.free_slots = list(reversed(range(layout.num_slots)))
         self.preemptions = 0
-        self.prefixes = PrefixCache(reuse, self.pool, self.window_pool)
+        self.prefixes = PrefixCache(reuse, self.pool, self.window_pool, lookahead)
         self.copies: list[tuple[int, int]] = []
         """Recurrent state to copy before anything else runs: from which slot, to which."""
         self.has_room_for: Callable[[Adapter], bool] = bool

@@ -17,7 +17,7 @@ SIZES = {
 }
 
 
-def draft_logits(make_llm, monkeypatch, texts, at_least=50):
+def draft_logits(make_llm, monkeypatch, texts, at_least=50, shortest=1):
     """Each verified draft's text, earlier drafts and logits, where `texts` continue `PROMPTS`."""
     truths, seen = jnp.array([np.resize(text, 2 * tiny.CONTEXT) for text in texts]), []
 
@@ -41,7 +41,7 @@ def draft_logits(make_llm, monkeypatch, texts, at_least=50):
         (text[:length].tolist(), drafts[:step].tolist(), logits)
         for step, *rows in seen
         for text, length, limit, drafts, logits in zip(*rows, strict=True)
-        if step < limit and length > 1
+        if step < limit and length > shortest
     ]
     assert len(records) > at_least
     return records, outputs

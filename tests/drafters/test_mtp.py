@@ -41,6 +41,22 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
         np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "modules", "drafts"),
+    [tiny.slow("glm4_moe", 3, 4), tiny.extended("deepseek_v32", 2, 2)],
+)
+def test_each_module_makes_its_own_draft_and_the_last_the_rest(
+    make_llm, with_head, monkeypatch, model_type, modules, drafts
+):
+    oracle = mtp.HeadOracle(folder := with_head(model_type, modules), modules)
+    texts = [prompt + tiny.Oracle(folder).greedy(prompt, 20) for prompt in PROMPTS]
+    make = functools.partial(make_llm, model=folder, spec_method="mtp", spec_tokens=drafts)
+    records, outputs = draft_logits(make, monkeypatch, texts, shortest=modules)
+    assert len(records) == sum(output.speculation.drafted for output in outputs)
+    for text, path, logits in records:
+        np.testing.assert_allclose(logits, oracle.logits(text, path), atol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [tiny.extended(1), 7])
 def test_a_seed_gives_one_text_with_any_number_of_drafts(make_llm, with_head, drafts):
@@ -101,6 +117,31 @@ def test_a_dropped_head_is_named_and_can_come_from_elsewhere(
     save_file(tensors, alone / "nextn.safetensors")
     for source in (other, alone):
         np.testing.assert_array_equal(head_values(plan(headless, model=source)), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layers"), [("glm4_moe", "model.layers.{}."), ("qwen3_5_text", "mtp.layers.{}.")]
+)
+def test_as_many_modules_are_loaded_as_there_are_drafts_and_tensors_for(
+    with_head, tmp_path, model_type, layers
+):
+    folder, first = with_head(model_type, 3), 0 if "qwen" in model_type else 2
+
+    def loaded(folder, **keys):
+        keywords = {"model": folder, "speculative_config": {"method": "mtp", **keys}}
+        planned = make_plan(EngineConfig.from_keywords(keywords))
+        names = " ".join(planned.drafting.weights.checkpoint.tensors)
+        return [
+            n for n in range(3) if layers.format(first + n) in names
+        ], planned.settings.num_drafts
+
+    assert loaded(folder) == ([0, 1, 2], 3)
+    assert loaded(folder, num_speculative_tokens=1) == ([0], 1)
+    assert loaded(folder, num_speculative_tokens=2) == ([0, 1], 2)
+    tensors = load_file(folder / "head.safetensors")
+    kept = {n: t for n, t in tensors.items() if not n.startswith(layers.format(first + 2))}
+    save_file(kept, tmp_path / "nextn.safetensors")
+    assert loaded(folder, model=tmp_path, num_speculative_tokens=5) == ([0, 1], 5)
 
 
 def test_a_quantised_head_alone_needs_its_config(with_head, checkpoint, tmp_path):

@@ -162,7 +162,7 @@ def test_lookup_branches_where_matches_disagree(make_llm, oracle, method):
     assert output.speculation.branched > 0
 
 
-def node_logits(make_llm, monkeypatch, texts):
+def node_logits(make_llm, monkeypatch, texts, shortest=0, deepest=2):
     """The text, path and logits of each node that a drafter expands. Some are made right."""
     truths, seen = jnp.array([np.resize(text, 2 * tiny.CONTEXT) for text in texts]), []
 
@@ -189,9 +189,9 @@ def node_logits(make_llm, monkeypatch, texts):
         for step, *rows in seen
         for text, length, limit, paths, beam in zip(*rows, strict=True)
         for path, logits in zip(paths, beam, strict=True)
-        if step < limit and (path >= 0).sum() == step
+        if step < limit and (path >= 0).sum() == step and length > shortest
     ]
-    assert len(records) > 30 and max(len(path) for _, path, _ in records) == 2
+    assert len(records) > 30 and max(len(path) for _, path, _ in records) == deepest
     return records[::2]
 
 
@@ -228,6 +228,15 @@ def test_so_have_an_mtp_heads(make_llm, with_head, monkeypatch, model_type, opti
     oracle = mtp.HeadOracle(folder := with_head(model_type, **options))
     make = functools.partial(make_llm, folder, 3, model=folder, speculative=TREE)
     for text, path, logits in node_logits(make, monkeypatch, texts_of(folder)):
+        np.testing.assert_allclose(logits, oracle.logits(text, path), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_so_have_several_mtp_modules(make_llm, with_head, monkeypatch):
+    oracle = mtp.HeadOracle(folder := with_head("glm4_moe", 3), 3)
+    make = functools.partial(make_llm, folder, 4, model=folder, speculative=TREE)
+    for text, path, logits in node_logits(make, monkeypatch, texts_of(folder), 3, 3):
         np.testing.assert_allclose(logits, oracle.logits(text, path), atol=1e-4)
 
 

@@ -92,6 +92,7 @@ def test_a_users_drafter_sees_every_token_unless_it_opts_in(make_llm, caplog):
         tiny.extended("llama", "medusa", {}),
         tiny.slow("llama", "dflash-sliding", {}),
         tiny.slow("glm_moe_dsa", "mtp", {}),
+        tiny.extended("deepseek_v3", "two-mtp", {}),
         tiny.slow("gemma3_text", "sibling", {}),
         tiny.extended("qwen3_next", "sibling", {"pipeline_parallel_size": 2}),
     ],
@@ -100,6 +101,10 @@ def test_warm_logits_equal_cold_ones(
     make_llm, checkpoint, with_head, monkeypatch, tmp_path, model_type, kind, options
 ):
     depth = {"num_hidden_layers": 7} if kind in learned.LAYOUTS else {}
+    prompts, ahead = PROMPTS, 1
+    if kind == "two-mtp":  # One more token is shared, which is not enough for the second module.
+        prompts, ahead = [[*SHARED, 7, *prompt[len(SHARED) :]] for prompt in PROMPTS], 2
+        kind, depth = "mtp", {"modules": 2}
     folder = (with_head if model_type in mtp.TYPES else checkpoint)(model_type, **depth)
     drafter = {"mtp": lambda: folder, "sibling": lambda: checkpoint(model_type, noise=0.05)}.get(
         kind, lambda: learned.save(tmp_path, kind, folder)
@@ -121,10 +126,10 @@ def test_warm_logits_equal_cold_ones(
     keys = {"method": "draft_model"} if kind == "sibling" else {}
     # A size that no other test uses, so that this is traced with the spy.
     llm = make_llm(drafter, 2, model=folder, speculative=keys, block_size=6, **options)
-    _, cold = run(PROMPTS[2])
+    _, cold = run(prompts[2])
     tiny.engine(llm).forget()
-    first, second = (run(prompt)[0] for prompt in PROMPTS[:2])
-    third, warm = run(PROMPTS[2])
+    first, second = (run(prompt)[0] for prompt in prompts[:2])
+    third, warm = run(prompts[2])
 
     # The token after the shared 48 differs, which costs their last page.
     needs_snapshot = llm._plan.reuse == "snapshots"
@@ -137,7 +142,7 @@ def test_warm_logits_equal_cold_ones(
 
     tiny.engine(llm).forget()
     counts = count_prefilled(llm, monkeypatch)
-    samples = generate(llm, PROMPTS[2:], n=4)
-    assert counts["prefill"] == 62 + 3 * 2
+    samples = generate(llm, prompts[2:], n=4)
+    assert counts["prefill"] == len(prompts[2]) + 3 * (1 + ahead)
     assert_exact(tiny.Oracle(folder), [second, third, *samples])
     tiny.assert_idle(llm)

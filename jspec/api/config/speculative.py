@@ -204,7 +204,7 @@ class SpeculativeConfig:
             keys["method"] = "ngram"
         elif keys.get("method") == "mtp" or str(keys.get("method")).endswith("_mtp"):
             keys["method"] = "mtp"
-            keys.setdefault("num_speculative_tokens", 1)  # What a head is trained for.
+            keys.setdefault("num_speculative_tokens", DefaultDrafts(1))  # One for each module.
         elif keys.get("method") == "dflash2":
             keys["method"] = "dflash"
 
