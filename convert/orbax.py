@@ -25,8 +25,9 @@ from jspec.convert.repository import Repository
 from jspec.convert.tensor import Kind, Quantized, Tensor
 
 MANIFEST = "jspec.json"
-FORMAT_VERSION = 1
-UNFINISHED = json.dumps({"format_version": FORMAT_VERSION, "unfinished": True}).encode()
+FORMAT_VERSION = 2
+"""Version 2 added the part `order`. A checkpoint without one is written as version 1."""
+UNFINISHED = json.dumps({"format_version": 1, "unfinished": True}).encode()
 """The manifest until everything else is written."""
 
 _WEIGHTS = "weights"
@@ -194,7 +195,8 @@ def write_converted(
             f"{repository.name} has a tensor {clash}, and a quantised weight with a part of that "
             "name. Orbax cannot tell them apart: rename the tensor, or use the model unconverted."
         )
-    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    is_sorted = any(isinstance(t, Quantized) and "order" in t.parts for t in tensors.values())
+    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION if is_sorted else 1}
     (folder / MANIFEST).write_bytes(UNFINISHED)
     for path in small_files(repository):
         copy = folder / path.relative_to(repository.folder)

@@ -27,7 +27,7 @@ class Quantized:
 
         weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g] * gains[n, 0]
 
-    where `g = k // group_size`. Every part has one row per output, so rows can be picked freely.
+    where `g = k // group_size`. These have one row per output, so rows can be picked freely.
 
     | kind  | codes                            | scales                       |
     |-------|----------------------------------|------------------------------|
@@ -38,14 +38,15 @@ class Quantized:
     | mxfp4 | the same                         | uint8: 2 ** (scale - 127)    |
 
     A byte's low nibble is the even `k`. The last group may be short. `zeros` (int8, shaped like
-    `scales`) and `gains` (float32) are optional.
+    `scales`) and `gains` (float32) are optional. So is `order` (int32, `[..., 1, inputs]`), for
+    groups in activation order: column `k` is then that of the input `order[0, k]`.
     """
 
     kind: Kind
     shape: tuple[int, ...]
     group_size: int
     parts: dict[str, Tensor]
-    """`codes` and `scales`, and perhaps `zeros` and `gains`."""
+    """`codes` and `scales`, and perhaps `zeros`, `gains` and `order`."""
 
 
 Stored = Tensor | Quantized
@@ -83,5 +84,5 @@ def take_rows(stored: Stored, rows: slice | np.ndarray, axis: int) -> Stored:
 
     if isinstance(stored, Tensor):
         return take(stored)
-    parts = {name: take(part) for name, part in stored.parts.items()}
+    parts = {name: part if name == "order" else take(part) for name, part in stored.parts.items()}
     return Quantized(stored.kind, shape, stored.group_size, parts)

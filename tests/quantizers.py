@@ -100,6 +100,33 @@ def _gptq(weight):
     return stored | {"g_idx": torch.arange(weight.shape[1]).int() // 16}, rounded
 
 
+def _shuffle(weight):
+    """An order of the inputs that differs from one matrix to the next."""
+    return weight.abs().sum(0).argsort()
+
+
+def _gptq_sorted(weight):
+    order = _shuffle(weight)
+    codes, zeros, scales, rounded = round_to_groups(weight[:, order], 4, 16, symmetric=True)
+    places = order.argsort()
+    stored = {"qweight": _pack(codes[:, places]).T, "qzeros": _pack(zeros.T - 1)}
+    return stored | {"scales": scales.T, "g_idx": places.int() // 16}, rounded[:, places]
+
+
+def compress_sorted(weight, format_="pack-quantized", arguments=INT4 | ASYMMETRIC):
+    """With `actorder: group`, which compressed-tensors wrote in earlier releases."""
+    from compressed_tensors.compressors.pack_quantized import helpers
+
+    stored, rounded = compress(weight[:, (order := _shuffle(weight))], format_, arguments)
+    places, bits = order.argsort(), arguments["num_bits"]
+    if format_ == "pack-quantized":
+        codes = helpers.unpack_from_int32(stored["weight_packed"], bits, weight.shape)
+        stored["weight_packed"] = helpers.pack_to_int32(codes[:, places], bits)
+    else:
+        stored["weight"] = stored["weight"][:, places]
+    return stored | {"weight_g_idx": places.int() // arguments["group_size"]}, rounded[:, places]
+
+
 def _fp8_block(weight):
     stored, rounded = compress(weight, "float-quantized", FP8_BLOCK)
     return {"weight": stored["weight"], "weight_scale_inv": stored["weight_scale"]}, rounded
@@ -144,6 +171,9 @@ WRITERS = {
     "mxfp4": _mxfp4,
 }
 FORMATS = tuple(WRITERS)
+SORTED = {"gptq-sorted": _gptq_sorted, "ct-sorted": compress_sorted}
+"""With groups in activation order."""
+WRITERS |= SORTED
 
 
 def compressed_config(format_, arguments, **more):
@@ -159,6 +189,11 @@ def compressed_config(format_, arguments, **more):
 def quantization_config(format, skipped=()):
     """What `format` puts in config.json, if it leaves the modules `skipped` alone."""
     listed = ["lm_head", *skipped]
+    if format == "gptq-sorted":
+        return quantization_config("gptq", skipped) | {"desc_act": True}
+    if format == "ct-sorted":
+        arguments = INT4 | ASYMMETRIC | {"actorder": "group"}
+        return compressed_config("pack-quantized", arguments, ignore=listed)
     if format in COMPRESSED:
         return compressed_config(*COMPRESSED[format], ignore=listed)
     if format.startswith("modelopt"):
@@ -194,7 +229,9 @@ def quantize_checkpoint(source: Path, folder: Path, format: str, only: str = ".*
             pattern, axes, joint = (_STACKED, 3, "_") if format == "mxfp4" else (_LINEAR, 2, ".")
             if not pattern.search(name) or tensor.ndim != axes:
                 stored[name] = tensor
-            elif not re.search(only, name) or (format in ("awq", "gptq") and len(tensor) % 8):
+            elif not re.search(only, name) or (
+                format.startswith(("awq", "gptq")) and len(tensor) % 8
+            ):
                 stored[name] = tensor
                 skipped.append(module.rpartition(".")[0] if format == "mxfp4" else module)
             else:

@@ -18,7 +18,6 @@ from jspec.convert.quantization.layout import (
     Module,
     View,
     checked,
-    in_order,
 )
 from jspec.convert.quantization.scaled import Bytes, Float4
 from jspec.convert.quantization.scheme import Scheme
@@ -75,7 +74,8 @@ def _layout(group: QuantizationConfig, settings: QuantizationConfig) -> Layout:
     format_ = (group if own else settings).choice("format", among=list(_FORMATS))
     type_ = weights.choice("type", among=list(_FORMATS[format_]), default="int")
     bits = weights.choice("num_bits", among=_FORMATS[format_][type_], default=8)
-    weights.choice("actorder", among=[None, False, "weight", "static"])
+    sorted_orders = [] if "fp4" in format_ else ["group", "dynamic", True]
+    order = weights.choice("actorder", among=[None, False, "weight", "static", *sorted_orders])
     symmetric = weights.flag("symmetric", True)
     if type_ == "float" and not symmetric:
         raise weights.unsupported("symmetric", "jspec reads zero points only for integers")
@@ -103,12 +103,14 @@ def _layout(group: QuantizationConfig, settings: QuantizationConfig) -> Layout:
     if strategy == "block":
         rows, size = weights.block("block_structure")
     dtype = {"float16": F16, "float32": F32}.get(settings.model_dtype, BF16)
+    scattered = strategy == "group" and size is not None and order in sorted_orders
     if packed:
         return _Packed(
             kind="int4" if bits == 4 else "int8",
             group_size=size,
             scale_dtype=dtype,
             symmetric=symmetric,
+            scattered=scattered,
         )
     return Bytes(
         kind="int8" if type_ == "int" else "fp8",
@@ -116,6 +118,7 @@ def _layout(group: QuantizationConfig, settings: QuantizationConfig) -> Layout:
         block_rows=rows,
         scale_dtype=dtype,
         symmetric=symmetric,
+        scattered=scattered,
     )
 
 
@@ -156,4 +159,4 @@ class _Packed(Layout):
                 :outputs
             ]
         weight = checked(self.assemble(shape, scales.dtype, views), check_shape)
-        return in_order(weight, module, "weight_g_idx")
+        return self.by_group(weight, module, "weight_g_idx")

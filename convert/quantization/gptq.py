@@ -15,7 +15,6 @@ from jspec.convert.quantization.layout import (
     Module,
     View,
     checked,
-    in_order,
 )
 from jspec.convert.quantization.scheme import Scheme, is_head
 from jspec.convert.quantization.settings import QuantizationConfig
@@ -64,17 +63,13 @@ def _layout(settings: QuantizationConfig) -> Layout:
     bits = settings.choice("bits", among=[4, 8])
     group_size = settings.group_size("group_size")
     # Static groups are formed before the inputs are sorted, so they stay contiguous.
-    if (
-        settings.flag("desc_act", False)
-        and group_size
-        and not settings.flag("static_groups", False)
-    ):
-        raise settings.unsupported("desc_act", "jspec does not read groups in activation order")
+    is_sorted = settings.flag("desc_act", False) and not settings.flag("static_groups", False)
     return _Packed(
         kind="int4" if bits == 4 else "int8",
         group_size=group_size,
         scale_dtype=F16,
         symmetric=settings.flag("sym", True),
+        scattered=is_sorted and group_size is not None,
         zeros_less_one=version == "gptq",
     )
 
@@ -112,5 +107,6 @@ class _Packed(Layout):
         }
         if not self.symmetric:
             views["zeros"] = lambda: packing.transpose(zeros())
-        weight = in_order(self.assemble((outputs, inputs), scales.dtype, views), module, "g_idx")
+        weight = self.assemble((outputs, inputs), scales.dtype, views)
+        weight = self.by_group(weight, module, "g_idx")
         return checked(weight, check_symmetric) if self.symmetric else weight

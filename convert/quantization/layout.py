@@ -1,5 +1,6 @@
 """The interface of a format: how the tensors of one module become a `Quantized`."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from jspec.convert.errors import CheckpointError
+from jspec.convert.quantization import packing
 from jspec.convert.tensor import Kind, Quantized, Tensor
 
 Shape = tuple[int, ...]
@@ -62,6 +64,8 @@ class Layout(ABC):
     scale_dtype: np.dtype
     """What the quantiser usually writes. When there are tensors, theirs is kept."""
     symmetric: bool = True
+    scattered: bool = False
+    """Its groups are in activation order: an index gives each input's."""
 
     @abstractmethod
     def read(self, module: Module) -> Quantized:
@@ -69,6 +73,7 @@ class Layout(ABC):
 
     def __str__(self) -> str:
         grain = f"groups of {self.group_size}" if self.group_size else "whole rows"
+        grain += " in activation order" * self.scattered
         return f"{'' if self.symmetric else 'asymmetric '}{self.kind}, {grain}"
 
     def groups(self, inputs: int) -> int:
@@ -76,7 +81,7 @@ class Layout(ABC):
 
     def describe(self, shape: Shape) -> Quantized:
         parts = ["codes", "scales"] + ["zeros"] * (not self.symmetric)
-        parts += ["gains"] * (self.kind == "nvfp4")
+        parts += ["gains"] * (self.kind == "nvfp4") + ["order"] * self.scattered
         return self.assemble(shape, self.scale_dtype, dict.fromkeys(parts, _absent))
 
     def assemble(self, shape: Shape, scale_dtype: np.dtype, views: dict[str, View]) -> Quantized:
@@ -92,10 +97,44 @@ class Layout(ABC):
             "gains": (1, F32),
         }
         parts = {
-            part: Tensor((*rows, forms[part][0]), forms[part][1], view)
+            part: Tensor((*rows[:-1], 1, inputs), I32, view)
+            if part == "order"
+            else Tensor((*rows, forms[part][0]), forms[part][1], view)
             for part, view in views.items()
         }
         return Quantized(self.kind, shape, min(self.group_size or inputs, inputs), parts)
+
+    def by_group(self, weight: Quantized, module: Module, leaf: str) -> Quantized:
+        """`weight`, with each group's inputs together. `leaf` is the index of their groups."""
+        inputs, name = weight.shape[-1], module.prefix + leaf
+        take = module.take if self.scattered else module.take_optional
+        if (index := take(leaf, [I32, np.dtype("int64")], (inputs,))) is None:
+            return weight
+
+        def order() -> np.ndarray:
+            groups = index.view()
+            found = np.argsort(groups, kind="stable") if self.scattered else np.arange(inputs)
+            is_unset = (groups == -1).all()  # As compressed-tensors leaves what it did not sort.
+            if is_unset or np.array_equal(groups[found], np.arange(inputs) // weight.group_size):
+                return found.astype(I32)[None]
+            raise CheckpointError(
+                f"{name} does not give each group {weight.group_size} inputs. {MISMATCH}"
+                if self.scattered
+                else f"{name} is in activation order, though the config does not say so. Set the "
+                'config\'s "desc_act" to true, or its "actorder" to "group".'
+            )
+
+        if not self.scattered:
+            return checked(weight, order)
+        codes = weight.parts["codes"]
+        pick = (
+            packing.take_nibbles if self.kind.endswith("4") else functools.partial(np.take, axis=1)
+        )
+        parts = {
+            "codes": replace(codes, view=lambda: pick(codes.view(), order()[0])),
+            "order": Tensor((1, inputs), I32, order),
+        }
+        return replace(weight, parts=weight.parts | parts)
 
 
 def _absent() -> np.ndarray:
@@ -104,7 +143,7 @@ def _absent() -> np.ndarray:
     )
 
 
-def checked(weight: Quantized, check: Callable[[], None]) -> Quantized:
+def checked(weight: Quantized, check: Callable[[], object]) -> Quantized:
     """`weight`, with a check that needs data put off until any of its parts is read."""
 
     def guard(part: Tensor) -> Tensor:
@@ -115,19 +154,3 @@ def checked(weight: Quantized, check: Callable[[], None]) -> Quantized:
         return Tensor(part.shape, part.dtype, view)
 
     return replace(weight, parts={name: guard(part) for name, part in weight.parts.items()})
-
-
-def in_order(weight: Quantized, module: Module, leaf: str) -> Quantized:
-    """`weight`, provided that the index of groups in `leaf`, if any, is the natural one."""
-    inputs, name = weight.shape[-1], module.prefix + leaf
-    if (index := module.take_optional(leaf, [I32, np.dtype("int64")], (inputs,))) is None:
-        return weight
-
-    def check() -> None:
-        if not np.array_equal(index.view(), np.arange(inputs) // weight.group_size):
-            raise CheckpointError(
-                f"{name} scatters each group over the inputs (activation order), which jspec "
-                "does not read. Use a copy that was quantised without desc_act or actorder."
-            )
-
-    return checked(weight, check)

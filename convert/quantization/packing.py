@@ -31,3 +31,15 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
     if bits == 8:
         return codes
     return np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1).view(np.int8) - 8
+
+
+def take_nibbles(codes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Rows of four-bit codes, two to a byte, with those at `order` in each."""
+    columns = order // 2 + order % 2 * codes.shape[1]  # Among the low nibbles, then the high ones.
+    result = np.empty(codes.shape, np.uint8)
+    for band in bands(len(codes)):
+        # Transposed, each code's column is one run of memory.
+        nibbles = np.ascontiguousarray(codes[band].T)
+        taken = np.concatenate([nibbles & 15, nibbles >> 4])[columns]
+        result[band] = (taken[::2] | taken[1::2] << 4).T
+    return result

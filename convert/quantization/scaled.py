@@ -49,7 +49,7 @@ class Bytes(Layout):
             module.left.pop("weight_zero_point", None)  # Early compressed-tensors saved its zeros.
         else:
             views["zeros"] = by_row(module.take("weight_zero_point", [I8], scales.shape), I8)
-        return self.assemble(codes.shape, dtype, views)
+        return self.by_group(self.assemble(codes.shape, dtype, views), module, "weight_g_idx")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,7 +97,9 @@ class Fusion(nnx.Module):
         alike: dict[Hashable, dict[str, Any]] = {}
         for name in self.names:
             projection = attrgetter(name)(layer)
-            alike.setdefault(_form(projection), {})[name] = projection
+            # Weights in activation order have each their own, which only their values show.
+            if getattr(projection.weight.get_value(), "order", None) is None:
+                alike.setdefault(_form(projection), {})[name] = projection
         for group in alike.values():
             joined = Joined(list(group), list(group.values()))
             arrays = jax.tree.leaves(joined.weight)

@@ -1,5 +1,7 @@
 """Weight matrices: multiplied, or looked up by row."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -7,8 +9,29 @@ from jaxtyping import Array, Float, Int
 
 from jspec.layers.lora import Chosen, LowRank
 from jspec.layers.weight import Placement, Weight
-from jspec.pallas_kernels import matmul, take
-from jspec.sharding import Axes
+from jspec.pallas_kernels import Packed, matmul, take
+from jspec.sharding import Axes, Sharding
+
+
+def as_ordered(
+    x: Float[Array, "*batch inputs"],
+    weight: Array | Packed,
+    split: Sharding,
+    inputs: str | None,
+    experts: Int[Array, "*batch"] | None = None,
+) -> tuple[Float[Array, "*batch inputs"], Array | Packed]:
+    """Operands for a kernel, if the weight's columns are sorted by group: `x` is sorted alike.
+
+    A device's columns may then be those of any device's inputs.
+    """
+    if not isinstance(weight, Packed) or weight.order is None:
+        return x, weight
+    x = split.gather(x) if split.ways(inputs) > 1 else x
+    if experts is None:
+        x = jnp.take(x, weight.order[0], -1, mode="clip")
+    else:
+        x = jnp.take_along_axis(x, take(weight.order[:, 0], experts), -1, mode="clip")
+    return x, replace(weight, order=None)
 
 
 class Linear(nnx.Module):
@@ -47,7 +70,8 @@ class Linear(nnx.Module):
         self, weight: Weight, bias: Weight | None, x: Float[Array, "*batch inputs"]
     ) -> Float[Array, "*batch outputs"]:
         """`partial` with these parameters, which may be a `Fusion`'s."""
-        y = matmul(x.astype(self.place.dtype), weight.get_value(), self.place.kernels)
+        x, place = x.astype(self.place.dtype), self.place
+        y = matmul(*as_ordered(x, weight.get_value(), place.split, self.inputs), place.kernels)
         if bias is None:
             return y
         first = self.place.split.index(self.inputs) == 0

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jspec.layers.block import AnyBlock
 from jspec.layers.fusion import Fusion
-from jspec.layers.linear import Linear
+from jspec.layers.linear import Linear, as_ordered
 from jspec.layers.mlp import Activation, GatedMLP
 from jspec.layers.router import Router
 from jspec.layers.weight import Placement, Weight
@@ -39,7 +39,8 @@ class StackedLinear(nnx.Module):
     ) -> Float[Array, "tokens choices outputs"]:
         """With these parameters, which may be a `Fusion`'s."""
         x, (chosen, _, groups) = x.astype(self.place.dtype), routes
-        y = grouped_matmul(x, weight.get_value(), groups, chosen.shape[1], self.place.kernels)
+        x, matrices = as_ordered(x, weight.get_value(), self.place.split, self.inputs, chosen)
+        y = grouped_matmul(x, matrices, groups, chosen.shape[1], self.place.kernels)
         if bias is None:
             return y
         return y + take(bias.get_value(), chosen) * (self.place.split.index(self.inputs) == 0)

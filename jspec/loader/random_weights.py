@@ -47,7 +47,8 @@ def _draw(name: str, like: Any) -> Array | Packed:
     if like.kind == "mxfp4":
         scales = jnp.full_like(scales, 127 + round(np.log2(scale)))
     codes, zeros, gains = random(like.codes, draw=_bytes), random(like.zeros), random(like.gains, 1)
-    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains)
+    order = random(like.order, draw=_natural_order)
+    return replace(like, codes=codes, scales=scales, zeros=zeros, gains=gains, order=order)
 
 
 @functools.cache
@@ -62,3 +63,9 @@ def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dty
 
 def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)
+
+
+def _natural_order(
+    seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any
+) -> Array:
+    return jax.lax.broadcasted_iota(dtype, shape, len(shape) - 1)

@@ -182,6 +182,14 @@ def _hold_packed(weight: Weight, pieces: list[Quantized], place: Placement) -> P
             sharding=by_row if name == "gains" else like.sharding,
         )
         for name, part in pieces[0].parts.items()
+        if name != "order"
     }
+    if "order" in first.parts:  # One row serves all the outputs.
+        *experts, _, inputs = like.sharding.spec
+        parts["order"] = like.update(
+            shape=(*like.shape[:-2], 1, like.shape[-1]),
+            dtype=np.dtype(np.int32),
+            sharding=like.sharding.update(spec=PartitionSpec(*experts, None, inputs)),
+        )
     weight.set_value(Packed(**parts, kind=first.kind, group_size=pieces[0].group_size))
     return tuple(pieces)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int8, Shaped
+from jaxtyping import Array, Float, Int, Int8, Shaped
 
 from jspec.pallas_kernels.storage import from_storage, widen_float
 
@@ -17,12 +17,14 @@ class Packed:
 
     `kind` is int8, fp8 (e4m3), int4, nvfp4 or mxfp4 (both e2m1). Four-bit codes lie two to a byte,
     the even `k` in the low nibble. Scales are held as `storage` says, but mxfp4's are exponents.
+    With an `order`, column `k` is that of the input `order[0, k]`.
     """
 
     codes: Shaped[Array, "*experts outputs bytes"]
     scales: Shaped[Array, "*experts outputs groups"]
     zeros: Int8[Array, "*experts outputs groups"] | None = None
     gains: Float[Array, "*experts outputs 1"] | None = None
+    order: Int[Array, "*experts 1 inputs"] | None = None
     kind: str = field(metadata={"static": True})
     group_size: int = field(metadata={"static": True})
 
@@ -72,7 +74,10 @@ def unpack(weight: Matrix) -> Float[Array, "*experts outputs inputs"]:
     if weight.zeros is not None:
         values -= per_input(weight.zeros)
     scales = decode_scales(weight.scales, weight.kind)
-    return values * per_input(scales if weight.gains is None else scales * weight.gains)
+    values *= per_input(scales if weight.gains is None else scales * weight.gains)
+    if weight.order is None:
+        return values
+    return jnp.take_along_axis(values, weight.order.argsort(-1), -1)
 
 
 def unpack_planes(weight: Matrix) -> list[Float[Array, "outputs ..."]]:

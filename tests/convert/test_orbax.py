@@ -183,7 +183,7 @@ def test_an_interrupted_write_says_so(write, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "version 2.*Upgrade jspec"),
+        (lambda m: m.update(format_version=3), "version 3.*Upgrade jspec"),
         (lambda m: m.update(format_version="1"), "no valid format_version"),
         (lambda m: m.pop("files"), "no data files"),
         (lambda m: m["files"].update({"weights/../config.json": 2}), "must be in weights/"),

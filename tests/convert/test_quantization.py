@@ -37,6 +37,7 @@ AWQ, GPTQ = quantization_config("awq"), quantization_config("gptq")
 PACKED = quantization_config("ct-int4")
 NAME = "model.layers.0.mlp.up_proj"
 LINEAR_FORMATS = [name for name in quantizers.FORMATS if name != "mxfp4"]
+LINEAR_FORMATS += quantizers.SORTED
 
 
 def dequantize(weight):
@@ -44,7 +45,7 @@ def dequantize(weight):
     parts = {name: part.view() for name, part in weight.parts.items()}
     for name, part in weight.parts.items():
         assert (parts[name].shape, parts[name].dtype) == (part.shape, part.dtype)
-        assert part.shape[:-1] == weight.shape[:-1]
+        assert part.shape[:-1] == ((1,) if name == "order" else weight.shape[:-1])
     codes, scales = parts["codes"], parts["scales"]
     assert codes.dtype == (np.int8 if weight.kind == "int8" else np.uint8)
     if weight.kind == "fp8":
@@ -59,7 +60,8 @@ def dequantize(weight):
     group = np.arange(weight.shape[-1]) // weight.group_size
     assert scales.shape[-1] == group[-1] + 1
     zeros = parts["zeros"][..., group] if "zeros" in parts else 0
-    return (codes.astype(float) - zeros) * scales.astype(float)[..., group] * parts.get("gains", 1)
+    held = (codes.astype(float) - zeros) * scales.astype(float)[..., group] * parts.get("gains", 1)
+    return held[:, parts["order"][0].argsort()] if "order" in parts else held
 
 
 def assert_stands_for(weight, expected):
@@ -162,6 +164,28 @@ def test_compressed_tensors(scheme, load, format_, arguments):
     assert_stands_for(weight, expected)
     described = scheme(config, dtype="float32").describe(f"{NAME}.weight", (139, 96))
     assert form(described) == form(weight)
+
+
+@pytest.mark.parametrize(
+    ("format_", "arguments", "actorder"),
+    [
+        ("pack-quantized", INT4, "group"),
+        ("pack-quantized", GROUP8 | ASYMMETRIC, True),
+        ("int-quantized", GROUP8, "dynamic"),
+    ],
+)
+def test_compressed_tensors_in_activation_order(load, format_, arguments, actorder):
+    stored, expected = quantizers.compress_sorted(random(139, 96), format_, arguments)
+    config = compressed_config(format_, arguments | {"actorder": actorder})
+    assert_stands_for(load(config, stored), expected)
+
+    natural, expected = compress(random(139, 96), format_, arguments)
+    assert_stands_for(load(config, natural | {"weight_g_idx": torch.full((96,), -1)}), expected)
+    with pytest.raises(CheckpointError, match=f"lacks {NAME}.weight_g_idx"):
+        load(config, natural)
+    uneven = load(config, stored | {"weight_g_idx": stored["weight_g_idx"].clip(1)})
+    with pytest.raises(CheckpointError, match="does not give each group 16 inputs"):
+        uneven.parts["codes"].view()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -309,6 +333,10 @@ def test_gptq_against_auto_round(bare_import, load, version, bits, group_size, s
     assert ("zeros" in weight.parts) != symmetric
     assert_stands_for(weight, linear.weight.data)
     assert_stands_for(weight, packed(torch.eye(1088)).T.half())
+    if group_size > 0:
+        packed.g_idx = packed.g_idx[random(1088).argsort()]
+        shuffled = load(GPTQ | options | {"desc_act": True}, packed.state_dict())
+        assert_stands_for(shuffled, packed(torch.eye(1088)).T.half())
 
 
 MODELOPT = """
@@ -560,13 +588,11 @@ def packed(**arguments):
         (GPTQ | {"format": "bitblas"}, "bitblas"),
         (GPTQ | {"is_marlin_format": True}, "Marlin"),
         (GPTQ | {"pack_dtype": "int16"}, "int16"),
-        (GPTQ | {"desc_act": True}, "desc_act"),
         (GPTQ | {"sym": "yes"}, "must be true or false"),
         (GPTQ | {"dynamic": {".*": {"bits": 3}}}, "bits to 3"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "not a regular expression"),
         (GPTQ | {"modules_in_block_to_quantize": [[1]]}, "must be a list"),
-        (packed(actorder="group"), 'actorder to "group"'),
-        (packed(actorder=True), "actorder to true"),
+        (packed(actorder="random"), 'actorder to "random"'),
         (packed(num_bits=3), "num_bits to 3"),
         (packed(type="float"), 'type to "float"'),
         (packed(strategy="token"), "token"),

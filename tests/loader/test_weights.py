@@ -44,6 +44,21 @@ def test_logits_are_those_of_the_dequantised_model(checkpoint, tmp_path, model_t
     assert size_of(target) < size_of(plan(twin).target)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "format_"),
+    [
+        ("qwen3_moe", "gptq-sorted"),
+        tiny.extended("phi3", "gptq-sorted"),  # Its checkpoint has fused projections.
+        tiny.extended("deepseek_v3", "ct-sorted"),  # It unpacks one of its weights.
+    ],
+)
+def test_groups_in_activation_order(checkpoint, tmp_path, model_type, format_):
+    twin = quantize_checkpoint(checkpoint(model_type), tmp_path, format_)
+    expected = tiny.Oracle(twin).logits(TOKENS)
+    np.testing.assert_allclose(paged_logits(tmp_path, dtype="float32"), expected, atol=1e-4)
+    assert "in activation order" in tiny.described(plan(tmp_path))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kernels",
@@ -102,7 +117,7 @@ def test_a_quantisers_extra_bias_must_be_zero(target, tmp_path):
         LLM(tmp_path)
 
 
-@pytest.mark.parametrize("format_", ["ct-int4-asymmetric", "modelopt-nvfp4"])
+@pytest.mark.parametrize("format_", ["ct-int4-asymmetric", "modelopt-nvfp4", "ct-sorted"])
 def test_a_config_alone_plans_the_same_bytes(checkpoint, tmp_path, format_):
     source = checkpoint("qwen3_moe")
     quantize_checkpoint(source, tmp_path, format_)

@@ -124,6 +124,25 @@ def test_groups_that_the_mesh_would_cut(make_llm, checkpoint, tmp_path, format_,
     assert llm._plan.target.layers[-1].mlp.experts.down_proj.weight.get_value().group_size < 16
 
 
+@pytest.mark.parametrize(
+    ("format_", "options"),
+    [
+        tiny.slow("gptq-sorted", mesh(4)),
+        tiny.extended("ct-sorted", mesh(2, 2, experts=True) | {"kernels": "interpret"}),
+    ],
+)
+def test_groups_that_are_scattered_over_the_devices(
+    make_llm, checkpoint, tmp_path, format_, options
+):
+    source = checkpoint("qwen3_moe", moe_intermediate_size=32)
+    twin = quantize_checkpoint(source, tmp_path / "source", format_)
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "orbax")]) == 0
+    assert '"format_version": 2' in (tmp_path / "orbax" / "jspec.json").read_text()
+    llm = make_llm(model=tmp_path / "orbax", dtype="float32", **options)
+    expected = tiny.Oracle(twin).greedy(PROMPTS[2], 12)
+    assert tiny.run_one(llm, PROMPTS[2], tiny.params(12)).token_ids == expected
+
+
 @pytest.mark.slow
 def test_a_hybrids_kernels_serve_replicas_that_pool_their_experts(make_llm, checkpoint):
     oracle = tiny.Oracle(folder := checkpoint("qwen3_next"))
