@@ -43,7 +43,7 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
 @pytest.mark.parametrize(
     ("model_type", "modules", "drafts"),
-    [tiny.slow("glm4_moe", 3, 4), tiny.extended("deepseek_v32", 2, 2)],
+    [tiny.slow("glm4_moe", 2, 3), tiny.extended("deepseek_v32", 3, 3)],
 )
 def test_each_module_makes_its_own_draft_and_the_last_the_rest(
     make_llm, with_head, monkeypatch, model_type, modules, drafts
