@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 KINDS = "byte_level", "llama_2"
 MARKUP = "<think> </think> <tool_call> </tool_call> <|start|> <|channel|> <|message|> <|end|>"
-SPECIAL = ["<eos>", "<s>", "<|im_start|>", "<|constrain|>", *MARKUP.split()]
+SPECIAL = ["<eos>", "<s>", "<|im_start|>", "<|constrain|>", "<|eom|>", "<|eot|>", *MARKUP.split()]
 VOCAB, CONTEXT, _FIRST = 320, 1024, 16
 TEMPLATE = "{{ messages[0].content }}{% if tools %}~{% endif %}{{ ending }}"
 _MERGES = [("b", "i"), ("bi", "g"), ("c", "a"), ("ca", "t"), (" ", "a"), (" ", "big"), (" ", "cat")]

@@ -190,6 +190,8 @@ def build(model_type="llama", noise=0.0, **options):
 def class_of(config):
     if config.model_type == "mistral4":  # It is missing from the mapping.
         return transformers.Mistral4ForCausalLM
+    if config.model_type == "muse_glimmer_text":
+        return transformers.MuseGlimmerForConditionalGeneration
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 

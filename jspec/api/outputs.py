@@ -115,7 +115,7 @@ class CompletionOutput:
     _text_ends: list[int] = field(default_factory=list, compare=False, repr=False)
     """Where each token's text ends. That can be past the end of `text`, if some is held back."""
     reasoning: str = ""
-    """What a model that answers in channels, as gpt-oss does, has written before its `text`."""
+    """What a model that answers in messages, as gpt-oss does, has written before its `text`."""
     tree: DraftTree | None = field(default=None, compare=False, repr=False)
     """If rounds have verified trees: the first of those in which most drafts were accepted."""
     weight_versions: dict[int, str] = field(default_factory=dict, compare=False, repr=False)

@@ -16,7 +16,7 @@ from jspec.engine.request import make_sequences
 from jspec.plan import Plan
 from jspec.scheduler.sequence import Sequence
 from jspec.text.prompts import Prompt, PromptReader
-from jspec.text.reasoning import CHANNEL, MESSAGE
+from jspec.text.reasoning import SORTERS
 from jspec.utils.errors import RequestError
 
 SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
@@ -73,8 +73,8 @@ def _tokenise(
     def encode(text: str, *, opens: bool) -> list[int]:
         return reader.completion(text, add_special_tokens=opens and not prompt.is_chat).tokens
 
-    if prompt.thinking == "channels":  # No answer can come before its channel's header.
-        header = f"{CHANNEL}final{MESSAGE}"
+    if sorter := SORTERS.get(prompt.thinking):  # No answer can come before its header.
+        header = sorter.answer_header
         tokens = prompt.tokens + encode(header, opens=False)
         prompt = prompt._replace(text=f"{prompt.text}{header}", tokens=tokens)
     for opens in True, False:  # As the prompt was.

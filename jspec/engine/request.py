@@ -19,7 +19,7 @@ from jspec.scheduler.sequence import Sequence
 from jspec.text.detokenizer import Detokenizer
 from jspec.text.grammar import Grammar
 from jspec.text.prompts import Prompt, kept_tokens, read_prediction
-from jspec.text.reasoning import Channels
+from jspec.text.reasoning import SORTERS
 from jspec.text.restrictions import restrictions_of
 from jspec.utils.console import notice
 from jspec.utils.errors import RequestError
@@ -182,10 +182,10 @@ def make_sequences(
 
 def _detokenizer(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> Detokenizer:
     """Whoever asks for special tokens gets channels as the model wrote them."""
-    if prompt.thinking != "channels" or not params.skip_special_tokens:
+    if (sorter := SORTERS.get(prompt.thinking)) is None or not params.skip_special_tokens:
         return Detokenizer(tokenizer, prompt.tokens, params)
     is_shaped = params.structured_outputs is not None and not prompt.call_tag
-    return Detokenizer(tokenizer, prompt.tokens, params, Channels(is_shaped=is_shaped))
+    return Detokenizer(tokenizer, prompt.tokens, params, sorter(is_shaped=is_shaped))
 
 
 def _problems(

@@ -18,6 +18,7 @@ PUBLISHED = {
         for size in ("E2B", "E4B", "26B-A4B", "31B")
     },
     **{f"Qwen/Qwen3-{n}B": f"deepseek-ai/dspark_qwen3_{n}b_block7" for n in (4, 8, 14)},
+    "meta-models/Muse-Glimmer-30B": "meta-models/Muse-Glimmer-30B-assistant",
     "meta-llama/Llama-3.1-8B-Instruct": "yuhuili/EAGLE3-LLaMA3.1-Instruct-8B",
 }
 """Drafters from the makers of a model or of a method, by their targets' names on the Hub."""

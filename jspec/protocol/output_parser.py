@@ -13,11 +13,18 @@ from typing import Any
 from jspec.protocol.tools import Format, Schemas, ToolCall
 from jspec.text.reasoning import THINK, Marks, Thinking
 
+_IN_MESSAGES = "openai_gptoss", "muse_glimmer"  # These are split whichever parser is named.
 REASONING_PARSERS = {
-    **dict.fromkeys(["deepseek_r1", "deepseek_v3", "qwen3", "glm45", "openai_gptoss"], THINK),
+    **dict.fromkeys(["deepseek_r1", "deepseek_v3", "qwen3", "glm45", *_IN_MESSAGES], THINK),
+    **dict.fromkeys(["glm47", "granite_thinking_parser"], THINK),
     **dict.fromkeys(["kimi_k2", "minimax_m2", "olmo3"], THINK),
-    "gemma4": Marks("<|channel>", "<channel|>", "thought"),
-    "mistral": Marks("[THINK]", "[/THINK]"),
+    "gemma4": Marks(("<|channel>",), ("<channel|>",), "thought"),
+    "mistral": Marks(("[THINK]",), ("[/THINK]",)),
+    "granite": Marks(  # 3.3 has the tags, and 3.2 the phrases.
+        ("<think>", "Here is my thought process:", "Here's my thought process:"),
+        ("</think>", "Here is my response:", "Here's my response:"),
+        wrapper=("<response>", "</response>"),
+    ),
 }
 _HEAD_LENGTH = 160  # Enough to tell a call from a mention of its tag.
 # A skipped special token is held between two surrogates, which no decoded text has.
@@ -27,13 +34,14 @@ _HIDDEN = re.compile(f"{_HIDE}[^{_SHOW}]*{_SHOW}")
 
 def thinking_after(prompt: str, parser: str | None, *, continued: bool = False) -> Thinking:
     """The prompt's end says it, whichever options of the template put it there."""
-    opener, closer, label = REASONING_PARSERS.get(parser or "", THINK)
+    openers, closers, label, _ = REASONING_PARSERS.get(parser or "", THINK)
     ending = prompt.rstrip()
-    if parser in (None, "openai_gptoss") or ending.endswith(closer):
+    if parser in (None, *_IN_MESSAGES) or ending.endswith(closers):
         return None
     if continued:
-        return "open" if ending.rfind(opener) > ending.rfind(closer) else None
-    return "open" if ending.endswith(opener + label) or parser == "deepseek_r1" else "may"
+        return "open" if max(map(ending.rfind, openers)) > max(map(ending.rfind, closers)) else None
+    is_open = any(ending.endswith(opener + label) for opener in openers)
+    return "open" if is_open or parser == "deepseek_r1" else "may"
 
 
 @dataclass
@@ -50,6 +58,7 @@ class OutputParser:
         self, thinking: Thinking, format: Format | None, schemas: Schemas, marks: Marks = THINK
     ) -> None:
         self._marks = marks
+        self._endings: tuple[str, ...] = ()  # The closing tag of a wrapper that has been opened.
         self._call = format.openers[0] if format and format.interrupts else ""
         self._thinking, self._format, self._schemas = thinking, format, schemas
         self._state: State = self._opening if thinking else self._answering
@@ -69,7 +78,7 @@ class OutputParser:
 
         It counts as markup, and within a call's arguments. It is never reasoning or content.
         """
-        markup = [self._marks.opener, self._marks.closer] * bool(self._thinking)
+        markup = [*self._marks.openers, *self._marks.closers] * bool(self._thinking)
         if special in markup + (
             [*self._format.openers, *self._format.tags] if self._format else []
         ):
@@ -77,7 +86,7 @@ class OutputParser:
         return f"{_HIDE}{special}{_SHOW}" if self._state in (self._calls, self._doubting) else ""
 
     def _opening(self) -> "State | None":
-        if (tag := self._leading(self._marks.opener)) is None:
+        if (tag := self._leading(*self._marks.openers)) is None:
             return None
         if not tag and self._thinking == "may":
             return self._answering
@@ -91,13 +100,22 @@ class OutputParser:
         return self._trimming(self._reasoning)
 
     def _reasoning(self) -> "State | None":
-        text, tag = self._until(*filter(None, [self._marks.closer, self._call]))
+        text, tag = self._until(*filter(None, [*self._marks.closers, self._call]))
         self._parts.reasoning += text.rstrip() if self._final else text
         if not tag:
             return None
         if tag == self._call:
             return self._doubting
         self._held = self._held.lstrip().removeprefix(tag)
+        return self._trimming(self._unwrapping)
+
+    def _unwrapping(self) -> "State | None":
+        if self._marks.wrapper is None:
+            return self._answering
+        opener, closer = self._marks.wrapper
+        if (tag := self._leading(opener)) is None:
+            return None
+        self._held, self._endings = self._held.removeprefix(tag), (closer,) * bool(tag)
         return self._trimming(self._answering)
 
     def _doubting(self) -> "State | None":
@@ -110,7 +128,7 @@ class OutputParser:
         if self._format.head.match(text, start, start + _HEAD_LENGTH):
             if not self._final:
                 return None
-            if not any(self._marks.closer in part for part in self._split(text)[1]):
+            if not any(map(_any_of(self._marks.closers).search, self._split(text)[1])):
                 self._held = text[start:]
                 return self._calls
         self._parts.reasoning, self._held = self._parts.reasoning + text[:end], text[end:]
@@ -124,11 +142,15 @@ class OutputParser:
         return self._calls if tag else self._content
 
     def _content(self) -> "State | None":
-        if self._format is None or self._format.leading:
-            text, tag, self._held = self._held, "", ""
+        openers = () if self._format is None or self._format.leading else self._format.openers
+        if tags := (*openers, *self._endings):
+            text, tag = self._until(*tags)
         else:
-            text, tag = self._until(*self._format.openers)
+            text, tag, self._held = self._held, "", ""
         self._parts.content += text
+        if tag in self._endings:
+            self._held, self._endings = self._held.lstrip().removeprefix(tag), ()
+            return self._content
         return self._calls if tag else None
 
     def _calls(self) -> None:
@@ -137,6 +159,8 @@ class OutputParser:
             return
         calls, around = self._split(self._held)
         self._parts.calls += [ToolCall(call.name, _shown(call.arguments)) for call in calls]
+        for ending in self._endings:
+            around[-1] = around[-1].replace(ending, "", 1)
         parts = (_HIDDEN.sub("", part).rstrip() for part in around)
         self._parts.content += "".join(parts if calls else around)
 

@@ -12,6 +12,7 @@ from jspec.protocol.output_parser import REASONING_PARSERS, thinking_after
 from jspec.protocol.tools import FORMATS, Format, Schemas, forced, random_id
 from jspec.text.chat import MAX_PARTS, with_thinking
 from jspec.text.prompts import Prompt, PromptReader
+from jspec.text.reasoning import SORTERS
 from jspec.utils.errors import RequestError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -190,8 +191,7 @@ def _chat(
     if "truncate_prompt_tokens" in options:
         reader = reader.for_request(SamplingParams(**options))
     prompt = reader.chat(body["messages"], **template_options(body, dialect))
-    has_channels = prompt.thinking == "channels"
-    if not has_channels:
+    if not (sorter := SORTERS.get(prompt.thinking)):
         continued = body.get("continue_final_message", False)
         thinking = thinking_after(prompt.text or "", dialect.reasoning_parser, continued=continued)
         marks = REASONING_PARSERS.get(dialect.reasoning_parser or "", prompt.marks)
@@ -201,7 +201,7 @@ def _chat(
     match body.get("tool_choice", "auto"):
         case "auto" if schemas:
             parser = dialect.tool_call_parser if dialect.enable_auto_tool_choice else None
-            if not (parser := "openai" if has_channels else parser):
+            if not (parser := sorter.tool_parser if sorter else parser):
                 raise RequestError(
                     'tool_choice "auto" needs --enable-auto-tool-choice and --tool-call-parser. '
                     'Start jspec with those, or choose "required" or a function.'
@@ -222,7 +222,7 @@ def _chat(
     if demanded:
         tool_format, forms = forced.FORMAT, [*forms, {"grammar": demanded}]
         prompt = prompt._replace(check=functools.partial(forced.check, schemas))
-    if has_channels and tool_format:
+    if sorter and tool_format:
         options["skip_special_tokens"] = True  # Or the channels would not be split.
     tools: dict[str, Any] = {
         "tool_format": tool_format,

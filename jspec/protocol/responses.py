@@ -14,7 +14,7 @@ from jspec.protocol.logprobs import finite as finite
 from jspec.protocol.output_parser import OutputParser, Parts
 from jspec.protocol.requests import Call
 from jspec.protocol.tools import ToolCall
-from jspec.text.reasoning import MARKERS
+from jspec.text.reasoning import MARKERS, SORTERS
 from jspec.text.spelling import spelling_of
 
 _NEWS = "delta", "text", "token_ids", "logprobs", "finish_reason"
@@ -31,8 +31,8 @@ class _Answer:
 
     def __init__(self, call: Call, special: dict[int, str]) -> None:
         thinking = call.prompts[0].thinking
-        self._ignored = MARKERS if thinking == "channels" else frozenset()  # Read already.
-        thinking = None if thinking == "channels" else thinking
+        self._ignored = MARKERS if thinking in SORTERS else frozenset()  # Read already.
+        thinking = None if thinking in SORTERS else thinking
         self._parser = OutputParser(thinking, call.tool_format, call.schemas, call.prompts[0].marks)
         self._special = special if call.params.skip_special_tokens else {}
         self._skipped: deque[tuple[int, str]] = deque()  # With their places in the text.

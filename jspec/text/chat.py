@@ -40,11 +40,12 @@ def is_conversation(value: Any) -> bool:
 
 
 def with_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Many templates know no `reasoning_effort`, but one of two switches."""
-    switches = "enable_thinking", "thinking"
-    if (effort := variables.get("reasoning_effort")) is None or variables.keys() & switches:
+    """Many templates know no `reasoning_effort`, but one of two switches, or another name."""
+    if (effort := variables.get("reasoning_effort")) is None:
         return dict(variables)
-    return dict.fromkeys(switches, effort != "none") | dict(variables)
+    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    strength = {"reasoning_strength": "low" if effort in ("none", "minimal") else effort}
+    return ({} if variables.keys() & switches else switches) | strength | dict(variables)
 
 
 def render_chat(tokenizer: Tokenizer, messages: Conversation, options: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from typing import Self
 
 from jspec.loader.tokenizer import Tokenizer
 from jspec.text.prompts import Prompt
-from jspec.text.reasoning import Channels
+from jspec.text.reasoning import SORTERS
 from jspec.text.spelling import spelling_of
 from jspec.utils.errors import RequestError
 
@@ -13,13 +13,13 @@ from jspec.utils.errors import RequestError
 class Preamble:
     def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self._spelling = spelling_of(tokenizer)
-        self.is_open = prompt.thinking in ("open", "channels")
-        opener, self._closer = prompt.marks.opener, prompt.marks.closer.encode()
+        self.is_open = prompt.thinking in ("open", *SORTERS)
+        opener, self._closers = prompt.marks.openers[0], [c.encode() for c in prompt.marks.closers]
         self._think = self._token(opener, tokenizer) if prompt.thinking == "may" else None
         self._channels, self._call, self._is_calling = None, None, False
         self._ending = b""  # Enough to hold a part of the closing tag.
-        if prompt.thinking == "channels":
-            self._channels = Channels(is_shaped=not prompt.call_tag)
+        if sorter := SORTERS.get(prompt.thinking):
+            self._channels = sorter(is_shaped=not prompt.call_tag)
         elif prompt.call_tag:
             self._call = self._token(prompt.call_tag, tokenizer)
             if self._call is None:
@@ -51,8 +51,8 @@ class Preamble:
             self._is_calling = self._channels.is_calling
             self.is_open = self._is_calling or not self._channels.is_answering
         else:
-            self._ending = self._ending[-len(self._closer) :] + self._spelling[token]
-            self.is_open = self._closer not in self._ending
+            self._ending = self._ending[-max(map(len, self._closers)) :] + self._spelling[token]
+            self.is_open = not any(closer in self._ending for closer in self._closers)
         return True
 
     def _token(self, tag: str, tokenizer: Tokenizer) -> int | None:

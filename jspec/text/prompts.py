@@ -14,7 +14,7 @@ from jspec.loader.tokenizer import Tokenizer
 from jspec.plan import Plan
 from jspec.text.chat import Conversation as Conversation
 from jspec.text.chat import is_conversation, render_chat
-from jspec.text.reasoning import THINK, Marks, Thinking, awaits_channel
+from jspec.text.reasoning import THINK, Marks, Thinking, awaited_messages
 from jspec.text.schemas import Check
 from jspec.utils.errors import RequestError
 
@@ -137,7 +137,7 @@ class PromptReader:
         )
         text = render_chat(self._require_tokenizer(), messages, options)
         tokens = self._encode(text, add_special_tokens=add_special_tokens)
-        return Prompt(text, tokens, True, "channels" if awaits_channel(text) else None)
+        return Prompt(text, tokens, True, awaited_messages(text))
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self._require_tokenizer()

@@ -9,12 +9,15 @@ import transformers
 from scipy.special import log_softmax
 
 from jspec import LLM
+from jspec.protocol.output_parser import OutputParser
+from jspec.protocol.tools import FORMATS
 from tests import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped("optimised")]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.3-2b-instruct"
 PROMPTS = ["The capital of France is", "def add(a, b):\n    return a + b\n\ndef subtract(a, b):"]
 
 
@@ -65,3 +68,25 @@ def test_in_bfloat16_the_error_is_within_twice_that_of_transformers():
         assert 0 < np.abs(ours - exact[chosen]).max() <= bound
         assert (exact.max(-1) - exact[chosen]).max() <= bound
     assert 0 < results.speculation.accepted < results.speculation.drafted
+
+
+@pytest.mark.extended
+def test_granite_calls_a_tool_with_the_logprobs_of_transformers():
+    """It takes 10 GB, first in the engine and then in the oracle."""
+    city = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    lookup = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4}
+    options = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 1}
+    params = tiny.params(32, ignore_eos=False, skip_special_tokens=False, logprobs=0)
+    with LLM(GRANITE, speculative_config=lookup, **options) as llm:
+        [result] = llm.chat(
+            [{"role": "user", "content": "Is it cold in Oslo?"}], params, tools=tools
+        )
+    [output] = result.outputs
+    tokens = output.token_ids
+    logits = tiny.Oracle(GRANITE).logits(result.prompt_token_ids + tokens[:-1])[-len(tokens) :]
+    assert tokens == logits.argmax(-1).tolist() and output.speculation.accepted > 0
+    ours = [step[token].logprob for step, token in zip(output.logprobs, tokens, strict=True)]
+    np.testing.assert_allclose(ours, log_softmax(logits, -1).max(-1), atol=1e-3)
+    parts = OutputParser(None, FORMATS["granite"], {}).feed(output.text, final=True)
+    assert parts.calls == [("get_weather", {"city": "Oslo"})], output.text

@@ -13,7 +13,7 @@ from jspec import SetupError
 from jspec.api.config import EngineConfig
 from jspec.plan import make_plan
 from jspec.plan.hardware import Hardware
-from tests import tiny
+from tests import muse, tiny
 from tests.models.paged import TOKENS, packed_logits, paged_logits
 
 _QUICK = "gemma2", "gemma4_unified_text", "olmo3", "phi3"
@@ -81,22 +81,8 @@ def test_a_multimodal_checkpoint(checkpoint, tmp_path, wrapper, model_type, pref
 
 @pytest.mark.slow
 def test_muse_glimmer(tmp_path):
-    """transformers has it only with its tower."""
-    text = tiny.DEFAULTS["gemma3_text"] | {"vocab_size": tiny.VOCAB, "layer_rope_theta": [1e4, 0]}
-    text |= {"final_logit_softcapping": 3.0, "output_multiplier": 0.7, "post_norm_eps": 0.1}
-    tower = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = transformers.MuseGlimmerConfig(
-        text_config=text | {"bos_token_id": None, "eos_token_id": tiny.EOS},
-        vision_config=tower | {"num_attention_heads": 2},
-        out_hidden_size=64,
-        projector_hidden_size=8,
-    )
-    model = tiny.randomise(transformers.MuseGlimmerForConditionalGeneration(config).eval())
-    model.save_pretrained(tmp_path)
-    expected = model(torch.tensor([TOKENS])).logits[0].detach()
-    np.testing.assert_allclose(
-        paged_logits(tmp_path, skip_tokenizer_init=True), expected, atol=1e-4
-    )
+    expected = tiny.Oracle(muse.save_target(tmp_path)).logits(TOKENS)
+    np.testing.assert_allclose(paged_logits(tmp_path), expected, atol=1e-4)
     transformers.MuseGlimmerConfig(dtype="bfloat16").save_pretrained(tmp_path / "whole")
     assert 27e9 < _planned(tmp_path / "whole", 4).weights.count < 30e9
 

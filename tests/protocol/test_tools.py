@@ -70,7 +70,14 @@ def olmo(name, arguments):
     return f"<function_calls>{name}({given})</function_calls>"
 
 
+def muse(name, arguments):
+    body = invoke("function_calls", "atem:", name, arguments)
+    return f"<|start|>assistant to={name}<|message|>" + re.sub(' string="(true|false)"', "", body)
+
+
 WRITERS = {
+    "muse_glimmer": muse,
+    "granite_toolcall_parser": qwen,
     "deepseek_v32": functools.partial(invoke, "function_calls", "\uff5cDSML\uff5c"),
     "minimax_m2": functools.partial(invoke, "minimax:tool_call", ""),
     "gemma4": lambda n, a: f"<|tool_call>call:{n}{gemma(a)}<tool_call|>",
@@ -185,13 +192,48 @@ def test_a_family_has_its_own_marks_for_reasoning(parser, prompt, text, step):
     marks, call = REASONING_PARSERS[parser], WRITERS[parser]("f", {"a": 1})
     options = {"thinking": thinking_after(prompt, parser), "step": step, "marks": marks}
     assert read(parser, text + call, {}, **options) == ("why", "so", [("f", {"a": 1})])
-    unfinished = text.partition(marks.closer)[0]
+    unfinished = text.partition(marks.closers[0])[0]
     assert read(parser, unfinished + call, {}, **options) == ("why", "", [("f", {"a": 1})])
+
+
+@pytest.mark.parametrize("step", [1, 7, 999])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<think>why</think><response>so</response>{}",
+        "<think>\nwhy\n</think>\n<response>\nso{}</response>",
+        "Here is my thought process:\nwhy\nHere is my response:\nso{}",
+        "Here's my thought process: why Here's my response: so{}",
+    ],
+)
+def test_granite_has_two_ways_to_reason(text, step):
+    options = {"thinking": "may", "step": step, "marks": REASONING_PARSERS["granite"]}
+    call = WRITERS["granite"]("f", {})
+    assert read("granite", text.format(""), {}, **options) == ("why", "so", [])
+    assert read("granite", text.format(call), {}, **options) == ("why", "so", [("f", {})])
+    plain = "Here is a </response> tag."
+    assert read("granite", plain, {}, **options) == ("", plain, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "tools", "meant"),
+    [("f.f", "f f.g", "f"), ("f.get", "f", "f"), ("f.get", "f f.g", "f.get"), ("g.f", "f", "g.f")],
+)
+def test_muse_glimmer_may_add_to_a_tools_name(written, tools, meant):
+    schemas = {name: {"properties": {"a": {"type": "string"}}} for name in tools.split()}
+    [call] = read("muse_glimmer", muse(written, {"a": "1"}), schemas)[2]
+    assert call == (meant, {"a": "1" if meant == "f" else 1})
 
 
 @pytest.mark.parametrize(
     ("parser", "text"),
     [
+        (
+            "muse_glimmer",
+            '<|start|>assistant to=f<|message|><atem:function_calls><atem:invoke name="f">'
+            '<atem:parameter name="a" string="true">1</atem:parameter></atem:invoke>\n'
+            '<atem:invoke name="g"></atem:invoke></atem:function_calls>',
+        ),
         (
             "mistral",
             '[TOOL_CALLS] [{"name": "f", "arguments": {"a": "1"}}, {"name": "g", "arguments": {}}]',

@@ -22,6 +22,11 @@ BEGIN = "<|start|>assistant"
 ANALYSIS = f"<|channel|>analysis<|message|>a cat<|end|>{BEGIN}<|channel|>"
 FINAL = f'{ANALYSIS}final<|message|>{{"é":1}}'
 COMMENTARY = f'{ANALYSIS}commentary to=functions.f <|constrain|>json<|message|>{{"size":"2"}}'
+MUSE = f"<|eot|>{BEGIN}"
+INVOKE = '<atem:invoke name="f"><atem:parameter name="size">2</atem:parameter></atem:invoke>'
+TO_USER = f' to=self<|message|>a cat<|eom|>{BEGIN} to=user<|message|>{{"é":1}}'
+QUOTING = f" to=user<|message|>{INVOKE}"
+TO_TOOL = f" to=self<|message|>a cat to=f<|message|>{INVOKE}<|eom|>{BEGIN} to=f<|message|>{INVOKE}"
 SCHEMA = {
     "properties": {"code": {"type": "string"}, "size": {"$ref": "#/$defs/size"}},
     "$defs": {"size": {"enum": ["1", "2"]}},
@@ -32,7 +37,7 @@ GREEDY = {"model": "tiny", "temperature": 0}
 
 @pytest.fixture(scope="module", params=reciter.KINDS)
 def model(request, tmp_path_factory):
-    answers = [PLAIN, SPECIAL, CALL, BARE_CALL, FINAL, COMMENTARY]
+    answers = [PLAIN, SPECIAL, CALL, BARE_CALL, FINAL, COMMENTARY, TO_USER, QUOTING, TO_TOOL]
     return reciter.Reciter(tmp_path_factory.mktemp("reciter"), request.param, answers)
 
 
@@ -114,6 +119,15 @@ def test_channels_are_split_for_every_way_in(chat, llm, model):
     assert outputs == [("a cat", '{"é":1}'), ("", FINAL)]
 
 
+def test_muse_glimmers_messages_go_to_their_recipients(chat):
+    for shaped in {}, {"response_format": {"type": "json_object"}}:
+        message = chat(TO_USER, MUSE, tools=TOOLS, **shaped).message
+        assert (message.reasoning, message.content) == ("a cat", '{"é":1}')
+    quoting, called = (chat(answer, MUSE, tools=TOOLS).message for answer in (QUOTING, TO_TOOL))
+    assert (quoting.content, calls(quoting)) == (INVOKE, [])
+    assert (called.content, calls(called)) == (None, [("f", {"size": "2"})] * 2)
+
+
 def test_a_format_leaves_reasoning_and_calls_alone(chat):
     shaped = {"response_format": {"type": "json_object"}}
     assert chat(FINAL, BEGIN, **shaped).message.content == '{"é":1}'
@@ -157,21 +171,27 @@ def test_a_text_is_scored_without_generating(client, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("parser", "pattern"), [("kimi_k2", r"functions\.f:1"), ("mistral", "[a-zA-Z0-9]{9}")]
+    ("parser", "pattern", "parameters"),
+    [
+        ("kimi_k2", r"functions\.f:1", None),
+        ("mistral", "[a-zA-Z0-9]{9}", {"type": "object", "properties": {}}),
+    ],
 )
-def test_a_calls_id_is_one_that_its_family_takes_back(serve, plain, parser, pattern):
+def test_a_forced_call_without_arguments_ends_and_has_its_familys_id(
+    serve, plain, parser, pattern, parameters
+):
     earlier = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [
         {"role": "user", "content": "a"},
         {"role": "assistant", "content": "b", "tool_calls": [earlier]},
         {"role": "user", "content": "c"},
     ]
-    tool = {"type": "function", "function": {"name": "f"}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
     template = "{{ tools[0].function.name }}" + tiny.TEMPLATE
-    brief = {str(tiny.tokenizer().convert_tokens_to_ids("}")): 100}  # Or it may ramble on.
+    rambling = dict.fromkeys(map(str, tiny.tokenizer().encode(' \n"')), 100)
     with serve(plain, tool_call_parser=parser, chat_template=template) as client:
         reply = client.chat.completions.create(
-            **GREEDY, messages=messages, tools=[tool], tool_choice=tool, logit_bias=brief
+            **GREEDY, messages=messages, tools=[tool], tool_choice=tool, logit_bias=rambling
         )
     assert reply.choices[0].finish_reason == "tool_calls", reply.choices[0].message.content
     assert re.fullmatch(pattern, reply.choices[0].message.tool_calls[0].id)

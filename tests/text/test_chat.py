@@ -110,6 +110,8 @@ def test_reasoning_effort_switches_thinking_unless_the_request_does(render):
     template = "{{ messages[0].content }}{{ enable_thinking }}"
     assert render(template, [USER], reasoning_effort="none") == "uFalse"
     assert render(template, [USER], reasoning_effort="low") == "uTrue"
+    named = template.replace("enable_thinking", "reasoning_strength")
+    assert render(named, [USER], reasoning_effort="high") == "uhigh"
     assert render(template, [USER]) == "u"
     dialect = Dialect(template, {"enable_thinking": True})
     for variables, expected in ({}, "uFalse"), ({"enable_thinking": True}, "uTrue"):

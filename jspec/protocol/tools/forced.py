@@ -1,10 +1,14 @@
 """Calls that `tool_choice` demands. A grammar makes any model write them as a list, in JSON."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from jspec.protocol.tools.base import Format, Schemas, ToolCall, as_call, read_json
 from jspec.text.schemas import loosened, violation
+
+_DESCRIPTIVE = "type", "title", "description", "$schema"
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def grammar(schemas: Schemas, *, several: bool) -> str:
@@ -14,10 +18,17 @@ def grammar(schemas: Schemas, *, several: bool) -> str:
     for index, (name, schema) in enumerate(schemas.items()):
         head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
         lines.append(f'call{index}: {head} arguments{index} "}}"')
-        lines.append(
-            f"arguments{index}: %json {json.dumps(loosened({'type': 'object', **schema}))}"
-        )
+        lines.append(f"arguments{index}: %json {json.dumps(_tightened(schema))}")
     return "\n".join(lines)
+
+
+def _tightened(schema: Mapping[str, Any]) -> Any:
+    """So that a model cannot ramble: in white space, or in arguments to a tool that takes none."""
+    whole = {"type": "object", **schema}
+    if not any(value for key, value in schema.items() if key not in _DESCRIPTIVE):
+        whole = {"additionalProperties": False} | whole
+    whole = loosened(whole)
+    return whole | {"x-guidance": _SPACING | whole.get("x-guidance", {})}
 
 
 def check(schemas: Schemas, calls: Any) -> str:

@@ -11,9 +11,10 @@ from jspec.protocol.tools.tagged import Tags
 _NAME = r"""name=["']?([^"'>\n]+)["']?"""
 
 
-def _format(outer: str, mark: str = "") -> Format:
+def invocations(outer: str, mark: str = "", header: str = "") -> Format:
+    """`mark` begins each tag's name. `header` is a pattern for what may come before a call."""
     head = re.compile(
-        rf"(?:<{mark}{outer}>\s*)?<{mark}invoke {_NAME}>"
+        rf"(?:{header})?(?:<{mark}{outer}>\s*)?<{mark}invoke {_NAME}>"
         rf"(?=\s*(?:<{mark}parameter |</{mark}invoke>))"
     )
     tags = Tags(
@@ -33,5 +34,5 @@ def _format(outer: str, mark: str = "") -> Format:
     return Format(openers, read, head, (mark or f"</{outer}>",), interrupts=True)
 
 
-MINIMAX_M2 = _format("minimax:tool_call")
-DEEPSEEK_V32 = _format("function_calls", "\uff5cDSML\uff5c")
+MINIMAX_M2 = invocations("minimax:tool_call")
+DEEPSEEK_V32 = invocations("function_calls", "\uff5cDSML\uff5c")
