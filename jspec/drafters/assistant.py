@@ -47,7 +47,7 @@ class AssistantDrafter(Drafter):
 
         def draft(carry: tuple[Array, Array, Array], step: Array) -> tuple[PyTree, Array | None]:
             tokens, states, drafts = carry
-            logits, states = run(tokens, states, step)
+            logits, states, _ = run(tokens, states, step)
             token, probs = context.sample(logits[:, 0], drafts, step)
             return (token[:, None].astype(jnp.int32), states, drafts.at[:, step].set(token)), probs
 
