@@ -161,7 +161,18 @@ RELATIVES = {
     "gemma4_unified_text": _GEMMA4,
 }
 """Families that bring no new kind of cache. Only `extended` tests run them all in an engine."""
-EVERY = DEFAULTS | RELATIVES
+HYBRIDS = {
+    "nemotron_h": {
+        **{"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+        **{"mamba_num_heads": 4, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 8},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+        **{"moe_latent_size": 16, "moe_shared_expert_intermediate_size": 48, "chunk_size": 16},
+        **{"routed_scaling_factor": 2.5, "intermediate_size": 48, "num_nextn_predict_layers": 1},
+        "layers_block_type": ["linear_attention", "moe", "linear_attention", "full_attention"],
+    },
+}
+"""Families whose MTP heads transformers lacks: see tests/models/test_hybrids.py."""
+EVERY = DEFAULTS | RELATIVES | HYBRIDS
 _WORDS = [a + b for a in "abcdef" for b in "abcdefg"]
 
 

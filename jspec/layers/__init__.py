@@ -8,18 +8,20 @@ scaled so that four copies cover all that is live at once.
 
 from jspec.layers.attention import Attention, BlockAttention
 from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, PackedBlock
-from jspec.layers.delta_net import GatedDeltaNet
+from jspec.layers.delta_net import GatedDeltaNet, KimiDeltaAttention
 from jspec.layers.fusion import Fusion
 from jspec.layers.hyper_connections import HyperHead, HyperLayer, Manifold
 from jspec.layers.indexer import Indexer
 from jspec.layers.joint_norm import JointNormAttention
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
+from jspec.layers.mamba import Mamba2
 from jspec.layers.mlp import MLP, Activation, Clamped, GatedMLP
-from jspec.layers.moe import Experts, MoE
+from jspec.layers.moe import Experts, LatentMoE, MoE
 from jspec.layers.norm import LayerNorm, RMSNorm
 from jspec.layers.rope import Rope
 from jspec.layers.router import GroupedRouter, Router
+from jspec.layers.solo_layer import FeedForwardLayer, MixerLayer
 from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
 from jspec.layers.weight import Indivisible, Placement, Weight
 from jspec.pallas_kernels import Recurrence
@@ -36,6 +38,7 @@ __all__ = [
     "Embedding",
     "Experts",
     "FeedForward",
+    "FeedForwardLayer",
     "Fusion",
     "GatedDeltaNet",
     "GatedMLP",
@@ -45,12 +48,16 @@ __all__ = [
     "Indexer",
     "Indivisible",
     "JointNormAttention",
+    "KimiDeltaAttention",
     "LatentAttention",
+    "LatentMoE",
     "LayerNorm",
     "LayerOutput",
     "Linear",
+    "Mamba2",
     "Manifold",
     "Mixer",
+    "MixerLayer",
     "MoE",
     "PackedBlock",
     "Placement",

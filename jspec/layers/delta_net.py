@@ -1,73 +1,36 @@
-"""Gated DeltaNet: a recurrence in place of attention, which can go back over rejected drafts."""
+"""Gated DeltaNet, and Kimi's delta attention, whose decay has a gate for each channel."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput
+from jspec.layers.block import AnyBlock, LayerOutput
 from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
+from jspec.layers.recurrent import Recurrent
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule, keep_path
-from jspec.utils.errors import SetupError
+from jspec.pallas_kernels import KimiRule, Recurrence, Rule
 
 
-class GatedDeltaNet(nnx.Module):
-    """`in_proj_qkv` and `conv1d` go key head by key head: its query, its key, then its values."""
+class GatedDeltaNet(Recurrent):
+    """`in_proj_qkv` and `conv1d` go key head by key head. `gate` is the activation of z."""
 
-    def __init__(
-        self,
-        place: Placement,
-        *,
-        embed: int,
-        key_heads: int,
-        heads: int,
-        key_dim: int,
-        value_dim: int,
-        taps: int,
-        activation: str,
-        eps: float,
-    ) -> None:
-        if heads % key_heads:
-            raise SetupError(
-                f"{heads} value heads cannot share {key_heads} key heads. Correct config.json."
-            )
-        place.share(key_heads, "heads", "recurrent key heads")
-        channels, axes = 2 * key_heads * key_dim + heads * value_dim, ("heads", "embed")
-        self.in_proj_qkv = Linear((channels, embed), axes, place)
-        self.in_proj_z = Linear((heads * value_dim, embed), axes, place)
-        self.in_proj_b = Linear((heads, embed), axes, place, packable=False)
-        self.in_proj_a = Linear((heads, embed), axes, place, packable=False)
+    def __init__(self, place: Placement, *, embed: int, gate: str = "silu", **sizes: Any) -> None:
+        super().__init__(place, Rule(Activation(gate)), **sizes)
+        values, axes = self.heads * self.value_dim, ("heads", "embed")
+        self.in_proj_qkv = Linear((self.channels, embed), axes, place)
+        self.in_proj_z = Linear((values, embed), axes, place)
+        self.in_proj_b = Linear((self.heads, embed), axes, place, packable=False)
+        self.in_proj_a = Linear((self.heads, embed), axes, place, packable=False)
         self.qkvz, self.ba = Fusion("in_proj_qkv", "in_proj_z"), Fusion("in_proj_b", "in_proj_a")
-        self.conv1d = place.weight((channels, 1, taps), ("heads", None, None))
-        self.A_log = place.exact.weight((heads,), ("heads",))
-        self.dt_bias = place.exact.weight((heads,), ("heads",))
-        self.norm = RMSNorm(value_dim, eps, place)
-        self.out_proj = Linear((embed, heads * value_dim), axes[::-1], place)
-        self.key_heads, self.heads, self.key_dim, self.value_dim = (
-            key_heads,
-            heads,
-            key_dim,
-            value_dim,
-        )
-        self.channels, self.taps = channels, taps
-        self.activation, self.place = Activation(activation), place
-        self.widest = 2 * channels // place.split.ways()
-
-    def init_cache(self, layout: CacheLayout) -> Recurrence:
-        slots, ring = layout.num_slots, layout.rewind + self.taps - 1
-        state = slots, self.heads, self.key_dim, self.value_dim
-        recent = slots, ring, self.key_heads, (self.channels + 2 * self.heads) // self.key_heads
-        return Recurrence(
-            self.place.exact.zeros(state, ("slots", "heads", None, None)),
-            jnp.zeros(slots, jnp.int32),
-            self.place.zeros(recent, ("slots", None, "heads", None)),
-        )
+        self.conv1d = place.weight((self.channels, 1, self.taps), ("heads", None, None))
+        self.norm = RMSNorm(self.value_dim, self.eps, place)
+        self.out_proj = Linear((embed, values), axes[::-1], place)
 
     @jax.named_scope("delta_net")
     def __call__(
@@ -77,34 +40,54 @@ class GatedDeltaNet(nnx.Module):
         gated, cache = block.mix(self._mix, cache, qkvz, ba)
         return LayerOutput(self.out_proj(gated, jnp.float32), cache)
 
-    def keep_path(
-        self, block: Block, cache: Recurrence, path: Int[Array, "rows steps"]
-    ) -> Recurrence:
-        assert block.slots is not None
-        return keep_path(cache, block.slots, block.starts, block.counts, path)
+    def _own_weights(self) -> dict[str, Array]:
+        gains = self.norm.weight.get_value()[None]
+        return {"convolution": self.conv1d.get_value()[:, 0], "gains": gains}
 
-    def _mix(
+
+class KimiDeltaAttention(Recurrent):
+    """Its gates of decay (`f`) and of output (`g`) each pass through a narrow projection."""
+
+    def __init__(
         self,
-        block: Block,
-        cache: Recurrence,
-        qkvz: Float[Array, "rows width channels+heads*value_dim"],
-        ba: Float[Array, "rows width 2*heads"],
-    ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
-        assert block.slots is not None
-        weights = DeltaWeights(
-            convolution=self.conv1d.get_value()[:, 0],
-            log_rates=self.A_log.get_value(),
-            rate_biases=self.dt_bias.get_value(),
-            gains=self.norm.weight.get_value(),
-            eps=self.norm.eps,
-            activation=self.activation,
+        place: Placement,
+        *,
+        embed: int,
+        heads: int,
+        dim: int,
+        floor: float | None,
+        **options: Any,
+    ) -> None:
+        sizes = {"key_heads": heads, "heads": heads, "key_dim": dim, "value_dim": dim}
+        super().__init__(place, KimiRule(floor=floor), **sizes, **options)
+        size, axes = heads * dim, ("heads", "embed")
+        self.q_proj, self.k_proj, self.v_proj = (Linear((size, embed), axes, place) for _ in "qkv")
+        self.b_proj = Linear((heads, embed), axes, place)
+        self.f_a_proj, self.g_a_proj = (Linear((dim, embed), (None, "embed"), place) for _ in "fg")
+        self.f_b_proj, self.g_b_proj = (Linear((size, dim), ("heads", None), place) for _ in "fg")
+        self.inputs = Fusion("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj")
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            place.exact.weight((size, 1, self.taps), ("heads", None, None)) for _ in "qkv"
         )
-        spans = Spans(block.slots, block.starts, block.counts, *block.extent)
-        # The exact GELU needs `erf`, which Pallas cannot lower to Triton.
-        kernels = "reference" if self.activation.name == "gelu" else block.kernels
-        return gated_delta_rule(
-            qkvz, ba, weights, cache, spans, self.place.dtype, kernels, block.branches
-        )
+        self.o_norm = RMSNorm(dim, self.eps, place)
+        self.o_proj = Linear((embed, size), axes[::-1], place)
+
+    @jax.named_scope("delta_attention")
+    def __call__(
+        self, x: Float[Array, "rows width embed"], block: AnyBlock, cache: Recurrence
+    ) -> LayerOutput:
+        *qkv, b, f, g = self.inputs(self, x)
+        by_head = jnp.stack([part.reshape(*x.shape[:2], -1, self.key_dim) for part in qkv], 3)
+        qkvz = jnp.concatenate([by_head.reshape(*x.shape[:2], -1), self.g_b_proj.partial(g)], -1)
+        ba = jnp.concatenate([b, self.f_b_proj.partial(f)], -1)
+        gated, cache = block.mix(self._mix, cache, qkvz, ba)
+        return LayerOutput(self.o_proj(gated, jnp.float32), cache)
+
+    def _own_weights(self) -> dict[str, Array]:
+        parts = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        by_head = jnp.stack([p.get_value().reshape(-1, self.key_dim, self.taps) for p in parts], 1)
+        gains = self.o_norm.weight.get_value()[None]
+        return {"convolution": by_head.reshape(-1, self.taps), "gains": gains}
 
 
 def map_recurrences(change: Callable[[Recurrence], Recurrence], caches: PyTree) -> PyTree:

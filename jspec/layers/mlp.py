@@ -17,7 +17,9 @@ from jspec.utils.errors import SetupError
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,
@@ -69,7 +71,10 @@ class MLP(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows width embed"], block: AnyBlock
     ) -> Float[Array, "rows width embed"]:
-        return self.down_proj(self.activation(self.up_proj(x)), jnp.float32)
+        return self.down_proj(self.hidden(x), jnp.float32)
+
+    def hidden(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch mlp"]:
+        return self.activation(self.up_proj(x))
 
 
 class GatedMLP(MLP):
@@ -79,12 +84,6 @@ class GatedMLP(MLP):
         super().__init__(embed, hidden, activation, place, bias=bias)
         self.gate_proj = Linear((hidden, embed), ("mlp", "embed"), place, bias=bias)
         self.gate_and_up = Fusion("gate_proj", "up_proj")
-
-    @jax.named_scope("mlp")
-    def __call__(
-        self, x: Float[Array, "rows width embed"], block: AnyBlock
-    ) -> Float[Array, "rows width embed"]:
-        return self.down_proj(self.hidden(x), jnp.float32)
 
     def hidden(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch mlp"]:
         dtype = self.down_proj.place.dtype

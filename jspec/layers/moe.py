@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jspec.layers.block import AnyBlock
 from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear, as_ordered
-from jspec.layers.mlp import Activation, GatedMLP
+from jspec.layers.mlp import MLP, Activation
 from jspec.layers.router import Router
 from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import Routes, grouped_matmul, take
@@ -56,14 +56,12 @@ class Experts(nnx.Module):
         hidden: int,
         activation: Activation,
         bias: bool = False,
+        gated: bool = True,
     ) -> None:
-        self.gate_proj, self.up_proj = (
-            StackedLinear(
-                (count, hidden, embed), ("experts", "expert_mlp", "embed"), place, bias=bias
-            )
-            for _ in range(2)
-        )
-        self.gate_and_up = Fusion("gate_proj", "up_proj")
+        inward = (count, hidden, embed), ("experts", "expert_mlp", "embed"), place
+        self.gate_proj = StackedLinear(*inward, bias=bias) if gated else None
+        self.up_proj = StackedLinear(*inward, bias=bias)
+        self.gate_and_up = Fusion("gate_proj", "up_proj") if gated else None
         self.down_proj = StackedLinear(
             (count, embed, hidden), ("experts", "embed", "expert_mlp"), place, bias=bias
         )
@@ -74,8 +72,11 @@ class Experts(nnx.Module):
         self, x: Float[Array, "tokens embed"], routes: Routes
     ) -> Float[Array, "tokens embed"]:
         """This device's term of the weighted sum: zero for an expert that it has nothing of."""
-        gate, up = self.gate_and_up(self, x[:, None], routes)
-        outputs = self.down_proj(self.activation.gated(gate, up), routes)
+        if self.gate_and_up is None:
+            hidden = self.activation(self.up_proj(x[:, None], routes))
+        else:
+            hidden = self.activation.gated(*self.gate_and_up(self, x[:, None], routes))
+        outputs = self.down_proj(hidden, routes)
         held = routes.chosen < self.count // self.place.split.ways("experts")
         return (jnp.where(held[..., None], outputs, 0) * routes.shares[..., None]).sum(1)
 
@@ -87,7 +88,7 @@ class MoE(nnx.Module):
         self,
         router: Router,
         experts: Experts,
-        shared: GatedMLP | None = None,
+        shared: MLP | None = None,
         shared_gate: Linear | None = None,
     ) -> None:
         self.gate, self.experts = router, experts
@@ -107,11 +108,34 @@ class MoE(nnx.Module):
         tokens, place = x.reshape(-1, x.shape[-1]), self.experts.place
         voters = tokens if routed_by is None else routed_by.reshape(tokens.shape)
         routes, split = self.gate.route(voters, block.real.ravel()), place.split
-        y = self.experts(split.pool(tokens.astype(place.dtype)), routes)
-        y = split.unpool(y).reshape(x.shape)
+        y = self._routed(x, routes)
         if self.shared_expert is not None:
             shared = self.shared_expert.down_proj.partial(self.shared_expert.hidden(x))
             if self.shared_expert_gate is not None:
                 shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
             y += shared
         return split.sum(y)
+
+    def _routed(
+        self, x: Float[Array, "rows width size"], routes: Routes
+    ) -> Float[Array, "rows width size"]:
+        """This device's term of what the chosen experts make of `x`."""
+        place = self.experts.place
+        tokens = place.split.pool(x.reshape(-1, x.shape[-1]).astype(place.dtype))
+        return place.split.unpool(self.experts(tokens, routes)).reshape(x.shape)
+
+
+class LatentMoE(MoE):
+    """Its experts work on a projection of the input, of the size `latent`."""
+
+    def __init__(
+        self, router: Router, experts: Experts, shared: MLP, *, embed: int, latent: int
+    ) -> None:
+        super().__init__(router, experts, shared)
+        self.fc1_latent_proj = Linear((latent, embed), (None, "embed"), experts.place)
+        self.fc2_latent_proj = Linear((embed, latent), ("embed", None), experts.place)
+
+    def _routed(
+        self, x: Float[Array, "rows width embed"], routes: Routes
+    ) -> Float[Array, "rows width embed"]:
+        return self.fc2_latent_proj.partial(super()._routed(self.fc1_latent_proj(x), routes))

@@ -13,7 +13,8 @@ from jspec.utils.shell import kernel_shell
 
 def parse_config(config: dict[str, Any]) -> Any:
     """With defaults filled in and older keys translated. No code of the checkpoint's is run."""
-    return _transformers().CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    kind = _transformers().CONFIG_MAPPING[config["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(config))  # It saves infinity as an object.
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:

@@ -39,7 +39,8 @@ def is_assistant(config: dict[str, Any]) -> bool:
 
 def text_setting(config: dict[str, Any], *keys: str) -> Any:
     """The first of `keys` that is set. A multimodal config may keep it in `text_config`."""
-    sections = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    parts = config, config.get("text_config"), language_model(config)
+    sections = [part for part in parts if isinstance(part, dict)]
     return next((part[k] for part in sections for k in keys if part.get(k) is not None), None)
 
 

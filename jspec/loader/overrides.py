@@ -34,11 +34,12 @@ def with_overrides(repository: Repository, config: EngineConfig) -> Repository:
 
 def _updated(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A multimodal model's `text_config` is updated key by key, and can be left unnamed."""
-    if isinstance(text := config.get("text_config"), dict):
+    section = "llm_config" if "llm_config" in config else "text_config"
+    if isinstance(text := config.get(section), dict):
         own = {key: value for key, value in changes.items() if key in config}
         inner = {key: value for key, value in changes.items() if key in text or key not in own}
-        inner |= inner.pop("text_config", {}) | own.pop("text_config", {})
-        return config | own | {"text_config": _updated(text, inner)}
+        inner |= inner.pop(section, {}) | own.pop(section, {})
+        return config | own | {section: _updated(text, inner)}
     if changes.keys().isdisjoint([*_ROPE, *_ROPE_BASICS]):
         return config | dict(changes)
 

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jspec.layers import LatentAttention
 from jspec.layers.fusion import declared_names
 from jspec.loader.weight_mapping import parameters
 from jspec.loader.weights import Weights
@@ -29,8 +30,11 @@ def spread_over_stages(model: Model, weights: Weights, stages: int) -> Weights:
             "tensor_parallel_size in place of pipeline_parallel_size."
         )
     layers, selected, size = list(model.layers), [], 0
-    for mixer in (layer.self_attn for layer in layers):
-        indexer = getattr(mixer, "indexer", None)
+    for mixer in (getattr(layer, "self_attn", None) for layer in layers):
+        if not isinstance(mixer, LatentAttention):
+            selected.append(0)
+            continue
+        indexer = mixer.indexer
         selected.append(0 if indexer else size)
         if size := indexer.limit if indexer else size:
             mixer.shares = True  # The pipeline decides who takes it, so fewer layers differ.

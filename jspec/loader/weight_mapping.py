@@ -15,7 +15,7 @@ from jspec.sharding import Axes
 from jspec.utils.errors import SetupError
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
 SPARE = re.compile(  # Buffers that are computed here, and scales that only an fp8 cache reads.
     r"\.(rotary_emb\.(\w*inv_freq|_?(cos|sin)_cached)|attn\.(masked_)?bias|(k|v|kv)_scale)$"
 )

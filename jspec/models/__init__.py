@@ -32,11 +32,14 @@ __all__ = [
 
 LAYER_CALLS = tuple(inspect.unwrap(call).__name__ for call in (run_deferring, run_slot))
 """The jitted functions through which a model runs its layers, as a jaxpr names them."""
-_WRAPPERS = "kimi_k25", "mistral3"  # Multimodal types whose `text_config` says what it describes.
+# Multimodal types whose `text_config` says what it describes.
+_WRAPPERS = "kimi_k25", "mistral3", "nemotron_h_omni"
 
 
 def language_model(config: dict[str, Any]) -> dict[str, Any]:
     """The part of a config.json whose `model_type` names the architecture."""
+    if isinstance(inner := config.get("llm_config"), dict):
+        return inner if inner.get("model_type") == "nemotron_h" else config  # Under many names.
     inner = config.get("text_config")
     return inner if config.get("model_type") in _WRAPPERS and isinstance(inner, dict) else config
 

@@ -21,6 +21,8 @@ class MTPHead(StoredModule):
 
     number, modules = 0, 1
     """Which of its checkpoint's modules it is, and how many there are. Each is the next layer."""
+    stride = 1
+    """How many layers the checkpoint counts a module as."""
 
     def __init__(
         self,
@@ -56,16 +58,16 @@ class MTPHead(StoredModule):
 
     def layer_prefix(self, number: int) -> str:
         """What leads the names of that module's layer."""
-        name = _renumbered(self.tensor_name("decoder."), number - self.number)
+        name = self._renumbered(self.tensor_name("decoder."), number - self.number)
         return name[: name.index(".", layer.end()) + 1] if (layer := _LAYER.search(name)) else name
 
     def tensor_name(self, parameter: str) -> str:
-        return _renumbered(super().tensor_name(parameter), self.number)
+        return self._renumbered(super().tensor_name(parameter), self.number)
 
     def owns(self, tensor: str) -> bool:
         copy = "embed_tokens." in tensor or "shared_head.head." in tensor
         others = tuple(self.layer_prefix(n) for n in range(self.modules) if n != self.number)
-        prefix = _renumbered(self.checkpoint_prefix, self.number)
+        prefix = self._renumbered(self.checkpoint_prefix, self.number)
         return tensor.startswith(prefix) and not tensor.startswith(others) and not copy
 
     def __call__(
@@ -78,6 +80,9 @@ class MTPHead(StoredModule):
         both = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], -1)
         mixed = self.decoder(self.projection(both, jnp.float32), block, cache)
         return mixed._replace(x=self.output_norm(mixed.x))
+
+    def _renumbered(self, name: str, later: int) -> str:
+        return _LAYER.sub(lambda layer: str(int(layer[0]) + later * self.stride), name, count=1)
 
 
 class MTPModules(StoredModule):
@@ -99,7 +104,3 @@ class MTPModules(StoredModule):
 
     def needs(self, tensor: str) -> bool:
         return self.heads[0].needs(tensor)
-
-
-def _renumbered(name: str, later: int) -> str:
-    return _LAYER.sub(lambda layer: str(int(layer[0]) + later), name, count=1)

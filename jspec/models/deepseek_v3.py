@@ -57,6 +57,19 @@ class DeepSeekHead(_DeepSeekNames, MTPHead):
     }
 
 
+def grouped_router(config: Config, place: Placement) -> Router:
+    return GroupedRouter(
+        place,
+        embed=config.hidden_size,
+        experts=config.n_routed_experts,
+        choices=config.num_experts_per_tok,
+        normalise=config.norm_topk_prob,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+        gain=config.routed_scaling_factor,
+    )
+
+
 class DeepSeekMoE(_DeepSeekNames, Llama):
     """Its experts and its MTP head, which other families pair with ordinary attention."""
 
@@ -79,16 +92,7 @@ class DeepSeekMoE(_DeepSeekNames, Llama):
         return bool(index >= config.first_k_dense_replace)
 
     def make_router(self, config: Config, place: Placement) -> Router:
-        return GroupedRouter(
-            place,
-            embed=config.hidden_size,
-            experts=config.n_routed_experts,
-            choices=config.num_experts_per_tok,
-            normalise=config.norm_topk_prob,
-            groups=config.n_group,
-            kept_groups=config.topk_group,
-            gain=config.routed_scaling_factor,
-        )
+        return grouped_router(config, place)
 
     def make_mlp(self, config: Config, place: Placement, index: int) -> FeedForward:
         if not self.has_experts(config, index):

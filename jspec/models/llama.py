@@ -36,7 +36,8 @@ class Llama(Model):
             self.make_layer(config, place, index) for index in range(config.num_hidden_layers)
         )
         self.norm = self.make_norm(config, place)
-        if (rope := config.rope_parameters).get("rope_type") in ("linear", "yarn"):
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("linear", "yarn"):
             trained = rope.get("original_max_position_embeddings") or self.max_positions
             self.max_positions = max(self.max_positions, int(trained * rope["factor"]))
 

@@ -74,6 +74,8 @@ class Call:
     parallel_tool_calls: bool = True
     identify: Callable[[str, int], str] = random_id
     earlier_calls: int = 0
+    needs_content: bool = False
+    """An answer that is all reasoning repeats it as content."""
 
 
 def read_call(
@@ -233,7 +235,8 @@ def _chat(
         earlier = (message.get("tool_calls") for message in body["messages"])
         count = sum(len(calls) for calls in earlier if isinstance(calls, list))
         tools |= {"identify": own.identify, "earlier_calls": count}
-    return Call(True, [prompt], _params(options, forms, 1), **tools)
+    needs_content = template_options(body, dialect).get("force_nonempty_content") is True
+    return Call(True, [prompt], _params(options, forms, 1), needs_content=needs_content, **tools)
 
 
 def _schema(tool: Any) -> tuple[str, dict[str, Any]]:

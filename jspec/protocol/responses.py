@@ -37,6 +37,7 @@ class _Answer:
         self._special = special if call.params.skip_special_tokens else {}
         self._skipped: deque[tuple[int, str]] = deque()  # With their places in the text.
         self._read = 0
+        self._stand_in = "" if call.needs_content else None  # The reasoning, until there is more.
 
     def add(self, output: CompletionOutput) -> Parts:
         tokens = list(zip(output.token_ids, output._text_ends, strict=True))
@@ -53,6 +54,10 @@ class _Answer:
         parts.append(self._parser.feed(output.text[at:], final=output.finish_reason is not None))
         self._read += len(output.text)
         reasoning, content = "".join(p.reasoning for p in parts), "".join(p.content for p in parts)
+        if self._stand_in is not None:
+            self._stand_in = None if content or parts[-1].calls else self._stand_in + reasoning
+        if output.finish_reason and self._stand_in:
+            content = self._stand_in
         return Parts(reasoning, content, parts[-1].calls)
 
 

@@ -1,4 +1,4 @@
-"""The gated delta rule: all that Gated DeltaNet does between its projections.
+"""The gated delta rule and its relatives: all that a recurrent layer does between its projections.
 
 A recurrent state cannot be cut back as a paged cache can. So it trails the newest position by
 `rewind`, and the inputs since are kept. Each block first replays those that lie before its start:
@@ -20,17 +20,27 @@ from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention import Branches
 from jspec.pallas_kernels.backend import Kernels, uses_triton
-from jspec.pallas_kernels.delta_rule import reference
+from jspec.pallas_kernels.delta_rule import gpu, reference
 from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans
-from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.delta_rule.problem import PROBLEMS
+from jspec.pallas_kernels.delta_rule.rules import KimiRule, MambaRule, Rule
 from jspec.pallas_kernels.tuning import size_class
 
-__all__ = ["DeltaWeights", "Recurrence", "Spans", "gated_delta_rule", "keep_path"]
+__all__ = [
+    "DeltaWeights",
+    "KimiRule",
+    "MambaRule",
+    "Recurrence",
+    "Rule",
+    "Spans",
+    "gated_delta_rule",
+    "keep_path",
+]
 
 
 def gated_delta_rule(
     qkvz: Float[Array, "rows width channels+heads*value_dim"],
-    ba: Float[Array, "rows width 2*heads"],
+    ba: Float[Array, "rows width gates"],
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
@@ -40,22 +50,18 @@ def gated_delta_rule(
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
     """The channels of `qkvz` go key head by key head: its query, its key, then its heads' values.
 
-    All but z is rounded as the cache holds it. The channels are convolved and activated, and q and
-    k are scaled to unit length. From each head's state S, which is zero at position 0, a token does
-
-        S <- exp(-exp(log_rate) softplus(a + rate_bias)) S;   S <- S + k sigmoid(b) (v - k S)
-
-    and its output is `rms_norm(q S / sqrt(key_dim)) silu(z)`, or zero for padding. A token with an
-    input that is not finite has NaN for its output. To the others, its inputs are zero.
+    All but z is rounded as the cache holds it. The channels are convolved and activated, and the
+    `rule` of the weights says what follows. Padding has zero for its output. A token with an input
+    that is not finite has NaN for its output. To the others, its inputs are zero.
     """
     paths = branches and _paths(branches, weights.convolution.shape[1])
     spans = spans._replace(ends=spans.starts + 1) if paths else spans
-    if not uses_triton(kernels):
+    if not (uses_triton(kernels) and gpu.fits(weights.rule, paths)):
         return reference.run(qkvz, ba, weights, cache, spans, paths, dtype=dtype)
     (rows, width), (heads, key_dim, value_dim) = qkvz.shape[:2], cache.state.shape[1:]
     sizes = cache.recent.shape[2], heads, key_dim, value_dim
     batch = size_class(rows, most=16), size_class(weights.rewind(cache) + width, 16, 64)
-    problem = DeltaRule(kernels, np.dtype(dtype).name, *sizes, *batch)
+    problem = PROBLEMS[type(weights.rule)](kernels, np.dtype(dtype).name, *sizes, *batch)
     return problem.run(problem.choose(), qkvz, ba, weights, cache, spans, paths)
 
 

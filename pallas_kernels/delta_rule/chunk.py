@@ -15,35 +15,64 @@ class DeltaInputs(NamedTuple):
     queries: Float[Array, "*rows key_heads tokens key_dim"]
     keys: Float[Array, "*rows key_heads tokens key_dim"]
     values: Float[Array, "*rows heads tokens value_dim"]
-    log_decays: Float[Array, "*rows heads tokens"]
-    strengths: Float[Array, "*rows heads tokens"]
+    log_decays: Float[Array, "*rows heads tokens #key_dim"]
+    strengths: Float[Array, "*rows heads tokens 1"]
+
+
+class Algebra(NamedTuple):
+    """The two steps that kernels take in another way than the reference."""
+
+    solve: Callable[[Array, Array], Array] | None
+    """`(I + A)^-1 B`, for a strictly lower A. None if the rule corrects nothing."""
+    overlaps: Callable[[Array, Array, Array, Array], Array]
+    """`_overlaps`, where each channel has its own decay."""
 
 
 def run_chunk(
     state: Float[Array, "key_dim value_dim"],
     inputs: DeltaInputs,
     kept: Int[Array, ""],
-    solve: Callable[[Array, Array], Array],
+    algebra: Algebra,
     follows: Bool[Array, "tokens tokens"] | None = None,
+    late_queries: Callable[[], Array] | None = None,
 ) -> tuple[Float[Array, "tokens value_dim"], Float[Array, "key_dim value_dim"]]:
-    """`log_decays` are cumulative here. `solve(A, B)` is `(I + A)^-1 B`, for strictly lower A.
+    """`log_decays` are cumulative here.
 
     Token i adds `k_i u_i` to the state. Its correction u_i depends on the earlier ones through
     the overlap of their keys with its own, so all of them solve one triangular system. In a tree,
     a token `follows` only itself and some of the earlier ones.
+
+    With `late_queries`, a kernel need not hold the queries in shared memory while it solves.
     """
     queries, keys, values, decayed, strengths = inputs
     index = jnp.arange(len(keys))
     later, earlier = index[:, None], index[None]
     follows = later >= earlier if follows is None else follows
-    between = jnp.exp(jnp.where(follows, decayed[:, None] - decayed[None], -jnp.inf))
-    since_start, strengths = jnp.exp(decayed)[:, None], strengths[:, None]
+    since_start, by_channel = jnp.exp(decayed), decayed.shape[1] > 1
+    overlaps = algebra.overlaps if by_channel else _overlaps
 
-    overlap = jnp.where(later > earlier, strengths * dot(keys, keys, (1, 1)) * between, 0)
-    corrections = solve(overlap, strengths * (values - since_start * dot(keys, state)))
-    outputs = since_start * dot(queries, state)
-    outputs += dot(dot(queries, keys, (1, 1)) * between, corrections)
+    def read(x: Array) -> Array:
+        return dot(since_start * x, state) if by_channel else since_start * dot(x, state)
 
-    at_cut = jnp.where(index == kept - 1, decayed, 0).sum()
-    until_cut = jnp.exp(jnp.where(index < kept, at_cut - decayed, -jnp.inf))[:, None]
-    return outputs, jnp.exp(at_cut) * state + dot(keys * until_cut, corrections, (0, 0))
+    if algebra.solve is None:
+        corrections = strengths * values
+    else:
+        lower = jnp.where(later > earlier, strengths * overlaps(keys, keys, decayed, follows), 0)
+        corrections = algebra.solve(lower, strengths * (values - read(keys)))
+    queries = late_queries() if late_queries else queries
+    outputs = read(queries) + dot(overlaps(queries, keys, decayed, follows), corrections)
+
+    at_cut = jnp.where(later == kept - 1, decayed, 0).sum(0)
+    until_cut = jnp.exp(jnp.where(later < kept, at_cut[None] - decayed, -jnp.inf))
+    return outputs, jnp.exp(at_cut)[:, None] * state + dot(keys * until_cut, corrections, (0, 0))
+
+
+def _overlaps(
+    readers: Float[Array, "tokens key_dim"],
+    keys: Float[Array, "tokens key_dim"],
+    decayed: Float[Array, "tokens 1"],
+    follows: Bool[Array, "tokens tokens"],
+) -> Float[Array, "tokens tokens"]:
+    """Each reader times each key that it follows, as that has decayed by the reader's turn."""
+    between = jnp.exp(jnp.where(follows, decayed - decayed.sum(1)[None], -jnp.inf))
+    return dot(readers, keys, (1, 1)) * between

@@ -18,13 +18,15 @@ from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
-from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans, unit
+from jspec.pallas_kernels.delta_rule.chunk import Algebra, DeltaInputs, run_chunk
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans
+from jspec.pallas_kernels.delta_rule.rules import KimiRule, Rule
 from jspec.pallas_kernels.masked import Ref, lanes, load, store
 from jspec.pallas_kernels.precision import dot
 from jspec.pallas_kernels.storage import from_storage, to_storage
 
 _CHUNK = 16  # The shortest side of a product. In a longer chunk, each token costs more arithmetic.
+_REACH = 60  # The exponential of this, or of its negative, leaves float32 room to spare.
 
 
 class Tiles(NamedTuple):
@@ -33,10 +35,21 @@ class Tiles(NamedTuple):
     warps: int
 
 
+def fits(rule: Rule, paths: Paths | None) -> bool:
+    """A decay for each channel must be within the reach of `_overlaps`, over a whole chunk.
+
+    With such decays, a tree that is larger than a chunk would take minutes to compile.
+    """
+    if not isinstance(rule, KimiRule):
+        return True
+    bounded = rule.floor is not None and 0 <= -rule.floor * _CHUNK <= 2 * _REACH
+    return bounded and (paths is None or paths.taps.shape[1] <= _CHUNK)
+
+
 @functools.partial(jax.jit, static_argnames=("dtype", "tiles", "interpret"))
 def run(
     qkvz: Float[Array, "rows width channels+heads*value_dim"],
-    ba: Float[Array, "rows width 2*heads"],
+    ba: Float[Array, "rows width gates"],
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
@@ -47,9 +60,9 @@ def run(
     interpret: bool,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], Recurrence]:
     (rows, width), (state, settled, recent, _) = qkvz.shape[:2], cache
-    (heads, _, value_dim), ring = state.shape[1:], recent.shape[1]
-    rewind = weights.rewind(cache)
-    tokens = rewind + width
+    (heads, key_dim, value_dim), (ring, key_heads) = state.shape[1:], recent.shape[1:3]
+    rewind, size = weights.rewind(cache), weights.gains.shape[1]
+    tokens, by_norm = rewind + width, (heads * value_dim // size, size)
 
     def launch(kernel: Callable[..., None], name: str, warps: int = 8, **options: Any) -> Any:
         params = triton.CompilerParams(num_warps=warps, num_stages=1)
@@ -61,7 +74,7 @@ def run(
         return ShapeDtypeStruct(array.shape, array.dtype)
 
     windows, sound = launch(
-        _gather,
+        functools.partial(_gather, gates=weights.rule.gate_sizes(heads // key_heads, key_dim)),
         "delta_inputs",
         grid=(rows, ring + width),
         out_shape=[
@@ -89,22 +102,37 @@ def run(
         out_shape=[
             like(settled),
             like(recent),
-            ShapeDtypeStruct((rows, width, heads, value_dim), dtype),
+            ShapeDtypeStruct((rows, width, *by_norm), dtype),
         ],
         input_output_aliases={0: 0, 1: 1},
-    )(settled, recent, outputs, qkvz, windows, sound, weights, spans)
+    )(
+        settled,
+        recent,
+        outputs.reshape(rows, tokens, *by_norm),
+        qkvz,
+        windows,
+        sound,
+        weights,
+        spans,
+    )
     return gated.reshape(rows, width, -1), Recurrence(
         state, settled, recent, windows if paths else None
     )
 
 
 def _gather(
-    qkvz_ref: Ref, ba_ref: Ref, recent_ref: Ref, spans: Ref, windows_ref: Ref, sound_ref: Ref
+    qkvz_ref: Ref,
+    ba_ref: Ref,
+    recent_ref: Ref,
+    spans: Ref,
+    windows_ref: Ref,
+    sound_ref: Ref,
+    *,
+    gates: tuple[int, int],
 ) -> None:
     row, index, width = pl.program_id(0), pl.program_id(1), qkvz_ref.shape[1]
     ring, key_heads, inputs = recent_ref.shape[1:]
-    group = ba_ref.shape[2] // 2 // key_heads
-    channels, key_head = inputs - 2 * group, lanes(key_heads)[:, None]
+    (b_size, a_size), channels, key_head = gates, inputs - sum(gates), lanes(key_heads)[:, None]
     count, offset = spans.counts[row], index - ring
     position = spans.starts[row] + offset
 
@@ -119,8 +147,8 @@ def _gather(
         token = lax.div(row * width + offset, width), lax.rem(row * width + offset, width)
         parts = [  # An array, the part's start in it, its size, and its start in a window.
             (qkvz_ref, 0, channels, 0),
-            (ba_ref, 0, group, channels),
-            (ba_ref, key_heads * group, group, channels + group),
+            *[(ba_ref, 0, b_size, channels)] * bool(b_size),
+            (ba_ref, key_heads * b_size, a_size, channels + b_size),
         ]
         loaded, faults = [], jnp.int32(0)
         for ref, source, size, start in parts:
@@ -153,8 +181,11 @@ def _recur(
 ) -> None:
     first, head = pl.program_id(0), pl.program_id(1)
     (heads, key_dim, value_dim), (key_heads, inputs) = states_ref.shape[1:], windows_ref.shape[2:]
-    group, taps = heads // key_heads, weights.convolution.shape[1]
-    key_head, member, channels = lax.div(head, group), lax.rem(head, group), inputs - 2 * group
+    group, taps, rule = heads // key_heads, weights.convolution.shape[1], weights.rule
+    key_head, member = lax.div(head, group), lax.rem(head, group)
+    b_size, a_size = rule.gate_sizes(group, key_dim)
+    channels = inputs - b_size - a_size
+    algebra = Algebra(_solve if rule.corrects else None, _overlaps)
     lines = lanes(key_dim, _CHUNK)
     band = pl.program_id(2) * band_size + lanes(min(value_dim, band_size), _CHUNK)
     slot, continued = spans.slots[first], spans.starts[first] > 0
@@ -170,20 +201,32 @@ def _recur(
                 x = load(windows_ref, row, sources[:, None], key_head, columns, where=inside)
                 kernel = load(weights.convolution, key_head * channels + columns, tap, where=inside)
                 total += from_storage(x).astype(jnp.float32) * kernel.astype(jnp.float32)
+            if weights.offsets is not None:
+                offsets = load(weights.offsets, key_head * channels + columns, where=inside)
+                total += offsets.astype(jnp.float32)
             return jnp.where(inside, weights.activation(total), 0)
 
-        columns = channels + member, channels + group + member
-        gates = (load(windows_ref, row, convolves[-1], key_head, i) for i in columns)
-        b, a = (from_storage(gate).astype(jnp.float32) for gate in gates)
-        rates = jnp.exp(weights.log_rates[head]) * jax.nn.softplus(a + weights.rate_biases[head])
-        live = spans.starts[row] - rewind + tokens >= settled
+        def gate(columns: Array) -> Array:
+            stored = load(windows_ref, row, convolves[-1][:, None], key_head, channels + columns)
+            return from_storage(stored).astype(jnp.float32)
+
+        # Lanes past a head's last channel read another's gate, but have no key to decay.
+        count, own = (key_dim, lines[None]) if rule.by_channel else (1, lanes(1)[None])
+        a = gate(b_size + member * count + own) + load(weights.rate_biases, head * count + own)
+        b = gate(member + lanes(1)[None]) if rule.corrects else a
+        live = (spans.starts[row] - rewind + tokens >= settled)[:, None]
         return DeltaInputs(
-            unit(convolved(0, lines, key_dim)) * key_dim**-0.5,
-            unit(convolved(key_dim, lines, key_dim)),
+            *rule.scaled(convolved(0, lines, key_dim), convolved(key_dim, lines, key_dim), key_dim),
             convolved(2 * key_dim + member * value_dim, band, value_dim),
-            jnp.where(live, -rates, 0),
-            jnp.where(live, jax.nn.sigmoid(b), 0),
+            jnp.where(live, rule.log_decays(a, weights.log_rates[head]), 0),
+            jnp.where(live, rule.strengths(b), 0),
         )
+
+    def advance(state: Array, own: DeltaInputs, kept: Array, *tree: Any) -> tuple[Array, Array]:
+        outputs, state = run_chunk(state, own, kept, algebra, *tree)
+        if weights.skips is not None:
+            outputs += weights.skips[head] * own.values
+        return outputs, state
 
     def run_row(row: Array, state: Array, settled: Array) -> Array:
         """The state moves on by `kept` tokens. A copy goes further, if any outputs are left."""
@@ -196,8 +239,8 @@ def _recur(
             start = jnp.where(keeps, index * _CHUNK, kept + (index - chunks) * _CHUNK)
             length, tokens = jnp.where(keeps, kept - start, _CHUNK), start + lanes(_CHUNK)
             own = prepare(row, [tokens + tap for tap in range(taps)], settled)
-            own = own._replace(log_decays=jnp.cumsum(own.log_decays))
-            outputs, ahead = run_chunk(states[1], own, jnp.minimum(length, _CHUNK), _solve)
+            own = own._replace(log_decays=jnp.cumsum(own.log_decays, 0))
+            outputs, ahead = advance(states[1], own, jnp.minimum(length, _CHUNK))
             new = ((keeps | (tokens >= chunks * _CHUNK)) & (tokens < kept + left))[:, None]
             store(outputs_ref, row, tokens[:, None], head, band[None], values=outputs, where=new)
             return jnp.where(keeps, ahead, states[0]), ahead
@@ -210,8 +253,12 @@ def _recur(
         convolves = [anchor + load(paths.taps, first, nodes, tap) for tap in range(taps)]
         own = prepare(first, convolves, settled)
         follows = load(paths.ancestors, first, nodes[:, None], nodes[None]) > 0
-        own = own._replace(log_decays=jnp.where(follows, own.log_decays[None], 0).sum(1))
-        outputs, _ = run_chunk(state, own, jnp.int32(0), _solve, follows)
+        if rule.by_channel:
+            decayed = dot(follows.astype(jnp.float32), own.log_decays)
+        else:
+            decayed = jnp.where(follows, own.log_decays.sum(1)[None], 0).sum(1, keepdims=True)
+        tree = follows, lambda: prepare(first, convolves, settled).queries
+        outputs, _ = advance(state, own._replace(log_decays=decayed), jnp.int32(0), *tree)
         store(outputs_ref, first, rewind + 1 + nodes[:, None], head, band[None], values=outputs)
 
     @pl.when(runs_ref[first] > 0)
@@ -241,18 +288,24 @@ def _finish(
     rewind: int,
     trailing: int,
 ) -> None:
-    row, offset, (heads, value_dim) = pl.program_id(0), pl.program_id(1), gated_ref.shape[2:]
+    row, offset, (norms, size) = pl.program_id(0), pl.program_id(1), gated_ref.shape[2:]
     ring, key_heads, inputs = recent_ref.shape[1:]
-    head, column = lanes(heads)[:, None], lanes(value_dim)[None]
+    part, column = lanes(norms)[:, None], lanes(size)[None]
     real, position = offset < spans.counts[row], spans.starts[row] + offset
     slot, end = spans.slots[row], spans.ends[row]
 
-    outputs = load(outputs_ref, row, rewind + offset, head, column, where=real)
-    outputs *= lax.rsqrt((outputs * outputs).sum(1, keepdims=True) / value_dim + weights.eps)
-    z = load(qkvz_ref, row, offset, weights.convolution.shape[0] + head * value_dim + column)
-    gated = outputs * load(weights.gains, column).astype(jnp.float32) * jax.nn.silu(z)
+    def norm(x: Array) -> Array:
+        x *= lax.rsqrt((x * x).sum(1, keepdims=True) / size + weights.eps)
+        gains = load(weights.gains, part if weights.gains.shape[0] > 1 else 0, column)
+        return x * gains.astype(jnp.float32)
+
+    outputs = load(outputs_ref, row, rewind + offset, part, column, where=real)
+    place = weights.convolution.shape[0] + part * size + column
+    gated = weights.rule.finish(
+        outputs, load(qkvz_ref, row, offset, place, where=column < size), norm
+    )
     gated = jnp.where(real, jnp.where(sound_ref[row, ring + offset] > 0, gated, jnp.nan), 0)
-    store(gated_ref, row, offset, head, column, values=gated)
+    store(gated_ref, row, offset, part, column, values=gated)
 
     @pl.when(real & (position >= end - ring) & (position < end))
     def _keep_its_inputs() -> None:
@@ -274,3 +327,9 @@ def _solve(lower: Array, right: Array) -> Array:
     for level in range(1, (len(lower) - 1).bit_length()):
         inverse -= dot(dot(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
     return dot(inverse, right)
+
+
+def _overlaps(readers: Array, keys: Array, decayed: Array, follows: Array) -> Array:
+    """The decay between two tokens is a factor for each, measured from the middle of its range."""
+    apart = decayed - decayed.min(0, keepdims=True) / 2
+    return jnp.where(follows, dot(readers * jnp.exp(apart), keys * jnp.exp(-apart), (1, 1)), 0)

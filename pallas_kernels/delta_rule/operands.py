@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from jspec.pallas_kernels.delta_rule.rules import Rule
 
 
 class Recurrence(NamedTuple):
@@ -17,7 +18,7 @@ class Recurrence(NamedTuple):
     recent: Shaped[Array, "slots ring key_heads inputs"]
     """The inputs of position `p` are at `p % ring`: those to replay, and the convolution's.
 
-    A key head's inputs are its query, its key, and its heads' values, strengths and rates.
+    A key head's inputs are its query, its key, and its heads' values and gates, b before a.
     """
     pending: Shaped[Array, "rows ring+width key_heads inputs"] | None = None
     """From a tree's pass until its path is known: each row's inputs, after the ring's."""
@@ -52,9 +53,14 @@ class Paths(NamedTuple):
 class DeltaWeights:
     convolution: Float[Array, "channels taps"]
     log_rates: Float[Array, " heads"]
-    rate_biases: Float[Array, " heads"]
-    gains: Float[Array, " value_dim"]
-    """Of the outputs' norm."""
+    rate_biases: Float[Array, " a_size"]
+    gains: Float[Array, "#norms size"]
+    """Of the outputs' norm, which takes `size` of them at a time."""
+    offsets: Float[Array, " channels"] | None = None
+    """The convolution's bias."""
+    skips: Float[Array, " heads"] | None = None
+    """How much of its value a token adds to its output."""
+    rule: Rule = field(default=Rule(), metadata={"static": True})
     eps: float = field(metadata={"static": True})
     activation: Callable[[Array], Array] = field(metadata={"static": True})
     """Follows the convolution."""
@@ -62,7 +68,3 @@ class DeltaWeights:
     def rewind(self, cache: Recurrence) -> int:
         """How far the state trails the newest position."""
         return cache.recent.shape[1] - self.convolution.shape[1] + 1
-
-
-def unit(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)

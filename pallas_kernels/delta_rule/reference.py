@@ -6,14 +6,15 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jspec.pallas_kernels.delta_rule.chunk import DeltaInputs, run_chunk
-from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans, unit
+from jspec.pallas_kernels.delta_rule.chunk import Algebra, DeltaInputs, run_chunk
+from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans
+from jspec.pallas_kernels.precision import einsum
 from jspec.pallas_kernels.storage import from_storage, to_storage
 
 
 def run(
     qkvz: Float[Array, "rows width channels+heads*value_dim"],
-    ba: Float[Array, "rows width 2*heads"],
+    ba: Float[Array, "rows width gates"],
     weights: DeltaWeights,
     cache: Recurrence,
     spans: Spans,
@@ -24,7 +25,8 @@ def run(
     (rows, width), (ring, key_heads) = qkvz.shape[:2], cache.recent.shape[1:3]
     rewind, real = weights.rewind(cache), jnp.arange(width)[None] < spans.counts[:, None]
     qkv, z = jnp.split(qkvz, [len(weights.convolution)], -1)
-    parts = [part.reshape(rows, width, key_heads, -1) for part in (qkv, *jnp.split(ba, 2, -1))]
+    parts = qkv, *jnp.split(ba, [ba.shape[2] - len(weights.rate_biases)], -1)
+    parts = tuple(part.reshape(rows, width, key_heads, -1) for part in parts if part.size)
     new = from_storage(to_storage(jnp.concatenate(parts, -1), cache.recent.dtype))
     # The chunk's products would spread a NaN to earlier positions, so it goes around them.
     sound = jnp.isfinite(new).all((2, 3))
@@ -38,7 +40,8 @@ def run(
     )
     follows, trailing = (_follows(paths, rewind + 1), 0) if paths else (None, rewind)
     kept = jnp.where(spans.counts > 0, rewind + 1, 0) if paths else spans.counts
-    outputs, state = _recur(cache.state, unsettled, spans, kept, follows)
+    algebra = Algebra(_solve if weights.rule.corrects else None, _overlaps)
+    outputs, state = _recur(cache.state, unsettled, spans, kept, follows, algebra)
 
     # XLA would copy the ring and `settled` unless their writes depend on what read them. The
     # outputs are always finite, but it cannot know that.
@@ -50,9 +53,15 @@ def run(
     settled = cache.settled.at[slots].set(jnp.maximum(settled, spans.ends - trailing), mode="drop")
     pending = to_storage(inputs, recent.dtype) if paths else None
 
-    outputs = outputs[:, :, rewind:].swapaxes(1, 2)
-    outputs *= lax.rsqrt(jnp.mean(outputs * outputs, -1, keepdims=True) + weights.eps)
-    gated = (outputs * weights.gains[None, None, None]).reshape(z.shape) * jax.nn.silu(z)
+    def norm(x: Array) -> Array:
+        x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + weights.eps)
+        return x * weights.gains[None, None]
+
+    if weights.skips is not None:
+        outputs += weights.skips[None, :, None, None] * unsettled.values
+    z = z.reshape(rows, width, -1, weights.gains.shape[1])
+    outputs = outputs[:, :, rewind:].swapaxes(1, 2).reshape(z.shape)
+    gated = weights.rule.finish(outputs, z, norm).reshape(rows, width, -1)
     gated = jnp.where(real[..., None], jnp.where(sound[..., None], gated, jnp.nan), 0)
     return gated.astype(dtype), Recurrence(state, settled, recent, pending)
 
@@ -89,18 +98,21 @@ def _prepare(
         gathered = inputs[row[None], jnp.moveaxis(paths.taps, 2, 0) - nodes - 1, :, :channels]
         taps = [tap.at[:, -nodes:].set(own) for tap, own in zip(taps, gathered, strict=True)]
     taps = [tap * kernel[..., i] for i, tap in enumerate(taps)]
+    if weights.offsets is not None:
+        taps.append(weights.offsets.reshape(kernel.shape[:4]))
     mixed = weights.activation(sum(taps[1:], taps[0]))
     queries, keys, values = jnp.split(mixed, [key_dim, 2 * key_dim], -1)
-    gates = jnp.split(inputs[:, -tokens:, :, channels:], 2, -1)
-    b, a = (gate.reshape(rows, tokens, -1) for gate in gates)
-    rates = jnp.exp(weights.log_rates)[None, None]
-    rates *= jax.nn.softplus(a + weights.rate_biases[None, None])
+    rule, heads, gates = weights.rule, len(weights.log_rates), inputs[:, -tokens:, :, channels:]
+    b, a = jnp.split(gates, [heads * rule.corrects // gates.shape[2]], -1)
+    a = a.reshape(rows, tokens, heads, -1) + weights.rate_biases.reshape(1, 1, heads, -1)
+    b = b.reshape(rows, tokens, heads, 1) if rule.corrects else a
     by_token = DeltaInputs(
-        unit(queries) * key_dim**-0.5,
-        unit(keys),
-        values.reshape(rows, tokens, -1, len(weights.gains)),
-        jnp.where(live[..., None], -rates, 0),
-        jnp.where(live[..., None], jax.nn.sigmoid(b), 0),
+        *rule.scaled(queries, keys, key_dim),
+        values.reshape(rows, tokens, heads, -1),
+        jnp.where(
+            live[..., None, None], rule.log_decays(a, weights.log_rates[None, None, :, None]), 0
+        ),
+        jnp.where(live[..., None, None], rule.strengths(b), 0),
     )
     return DeltaInputs(*(part.swapaxes(1, 2) for part in by_token))
 
@@ -118,14 +130,15 @@ def _recur(
     spans: Spans,
     kept: Int[Array, " rows"],
     follows: Bool[Array, "rows tokens tokens"] | None,
+    algebra: Algebra,
 ) -> tuple[Float[Array, "rows heads tokens value_dim"], Float[Array, "slots heads ..."]]:
     """A row moves its slot's state on by `kept` tokens."""
     every_head = jax.vmap(run_chunk, (0, 0, None, None, None))
     slots, fresh, in_use = spans.slots, spans.starts == 0, jnp.argsort(kept == 0)
     if follows is None:
-        decayed = jnp.cumsum(inputs.log_decays, -1)
+        decayed = jnp.cumsum(inputs.log_decays, 2)
     else:
-        decayed = jnp.where(follows[:, None], inputs.log_decays[:, :, None], 0).sum(-1)
+        decayed = einsum("rts,rhsd->rhtd", follows.astype(jnp.float32), inputs.log_decays)
     inputs = inputs._replace(log_decays=decayed)
 
     def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -136,7 +149,7 @@ def _recur(
         # Copied out whole, or XLA would copy all the states to read this one after the update.
         state = lax.optimization_barrier(jnp.where(fresh[row], 0, states[slots[row]]))
         output, state = every_head(
-            state, own, kept[row], _solve, None if follows is None else follows[row]
+            state, own, kept[row], algebra, None if follows is None else follows[row]
         )
         return outputs.at[row].set(output), states.at[slots[row]].set(state)
 
@@ -147,3 +160,8 @@ def _solve(lower: Array, right: Array) -> Array:
     if len(lower) == 1:
         return right
     return lax.linalg.triangular_solve(lower, right, left_side=True, lower=True, unit_diagonal=True)
+
+
+def _overlaps(readers: Array, keys: Array, decayed: Array, follows: Array) -> Array:
+    between = jnp.exp(jnp.where(follows[..., None], decayed[:, None] - decayed[None], -jnp.inf))
+    return (readers[:, None] * keys[None] * between).sum(-1)

@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from jspec.pallas_kernels import Ballot, RoutingRule, route
-from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.delta_rule.operands import Paths
+from jspec.pallas_kernels.delta_rule.problem import DeltaRule, KimiDelta, StateSpace
 from tests.compiled.gpus import absent_gpu
 
 pytestmark = pytest.mark.slow
@@ -52,3 +53,20 @@ def test_every_candidate_of_the_delta_rule():
     for candidate in problem.candidates():
         names = kernels_of(functools.partial(problem.run, candidate), *inputs)
         assert names == ["delta_inputs", "delta_rule", "delta_outputs"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "problem",
+    [
+        DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, rows=2, tokens=64),
+        KimiDelta("pallas", "bfloat16", 16, 16, 128, 128, rows=2, tokens=17),
+        StateSpace("pallas", "bfloat16", 8, 128, 128, 64, rows=2, tokens=64),
+    ],
+    ids=lambda problem: type(problem).__name__,
+)
+def test_each_rule_with_the_largest_tree(problem):
+    inputs, nodes = jax.eval_shape(problem.example, jax.random.key(0)), problem.tokens - 1
+    paths = Paths(array(2, nodes, nodes, dtype=bool), array(2, nodes, 4, dtype=jnp.int32))
+    names = kernels_of(functools.partial(problem.run, problem.choose()), *inputs, paths)
+    assert names == ["delta_inputs", "delta_rule", "delta_outputs"]

@@ -6,12 +6,22 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jspec.pallas_kernels import DeltaWeights, Recurrence, Spans, gated_delta_rule
+from jspec.pallas_kernels import (
+    DeltaWeights,
+    KimiRule,
+    MambaRule,
+    Recurrence,
+    Rule,
+    Spans,
+    gated_delta_rule,
+)
 from jspec.pallas_kernels.delta_rule import reference
 from jspec.pallas_kernels.delta_rule.problem import DeltaRule
 from jspec.pallas_kernels.tuning import XLA
+from tests import tiny
 
 KEY_HEADS, HEADS, TAPS, ROWS, SLOTS = 3, 6, 4, 5, 3
+KIMI, MAMBA = KimiRule(floor=-5), MambaRule(least_step=0.1, most_step=1.5)
 
 
 def token_by_token(qkvz, ba, weights, key_dim, stored):
@@ -21,20 +31,29 @@ def token_by_token(qkvz, ba, weights, key_dim, stored):
         qkv, ba = (x.astype(stored).astype(float) for x in (qkv, ba))
     sound = np.isfinite(np.hstack([qkv, ba])).all(1, keepdims=True)
     qkv, ba = np.pad(np.where(sound, qkv, 0), ((TAPS - 1, 0), (0, 0))), np.where(sound, ba, 0)
-    state, outputs = np.zeros((HEADS, key_dim, len(weights.gains))), []
-    for t, (b, a) in enumerate(ba.reshape(-1, 2, HEADS)):
-        mixed = (qkv[t : t + TAPS] * weights.convolution.T).sum(0).reshape(KEY_HEADS, -1)
+    state, outputs, rule = np.zeros((HEADS, key_dim, z.shape[1] // HEADS)), [], weights.rule
+    rates, gate = np.exp(weights.log_rates)[:, None], expit(z) if rule is KIMI else z * expit(z)
+    for t, gates in enumerate(ba):
+        mixed = (qkv[t : t + TAPS] * weights.convolution.T).sum(0)
+        mixed = (mixed + (weights.offsets if rule is MAMBA else 0)).reshape(KEY_HEADS, -1)
         q, k, v = np.split(mixed * expit(mixed), [key_dim, 2 * key_dim], 1)
-        q, k = (x.repeat(HEADS // KEY_HEADS, 0) for x in (q, k))
-        q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
-        rates = np.exp(weights.log_rates) * np.logaddexp(0, a + weights.rate_biases)
-        state = np.exp(-rates)[:, None, None] * state
-        error = expit(b)[:, None] * (v.reshape(HEADS, -1) - np.einsum("hk,hkv->hv", k, state))
-        state = state + k[:, :, None] * error[:, None]
-        output = np.einsum("hk,hkv->hv", q, state) / np.sqrt(key_dim)
+        q, k, v = *(x.repeat(HEADS // KEY_HEADS, 0) for x in (q, k)), v.reshape(HEADS, -1)
+        a = (gates[-len(weights.rate_biases) :] + weights.rate_biases).reshape(HEADS, -1)
+        if rule is MAMBA:
+            step = np.logaddexp(0, a).clip(0.1, 1.5)
+            state = np.exp(-rates * step)[..., None] * state + k[:, :, None] * (step * v)[:, None]
+            output = np.einsum("hk,hkv->hv", q, state) + weights.skips[:, None] * v
+            output = (output.ravel() * gate[t]).reshape(KEY_HEADS, -1)
+        else:
+            q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
+            decays = 5 * expit(rates * a) if rule is KIMI else rates * np.logaddexp(0, a)
+            state = np.exp(-decays)[..., None] * state
+            error = expit(gates[:HEADS, None]) * (v - np.einsum("hk,hkv->hv", k, state))
+            state = state + k[:, :, None] * error[:, None]
+            output = np.einsum("hk,hkv->hv", q, state) / np.sqrt(key_dim)
         output /= np.sqrt((output**2).mean(1, keepdims=True) + weights.eps)
-        outputs.append((output * weights.gains).ravel())
-    return np.where(sound, np.stack(outputs) * z * expit(z), np.nan)
+        outputs.append((output * weights.gains).ravel() * (1 if rule is MAMBA else gate[t]))
+    return np.where(sound, np.stack(outputs), np.nan)
 
 
 def blocks(width, rewind):
@@ -49,14 +68,19 @@ def blocks(width, rewind):
 
 
 @pytest.mark.parametrize(
-    ("width", "rewind", "key_dim", "value_dim", "stored"),
-    [(1, 0, 16, 16, np.float32), (2, 4, 8, 12, jnp.bfloat16), (27, 19, 24, 40, np.float16)],
+    ("rule", "width", "rewind", "key_dim", "value_dim", "stored"),
+    [
+        (Rule(), 1, 0, 16, 16, np.float32),
+        (Rule(), 2, 4, 8, 12, jnp.bfloat16),
+        (Rule(), 27, 19, 24, 40, np.float16),
+        *(tiny.extended(rule, 27, 19, 24, 40, np.float16) for rule in (KIMI, MAMBA)),
+    ],
 )
 @pytest.mark.parametrize(
     "kernels", ["reference", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 )
 def test_matches_the_recurrence_through_rewinds_and_faults(
-    monkeypatch, kernels, width, rewind, key_dim, value_dim, stored
+    monkeypatch, kernels, rule, width, rewind, key_dim, value_dim, stored
 ):
     if kernels != "reference":
         monkeypatch.delattr(reference, "run")
@@ -65,15 +89,20 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
     def normal(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
+    b_size, a_size = rule.gate_sizes(HEADS, key_dim)
+    gates, is_mamba = b_size + a_size, rule is MAMBA
     weights = DeltaWeights(
         convolution=normal(channels, TAPS) / 2,
         log_rates=normal(HEADS),
-        rate_biases=normal(HEADS),
-        gains=normal(value_dim) / 2,
+        rate_biases=normal(a_size),
+        gains=(normal(KEY_HEADS, 2 * value_dim) if is_mamba else normal(1, value_dim)) / 2,
+        offsets=normal(channels) / 2 if is_mamba else None,
+        skips=normal(HEADS) if is_mamba else None,
+        rule=rule,
         eps=0.05,
         activation=jax.nn.silu,
     )
-    entry = KEY_HEADS, (channels + 2 * HEADS) // KEY_HEADS
+    entry = KEY_HEADS, (channels + gates) // KEY_HEADS
     ring = np.full((SLOTS, rewind + TAPS - 1, *entry), np.nan, stored)
     cache = unused = Recurrence(  # As left by the slots' last owners.
         np.full((SLOTS, HEADS, key_dim, value_dim), np.nan, np.float32),
@@ -82,14 +111,16 @@ def test_matches_the_recurrence_through_rewinds_and_faults(
     )
     run = jax.jit(functools.partial(gated_delta_rule, dtype=jnp.float32, kernels=kernels))
     size = channels + HEADS * value_dim
-    texts, faults = [normal(0, size + 2 * HEADS)] * SLOTS, 0
+    texts, faults = [normal(0, size + gates)] * SLOTS, 0
     for turn, sequences in enumerate(blocks(width, rewind)):
-        inputs = np.full((ROWS, width, size + 2 * HEADS), np.nan, np.float32)
+        inputs = np.full((ROWS, width, size + gates), np.nan, np.float32)
         rows, expected = [(SLOTS, 0, 0, 0, 0)], np.zeros((ROWS, width, HEADS * value_dim))
         for slot, start, count in sequences:
-            new = normal(count, size + 2 * HEADS)
+            new = normal(count, size + gates)
             if (turn, slot) == (0, 0):  # One key over and over, with no decay, is the worst case.
-                new[:], new[:, size:] = new[0], np.repeat([4.6, -30], HEADS)
+                new[:], new[:, size:] = new[0], np.repeat([4.6, -30], [b_size, a_size])
+            if (turn, slot) == (0, 1) and rule is KIMI:  # As fast as it can decay, for a whole row.
+                new[:width, -a_size:] = 300
             if (turn, slot) == (1, 0):
                 new[-1, 5] = 1e6 if stored == np.float16 else np.inf
             if (turn, slot) == (3, 1):

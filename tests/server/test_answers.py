@@ -93,6 +93,16 @@ def test_logprobs_spell_the_answer(chat, model):
     assert cut.message.content == spelled == " a big cat ok 語\ufffd"
 
 
+def test_an_answer_that_must_have_content_repeats_its_reasoning(chat):
+    def ask(ending, forced):
+        variables = {"ending": ending, "force_nonempty_content": forced}
+        message = chat(PLAIN, ending, extra_body={"chat_template_kwargs": variables}).message
+        return message.content and message.content.strip()
+
+    assert ask("<think>", True) == ask("", True) == PLAIN.strip()
+    assert ask("<think>", False) is None
+
+
 def test_a_special_token_is_skipped_and_can_stop_the_answer(chat):
     assert chat(SPECIAL).message.content == "Yes.user"
     assert chat(SPECIAL, stop="<|im_start|>").message.content == "Yes."
