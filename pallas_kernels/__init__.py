@@ -21,6 +21,7 @@ from jspec.pallas_kernels.backend import (
     has_bfloat16,
     has_mosaic_gpu,
     has_pallas,
+    hasty_options,
     is_addressable,
 )
 from jspec.pallas_kernels.delta_rule import (
@@ -86,6 +87,7 @@ __all__ = [
     "has_bfloat16",
     "has_mosaic_gpu",
     "has_pallas",
+    "hasty_options",
     "is_addressable",
     "keep_path",
     "latent_attention",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -114,3 +115,12 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_gpu_graph_min_graph_size": 1,
         }
     return {}
+
+
+def hasty_options(platform: str) -> dict[str, Any]:
+    """Further options, for code that runs too briefly to repay the compiler's usual care.
+
+    The CPU's older code generator takes half the time, and its loops run up to a third slower.
+    """
+    has_choice = platform == "cpu" and jax.__version_info__ < (0, 11)
+    return {"xla_cpu_use_fusion_emitters": False} if has_choice else {}

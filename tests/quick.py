@@ -35,7 +35,7 @@ def simplify(keep=(), patch=setattr):
         patch(DraftLengths, "is_pinned", lambda *_: True)
     if "background" not in keep:  # Or which program runs would, and some would never run.
         patch(Dispatcher, "waits", True)
-        patch(Engine, "_compile_early", lambda _: None)
+        patch(Engine, "_compile_early", lambda _: [])
     if "options" not in keep:  # A program has only the sampling options that its batch asks for.
         patch(sampling_inputs, "COMPILE_EVERY_OPTION", False)
     if "sizes" not in keep:  # One program prefills and decodes a batch of any size.

@@ -7,7 +7,7 @@ compiled can run anything: it prefills and decodes, with any options.
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jspec.decode.burst import burst
 from jspec.decode.state import StepFlags
 from jspec.engine.buckets import Buckets
-from jspec.engine.draft_control import Budget, Choice, Conditions, DraftControl, Ratios
+from jspec.engine.draft_control import PLAIN, Budget, Choice, Conditions, DraftControl, Ratios
 from jspec.engine.draft_lengths import DraftLengths
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.sampling_inputs import sampling_flags
@@ -23,6 +23,7 @@ from jspec.plan import Plan
 from jspec.scheduler.sequence import Sequence
 
 _LEAST_DRAFT_COST = 0.15
+_MOST_MISSED = 4
 _BESIDE_STREAMS = 4  # Times the least pass: the most that a stream is made to wait for.
 
 
@@ -71,6 +72,8 @@ class Dispatcher:
         for sampled in False, True:  # Predictions and grammars have costs of their own.
             control = DraftControl(self._buckets.free_tokens, draft_cost, ratios)
             self._controls[sampled, False, False] = control
+        self._has_decoded, self._missed = False, deque[ProgramKey](maxlen=_MOST_MISSED)
+        """What recent prompts would have liked, except the first: it may be the only one."""
 
     def choose(self, work: Work) -> Dispatch:
         sequences = list(itertools.chain(*work.running))
@@ -79,11 +82,10 @@ class Dispatcher:
         variants = self._variants(sequences, size, work.lockstep)
         rows = self._buckets.rows(size)
         likely = control.likely(rows, list(variants), _is_predicted(sequences))
-        order = dict.fromkeys([likely, *sorted(variants, key=_urgency)])
-        fitting = {budget: self._buckets.burst(size, variants[budget]) for budget in order}
-        worthy = (k for k in order if k == likely or control.is_worth_compiling(rows, k))
-        wishes = [needed for budget in worthy for needed in self._needs(fitting[budget])]
-        ready = self._ready(sequences, size, variants)
+        fitting = {
+            k: self._buckets.burst(size, variants[k]) for k in sorted(variants, key=_urgency)
+        }
+        ready, wanted = self._ready(sequences, size, variants), None
         if work.prefills:
             packed = _chains(self._variants(sequences, size, False))
             drafts = max(packed) if likely.drafts and work.size else min(packed)
@@ -91,8 +93,11 @@ class Dispatcher:
             others = [p for p in ready if p.capacity.tokens and not p.given_drafts]
             alike = [p for p in others if p.settings == wanted.settings]
             program = self._cheapest(alike or others or [wanted], work)
-            choice, wishes = Choice(_budget(program)), [*wishes, wanted]
+            choice = Choice(_budget(program))
+            if self._has_decoded and program != wanted and wanted not in self._missed:
+                self._missed.append(wanted)
         else:
+            self._has_decoded = True
             if self._lengths.is_pinned(sequences):  # The user has said which it is to be.
                 ready = [p for p in ready if p.is_tree == bool(likely.nodes)]
             options = self._options(work, fitting, ready, control) or {likely: fitting[likely]}
@@ -106,7 +111,8 @@ class Dispatcher:
             program = options[choice.budget]
             if program.is_tree and self._lengths.gives_up_trees(self._compiler.error(program)):
                 return self.choose(work)
-        return Dispatch(program, choice, control, [] if self.waits else wishes)
+        wishes = [] if self.waits else self._wishes(fitting, likely, control, wanted)
+        return Dispatch(program, choice, control, wishes)
 
     def conditions(self, program: ProgramKey) -> Conditions:
         return Conditions(
@@ -141,6 +147,25 @@ class Dispatcher:
             packed = _chains(self._variants(mixture, size, False))
             for drafts in min(packed), max(packed) if size > 1 else min(packed):
                 yield from self._buckets.packed(size, packed[drafts])
+
+    def _wishes(
+        self,
+        fitting: dict[Budget, ProgramKey],
+        likely: Budget,
+        control: DraftControl,
+        prefill: ProgramKey | None,
+    ) -> list[ProgramKey]:
+        """On a CPU compiling takes a core, so a short job goes without what promises little."""
+        is_thrifty = self._plan.hardware.platform == "cpu" and not control.is_long_job
+        urgent, spare = list[ProgramKey](), list[ProgramKey]()
+        for budget, program in fitting.items():
+            if budget in (PLAIN, likely):
+                urgent += self._needs(program)
+            elif not is_thrifty or control.may_pay(program.capacity.rows, budget):
+                spare += self._needs(program)
+        wishes = [*urgent, *self._missed, *spare, *([prefill] if prefill else [])]
+        known = [*self._compiler.started, *self._missed] if is_thrifty else []
+        return [p for p in wishes if not any(_nearly_fits(other, p) for other in known)]
 
     def _variants(
         self, sequences: list[Sequence], size: int, lockstep: bool
@@ -242,8 +267,15 @@ def _chains(variants: dict[Budget, StepFlags]) -> dict[Budget, StepFlags]:
 
 
 def _urgency(budget: Budget) -> tuple[bool, int, int]:
-    """Plain decoding is compiled first, and trees last."""
+    """Plain decoding compiles soonest, and so comes first. Trees come last."""
     return budget.drafts > 0, budget.nodes, -budget.drafts
+
+
+def _nearly_fits(larger: ProgramKey, wanted: ProgramKey) -> bool:
+    """It does the same, with at most a quarter of its tokens as padding."""
+    if not (wanted.capacity.tokens < larger.capacity.tokens <= wanted.capacity.tokens * 4 / 3):
+        return False
+    return (larger.settings, larger.capacity.rows) == (wanted.settings, wanted.capacity.rows)
 
 
 def _is_predicted(sequences: list[Sequence]) -> bool:

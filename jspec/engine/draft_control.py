@@ -5,8 +5,8 @@ unless that length runs now and then. So while the best one runs, each other sav
 of the time, and is probed once its savings cover what that could lose. A probe is then charged what
 it did lose, so one that pays is repeated at once, and together they never cost more than the share.
 
-A length that was never timed also saves whatever it is guessed to gain. Plain decoding is timed at
-once, so a drafter that cannot pay is dropped within the first rounds.
+A length that was never timed also saves whatever it is guessed to gain. Plain decoding and a new
+drafter are timed at once, so a drafter that cannot pay is dropped within the first rounds.
 
 A tree is one more length. Its yield is known as a multiple of the chain's, which its trunk shows.
 
@@ -32,7 +32,7 @@ _PROBE_SECONDS = 0.05  # In a shorter burst, launching would hide the cost of a 
 _EAGER_SHARE, _IDLE_SHARE = 0.02, 0.0025
 _GAIN_PER_DOUBLING = 0.12  # A guess at the share of drafts that twice the nodes add.
 _GUESS_WEIGHT = 8  # That guess counts as so many rounds.
-_PATIENCE = 60  # Seconds of decoding, before a length that has not paid is compiled again.
+_PATIENCE = 60  # Seconds of decoding, before programs that promise little are compiled.
 
 
 class Budget(NamedTuple):
@@ -149,11 +149,14 @@ class DraftControl:
             return max(budgets, key=lambda k: (k.drafts, -k.nodes))
         return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
 
-    def is_worth_compiling(self, rows: int, budget: Budget) -> bool:
-        """That takes a core, which a short job would miss."""
-        return self._seconds > _PATIENCE or self.tokens(budget) >= self._ratios.get(
-            (rows, budget), 0
-        )
+    @property
+    def is_long_job(self) -> bool:
+        return self._seconds > _PATIENCE
+
+    def may_pay(self, rows: int, budget: Budget) -> bool:
+        """Going by its last cost, or else by what drafting alone is guessed to add."""
+        cost = self._ratios.get((rows, budget), 1 + self._draft_cost * budget.drafts)
+        return self.tokens(budget) >= cost
 
     def choose(
         self,
@@ -177,6 +180,10 @@ class DraftControl:
         speed, shares = tokens[best] / costs[best], {}
         if PLAIN in budgets and PLAIN not in costs:
             return Choice(PLAIN, conditions, 1, speed)
+        if drafting and not self._acceptance.is_known:
+            new = self.likely(conditions.rows, budgets, predicted)
+            if new not in self._timed(conditions, budgets):
+                return Choice(new, conditions, 1, speed)
         longer = min((k for k in budgets if k > best), default=None)
         rounds = min(max(int(_PROBE_SECONDS / costs[best]), 1), MAX_ROUNDS)
         waking = 0.0 if best.drafts else unread * self._draft_cost * costs[best] / work[best]

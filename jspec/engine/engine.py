@@ -13,6 +13,7 @@ from jspec.engine.sleep import CACHE, TAGS, WEIGHTS, Sleep, check_sleep, check_t
 from jspec.engine.step import Stepper
 from jspec.engine.tuning import Tuner, setup_name
 from jspec.executor.cluster import Cluster
+from jspec.executor.compiler import ProgramKey
 from jspec.executor.disk_cache import use_disk_cache
 from jspec.executor.runner import Runner
 from jspec.loader.update import Change
@@ -63,8 +64,9 @@ class Engine:
         self.schedulers = self.stepper.schedulers
         try:
             if cluster is None:
-                self._compile_early()
+                following = self._compile_early()
                 self.runner.weights.load()
+                self.runner.prepare(following)
             else:  # Other hosts are not listening yet.
                 with cluster.together():
                     self.runner.weights.load()
@@ -286,11 +288,15 @@ class Engine:
         if self._closed:
             raise JspecError("This LLM is closed. Create another.")
 
-    def _compile_early(self) -> None:
-        """While weights load. On a CPU, all but the first would delay anything but a download."""
+    def _compile_early(self) -> list[ProgramKey]:
+        """While weights load. On a CPU, all but the first would delay anything but a download.
+
+        Returns the program that can take over the core that loading leaves free.
+        """
         first, *rest = self.dispatcher.first_programs()
         self.runner.waits = self.dispatcher.waits
         self.runner.prepare([*self.runner.state_ops, first])
         stored = self.plan.weights.checkpoint
         is_here = stored is None or all(map(stored.repository.has, stored.files))
         self.runner.wish([] if is_here and self.plan.hardware.platform == "cpu" else rest)
+        return rest[:1]

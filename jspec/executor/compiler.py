@@ -22,11 +22,13 @@ from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_se
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, Capacity
-from jspec.utils.background import Background, release_memory
+from jspec.utils.background import Background, giving_way, release_memory
 
 Executable = jax.stages.Compiled | Piecewise
 
 _MOST_SHALLOW = 4  # Layers. So few compile as soon together as in pieces.
+# With so many, compiling whole takes a CPU under twice as long, so pieces first would be a detour.
+_MOST_DIRECT = 32
 # A CPU launches a layer in about 0.1 ms, a hundredth of what it takes to read so many bytes.
 _HEAVY_LAYER = 2**28
 _FREE_TOKENS = 4  # With more, arithmetic takes it longer than reading does.
@@ -104,7 +106,7 @@ class Compiler:
                 return
             in_pieces = program.settings is not None and self._is_deep
             if in_pieces and self._gains_whole(program):
-                in_pieces = not final
+                in_pieces = not (final or self._is_soon_whole(program))
                 self.provisional |= {program} if in_pieces else set()
             compile_ = self.compile_in_pieces if in_pieces else self.compile
             future = self._started[program] = self._submit(compile_, program)
@@ -142,12 +144,12 @@ class Compiler:
         self._pool.cancel()
 
     def compile(self, program: ProgramKey) -> jax.stages.Compiled:
-        with self._tracing:
+        with self._tracing, giving_way():
             lowered = self.lower(program)
         return lowered.compile()
 
     def compile_in_pieces(self, program: ProgramKey) -> Piecewise:
-        with self._tracing:
+        with self._tracing, giving_way():
             lowered = self.lower_in_pieces(program)
         return lowered.compile()
 
@@ -160,8 +162,12 @@ class Compiler:
         return self._programs.lower(function, self.state, *self.blank_inputs(program), **static)
 
     def lower_in_pieces(self, program: ProgramKey) -> Piecewise:
-        (function, _, flags), inputs = program, self.blank_inputs(program)
-        return self._programs.lower_in_pieces(function, self.state, *inputs, settings=flags)
+        """Haste costs little in a program that prefills, or that will be replaced."""
+        (function, capacity, flags), inputs = program, self.blank_inputs(program)
+        hasty = bool(capacity.tokens) or program in self.provisional
+        return self._programs.lower_in_pieces(
+            function, self.state, *inputs, hasty=hasty, settings=flags
+        )
 
     def blank_inputs(self, program: ProgramKey) -> PyTree:
         """Of the program's shapes, and all padding."""
@@ -194,6 +200,12 @@ class Compiler:
     def _is_deep(self) -> bool:
         models = self._plan.target, self._plan.drafting.module
         return any(isinstance(m, Model) and m.num_layers > _MOST_SHALLOW for m in models)
+
+    def _is_soon_whole(self, program: ProgramKey) -> bool:
+        layers, drafter = self._plan.target.num_layers, self._plan.drafting.module
+        if program.capacity.drafts and isinstance(drafter, Model):
+            layers += drafter.num_layers
+        return self._plan.hardware.platform == "cpu" and layers <= _MOST_DIRECT
 
     def _gains_whole(self, program: ProgramKey) -> bool:
         """On a CPU, large layers hide their launches, and compiling would only take a core."""

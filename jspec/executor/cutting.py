@@ -4,7 +4,10 @@ XLA inlines every call, and so compiles each layer anew. A scan over stacked lay
 that, but slices their weights and caches, which copies them. Here the calls and loops around the
 layers are opened instead, and all that lies between two layers becomes one piece:
 
-    begin   loop( propose, embed   layer   layer   ...   layer   accept, commit )   end
+    begin   loop( propose, embed   layer   layer   ...   layer   norm   accept   commit )   end
+
+Accepting is a piece of its own. With its branch for every option it takes longest to compile, and
+programs that differ only in how much they prefill find it in the compile cache.
 """
 
 import functools
@@ -47,6 +50,7 @@ class Operation(NamedTuple):
     layer: Jaxpr | None = None
     """If it is a call of a layer. Equal layers have the same one."""
     has_effects: bool = False
+    accepts: bool = False
 
 
 class Piece(NamedTuple):
@@ -136,7 +140,10 @@ class _Opener:
             else:
                 outputs, layer = _outputs(eqn), eqn.params["jaxpr"] if _is_layer(eqn) else None
                 function = functools.partial(_bind, eqn)
-                steps.append(Operation(function, inputs, outputs, layer, bool(eqn.effects)))
+                accepts = str(eqn.source_info.name_stack).split("/")[0] == "accept"
+                steps.append(
+                    Operation(function, inputs, outputs, layer, bool(eqn.effects), accepts)
+                )
             values.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -256,7 +263,7 @@ def _join(
             live.difference_update(step.outputs)
             joined.append(Loop(hand_over(step.inputs), step.outputs, body, last))
         elif step.has_effects or not live.isdisjoint(step.outputs):
-            if step.layer is not None:
+            if step.layer is not None or (gathered and gathered[-1].accepts != step.accepts):
                 finish_piece()
             gather(step)
             if step.layer is not None:

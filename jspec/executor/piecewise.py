@@ -16,18 +16,26 @@ from jaxtyping import Array, PyTree
 
 from jspec.executor.cutting import Cut, Loop, Piece, Value, pieces_of
 
+Options = dict[str, Any]
+
 
 class Piecewise:
-    """Made by lowering. Like a lowered program, it can be called once it has been compiled."""
+    """Made by lowering. Like a lowered program, it can be called once it has been compiled.
+
+    `options` are the compiler's for layers, and `between` for the other pieces.
+    """
 
     def __init__(
-        self, name: str, cut: Cut, structure: Any, mesh: Mesh, options: dict[str, Any]
+        self, name: str, cut: Cut, structure: Any, mesh: Mesh, options: Options, between: Options
     ) -> None:
         self._cut, self._structure, self._mesh = cut, structure, mesh
         alike: dict[Hashable, list[Piece]] = defaultdict(list)
         for piece in pieces_of(cut.steps):
             alike[piece.layer or id(piece), *map(self._on_mesh, piece.inputs)].append(piece)
-        self.pieces: list[Any] = [self._lower(name, each, options) for each in alike.values()]
+        self.pieces: list[Any] = [
+            self._lower(name, each, between if each[0].layer is None else options)
+            for each in alike.values()
+        ]
         """The distinct ones: lowered, and later compiled."""
         self._numbers = {id(p): number for number, each in enumerate(alike.values()) for p in each}
         self._constants = {
@@ -62,7 +70,7 @@ class Piecewise:
                     del arrays[value]
                 arrays.update(zip(step.outputs, found, strict=True))
 
-    def _lower(self, name: str, alike: list[Piece], options: dict[str, Any]) -> jax.stages.Lowered:
+    def _lower(self, name: str, alike: list[Piece], options: Options) -> jax.stages.Lowered:
         operations, inputs, outputs, _ = piece = alike[0]
         taken, given = ([self._on_mesh(value) for value in part] for part in (inputs, outputs))
 

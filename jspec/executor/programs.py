@@ -19,7 +19,7 @@ from jspec.executor.piecewise import Piecewise
 from jspec.executor.weights import flatten
 from jspec.layers import Placement
 from jspec.models import Model
-from jspec.pallas_kernels import compiler_options
+from jspec.pallas_kernels import compiler_options, hasty_options
 from jspec.pallas_kernels.tuning import Choices, choosing
 from jspec.sharding import DATA
 
@@ -45,9 +45,17 @@ class Programs:
             return self._trace(mesh, options, function, state, inputs, static).lower()
 
     def lower_in_pieces(
-        self, function: Callable[..., Any], state: State, *inputs: PyTree, **static: Any
+        self,
+        function: Callable[..., Any],
+        state: State,
+        *inputs: PyTree,
+        hasty: bool,
+        **static: Any,
     ) -> Piecewise:
-        """The same program, in a form that compiles sooner and runs a little more slowly."""
+        """The same program, in a form that compiles sooner and runs a little more slowly.
+
+        If `hasty`, that goes further for all but the layers.
+        """
         with self._tracing() as (mesh, options):
             traced = self._trace(mesh, options, function, state, inputs, static)
             everywhere, (_, outputs) = self._place.split.sharding(), traced.out_info
@@ -56,7 +64,8 @@ class Programs:
             weights = _shapes(self.weights, everywhere if mesh.size == 1 else None)
             pieces = cut(traced.jaxpr, weights, own, sent, [*own, *returned])
             structure = jax.tree.structure(traced.out_info)
-            return Piecewise(function.__name__, pieces, structure, mesh, options)
+            between = options | hasty_options(self._place.platform) if hasty else options
+            return Piecewise(function.__name__, pieces, structure, mesh, options, between)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[tuple[Mesh, dict[str, Any]]]:

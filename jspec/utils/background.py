@@ -1,15 +1,19 @@
 """Threads that a finished process does not wait for, as it does for a `ThreadPoolExecutor`'s."""
 
 import atexit
+import contextlib
 import ctypes
 import platform
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_SHORT_TURN = 1e-4  # Seconds.
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _working: set[threading.Thread] = set()
@@ -52,6 +56,20 @@ class Background:
                     future.set_result(job())
                 except Exception as error:
                     future.set_exception(error)
+
+
+@contextlib.contextmanager
+def giving_way() -> Iterator[None]:
+    """For long work in Python. Each time that another thread returns from JAX it has to wait for
+    its turn, which usually takes 5 ms, and it returns hundreds of times in a round."""
+    if (usual := sys.getswitchinterval()) <= _SHORT_TURN:
+        yield
+        return
+    sys.setswitchinterval(_SHORT_TURN)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def release_memory() -> None:

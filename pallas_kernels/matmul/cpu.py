@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jspec.pallas_kernels.matmul.bands import by_bands
 from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack, unpack_planes
 from jspec.pallas_kernels.precision import einsum
 
-# One register for each row and band, of AVX-512's 32 or AVX2's 16.
-_SUMS, _ROWS_PER_PASS = (24, 8) if __cpu_features__.get("AVX512F") else (12, 6)
+_IS_WIDE = __cpu_features__.get("AVX512F") and "max_isa=AVX2" not in os.getenv("XLA_FLAGS", "")
+_REGISTERS, _ROWS_PER_PASS = (32, 8) if _IS_WIDE else (16, 6)
 # XLA's dot takes as long for 16 rows as for 64, which is about three passes.
 _STREAMED_ROWS = 2 * _ROWS_PER_PASS
 _BAND = 1024  # Outputs.
@@ -50,7 +51,8 @@ def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "row
     widens the weights in registers. It is vectorised under `compiler_options("cpu")`.
     """
     outputs = weight.shape[0]
-    count = min(_SUMS // len(x), 4)
+    # A band takes a register for its weights, and one for each row's sum. The inputs take one more.
+    count = min((_REGISTERS - 1) // (len(x) + 1), 4)
     size = math.ceil(outputs / count)
     starts = [min(band * size, outputs - size) for band in range(count)]  # The last may overlap.
     slices = [operator.itemgetter(slice(start, start + size)) for start in starts]

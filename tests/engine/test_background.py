@@ -5,6 +5,8 @@ from concurrent.futures import wait
 
 import pytest
 
+from jspec.engine import buckets
+from jspec.engine.draft_control import DraftControl
 from jspec.executor.compiler import Compiler
 from jspec.executor.runner import Runner
 from tests import tiny
@@ -46,6 +48,8 @@ def test_requests_never_wait_for_a_second_program(make_llm, sibling, oracle, mon
         return compile_(self, program)
 
     monkeypatch.setattr(Compiler, "compile", held)
+    monkeypatch.setattr(buckets, "_FEWEST_PACKED_ROWS", 4)
+    monkeypatch.setattr(DraftControl, "is_long_job", True)  # The sibling is too large to pay.
     expected = [oracle.greedy(prompt, 30) for prompt in PROMPTS]
     with make_llm(sibling, 1, max_num_seqs=6, max_num_batched_tokens=32) as llm:
         try:
@@ -62,5 +66,6 @@ def test_requests_never_wait_for_a_second_program(make_llm, sibling, oracle, mon
         launched.clear()
         monkeypatch.setattr(compiler, "wish", lambda _: None)  # They would outlast the test.
         assert staggered(llm, tiny.params(30)) == expected
-        assert any(capacity.drafts and not capacity.tokens for capacity, _ in launched)
+        assert any(capacity.drafts and decoded for capacity, decoded in launched)
+        assert any(decoded == 6 and not capacity.tokens for capacity, decoded in launched)
         tiny.assert_idle(llm)

@@ -69,8 +69,8 @@ def decoding(plan, size, **options):
 def test_the_first_program_serves_any_batch_until_the_one_that_fits_is_ready(make):
     plan, dispatcher, done = make()
     first, *rest = dispatcher.first_programs()
-    assert first.capacity[:3] == (4, 0, 32)
-    assert [p.capacity.drafts for p in rest if not p.capacity.tokens] == [4, 0, 2]
+    assert first.capacity[:3] == (16, 0, 32)
+    assert [p.capacity.drafts for p in rest if not p.capacity.tokens] == [0, 4]  # Two cannot pay.
     done.add(first)
     for size, options in (1, {}), (5, {"prediction": [3]}), (32, {"speculate": False}):
         program, _, _, wishes = dispatcher.choose(decoding(plan, size, **options))
@@ -108,7 +108,7 @@ def test_a_tree_that_nobody_asked_for_may_fail_to_compile(make, monkeypatch, cap
     plan = replace(plan, memory=replace(plan.memory, max_nodes=31))  # As on an accelerator.
     dispatcher = Dispatcher(plan, dispatcher._compiler)
     monkeypatch.setattr(DraftControl, "choose", lambda _, __, ks, **___: Choice(ks[-1]))
-    done.update(dispatcher.first_programs())
+    done.update(dispatcher.all_programs(batch(plan, 1), [1]))
     assert dispatcher.choose(decoding(plan, 1)).choice.budget == (4, 31)
     dispatcher._compiler.error = lambda _: ValueError("no room")
     assert dispatcher.choose(decoding(plan, 1)).choice.budget == (4, 0)
@@ -138,3 +138,19 @@ def test_under_a_tenth_of_prefill_is_padding(make, seed):
         for sequence, _, size in scheduler.schedule([], capacity, 1)[0].chunks:
             sequence.num_computed_tokens, real = sequence.num_computed_tokens + size, real + size
     assert real > 0.9 * computed
+
+
+def test_a_prompts_program_is_wished_for_until_it_is_begun_unless_one_nearly_fits(make):
+    plan, dispatcher, done = make()
+    done.update(dispatcher.first_programs())
+
+    def wished_after(length):
+        dispatcher.choose(Work([batch(plan, 1)], [[]], [[length]]))
+        wishes = dispatcher.choose(decoding(plan, 1)).wishes
+        return [p.capacity.tokens for p in wishes if p not in done and p.capacity.tokens]
+
+    assert wished_after(128) == []  # It may be the only prompt.
+    assert wished_after(64) == [64]
+    assert wished_after(48) == [64]
+    dispatcher.choose(decoding(plan, 1)).control._seconds = 100
+    assert wished_after(1) == [64, 48]

@@ -140,12 +140,21 @@ def test_the_next_process_starts_from_what_rounds_cost(target, tmp_path, monkeyp
     assert not RoundCosts(plan, "another").ratios
 
     later = Machine(slope, ratios=RoundCosts(plan, "set-up").ratios)
-    assert later.control.is_worth_compiling(1, Budget(4)) == bool(first)
+    assert later.control.may_pay(1, Budget(4)) == bool(first)
     assert later.run(0.9, 8)[1] == [first] * 8
     later.slope = 0.1  # A stale guess is put right.
     assert later.run(0.9, 1500)[1][-100:].count(4) > 90
-    assert later.control.is_worth_compiling(1, Budget(4))
+    assert later.control.may_pay(1, Budget(4))
 
     for damaged in "", "[[1, 4, 0, NaN]]", '{"rows": 1}':
         Path(costs.url).write_text(damaged)
         assert not RoundCosts(plan, "set-up").ratios
+
+
+def test_a_new_drafter_is_tried_at_once_though_plain_decoding_was_ready_first():
+    control, one = DraftControl(4, 1.0), np.ones((1, 1), int)
+    control.time(control.choose(Conditions(1), CHAINS[:1], 1.0), one, 0.1, 0)
+    trial = control.choose(Conditions(1), CHAINS, 1.0)
+    assert (trial.drafts, trial.probe_rounds) == (4, 1)
+    control.time(trial, one, 0.9, 0)
+    assert control.choose(Conditions(1), CHAINS, 1.0).drafts == 0

@@ -8,6 +8,7 @@ import pytest
 
 from jspec import Drafter, Proposal
 from jspec.api.config import EngineConfig
+from jspec.engine.buckets import Buckets
 from jspec.engine.dispatch import Dispatcher
 from jspec.executor import compiler, runner
 from jspec.executor.compiler import Compiler
@@ -116,6 +117,18 @@ def test_what_is_compiled_does_not_grow_with_depth(checkpoint, tmp_path, model_t
     assert operations(8) == operations(80)
 
 
+@pytest.mark.as_shipped("sizes", "options")
+def test_programs_that_prefill_more_share_the_piece_that_samples(target):
+    plan = make_plan(EngineConfig.from_keywords({"model": target}))
+    first = Dispatcher(plan, compiling := Compiler(plan)).first_programs()[0]
+    larger = Buckets(plan).packed(1, first.settings)[2]
+    few, many = (
+        {p.as_text() for p in compiling.lower_in_pieces(k).pieces} for k in (first, larger)
+    )
+    assert larger.capacity.tokens > first.capacity.tokens and few != many
+    assert max(few, key=len) in many
+
+
 @pytest.mark.as_shipped("sizes", "optimised")
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is the CPU backend's trap")
 @pytest.mark.parametrize(
@@ -140,6 +153,7 @@ def test_a_layer_that_prefills_beside_decoding_copies_no_cache(checkpoint, model
 def test_the_whole_program_takes_over_in_the_midst_of_an_answer(make_llm, oracle, monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_SHALLOW", 0)
     monkeypatch.setattr(Compiler, "_gains_whole", lambda *_: True)
+    monkeypatch.setattr(compiler, "_MOST_DIRECT", 0)
     monkeypatch.setattr(runner, "_TRIAL_ON_CPU", 0)
     with make_llm() as llm:
         engine, tokens, forms = tiny.engine(llm), [], []

@@ -85,7 +85,7 @@ from jspec import LLM, SamplingParams
 from jspec.executor import compiler, runner
 from jspec.llm import engine_of
 
-compiler._MOST_SHALLOW = runner._TRIAL_ON_CPU = 0
+compiler._MOST_SHALLOW = compiler._MOST_DIRECT = runner._TRIAL_ON_CPU = 0
 compiler.Compiler._gains_whole = lambda *_: True
 llm = LLM(model=sys.argv[1], tensor_parallel_size=2, max_num_seqs=1)
 runner, params = engine_of(llm).runner, SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
