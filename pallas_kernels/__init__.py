@@ -47,6 +47,7 @@ from jspec.pallas_kernels.matmul import (
 from jspec.pallas_kernels.norm import Norm, add_and_norm
 from jspec.pallas_kernels.precision import batched_einsum
 from jspec.pallas_kernels.routing import Ballot, Routes, RoutingRule, route
+from jspec.pallas_kernels.sinkhorn import sinkhorn
 from jspec.pallas_kernels.storage import (
     from_storage,
     storage_dtype,
@@ -97,6 +98,7 @@ __all__ = [
     "paged_attention",
     "route",
     "select_positions",
+    "sinkhorn",
     "soft_cap",
     "sparse_latent_attention",
     "storage_dtype",

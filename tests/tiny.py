@@ -173,6 +173,17 @@ HYBRIDS = {
 }
 """Families whose MTP heads transformers lacks: see tests/models/test_hybrids.py."""
 EVERY = DEFAULTS | RELATIVES | HYBRIDS
+EVERY["deepseek_v4"] = {
+    **{"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 24},
+    **{"q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16, "partial_rotary_factor": 1 / 3},
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    **{"index_topk": 3, "index_n_heads": 32, "index_head_dim": 16, "sliding_window": 7},
+    **{"hc_mult": 3, "swiglu_limit": 2.0, "compress_rope_theta": 100.0},
+    "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 10},
+    "mlp_layer_types": ["hash_moe", "moe"],
+    "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+}
 _WORDS = [a + b for a in "abcdef" for b in "abcdefg"]
 
 
@@ -220,6 +231,8 @@ def randomise(model, noise=0.0):
             parameter += noise * torch.randn(parameter.shape, generator=jitter)
             parameter *= 0.25
             parameter += is_gain
+        for router in (module for module in model.modules() if hasattr(module, "tid2eid")):
+            router.tid2eid.random_(router.num_experts, generator=values)
     return model
 
 

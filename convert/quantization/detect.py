@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from jspec.convert.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from jspec.convert.quantization import (
+    awq,
+    compressed_tensors,
+    deepseek_v4,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from jspec.convert.quantization.scheme import Scheme
 from jspec.convert.quantization.settings import QuantizationConfig
 from jspec.convert.repository import Repository
@@ -31,6 +39,10 @@ def read_scheme(repository: Repository) -> Scheme | None:
             if (values := repository.read_json(file)) is not None:
                 source = f"{repository.name}/{file}"
                 return _dispatch(replace(settings, values=values, source=source), method)
+    config = repository.read_json("config.json") or {}
+    if config.get("model_type") == "deepseek_v4" and settings.get("quant_method") == "fp8":
+        values = {"expert_dtype": config.get("expert_dtype")} | settings.values
+        return deepseek_v4.read_config(replace(settings, values=values))
     return _dispatch(settings, None) if settings.values else None
 
 

@@ -17,6 +17,7 @@ View = Callable[[], np.ndarray]
 
 I8, U8, I32, F16, F32 = map(np.dtype, ["int8", "uint8", "int32", "float16", "float32"])
 BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 FLOATS = (F32, F16, BF16)
 MISMATCH = "The weights do not match their quantisation config. Download both again."
 

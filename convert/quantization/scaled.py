@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jspec.convert.quantization.layout import E4M3, F32, FLOATS, I8, U8, Layout, Module, View
+from jspec.convert.quantization.layout import E4M3, E8M0, F32, FLOATS, I8, U8, Layout, Module, View
 from jspec.convert.tensor import Quantized, Tensor
 
 
@@ -27,7 +27,7 @@ class Bytes(Layout):
         shapes: list[tuple[int, ...]] = [(-(-outputs // self.block_rows), groups)]
         if self.group_size is None:
             shapes += [(outputs,), (1, 1), (1,), ()]
-        scales = module.take(self.scale_name, [*FLOATS, np.dtype("float64")], *shapes)
+        scales = module.take(self.scale_name, [*FLOATS, np.dtype("float64"), E8M0], *shapes)
         dtype = scales.dtype if scales.dtype in FLOATS else F32
 
         def by_row(grid: Tensor, dtype: np.dtype) -> View:

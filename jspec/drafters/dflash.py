@@ -62,10 +62,9 @@ class DFlash(LearnedDrafter):
         self.fc = Linear(shape, ("embed", None), blueprint.place)
         self.hidden_norm, self.norm = blueprint.norm(), blueprint.norm()
         mixers = (
-            blueprint.attention(
+            self.make_mixer(
+                blueprint,
                 index,
-                BlockAttention,
-                qk_norm=True,
                 causal=causal_sliding if blueprint.slides(index) else causal_full,
                 anchored=anchored_window,
             )
@@ -76,6 +75,9 @@ class DFlash(LearnedDrafter):
         self.most_drafts: int = block_size - (not sample_from_anchor)
         self.input_gain, self.output_gain = input_embedding_scale, output_multiplier
         self.logit_cap = final_logit_softcapping
+
+    def make_mixer(self, blueprint: Blueprint, index: int, **sight: Any) -> Any:
+        return blueprint.attention(index, BlockAttention, qk_norm=True, **sight)
 
     def make_layer(self, blueprint: Blueprint, mixer: Any) -> TransformerLayer:
         return TransformerLayer(mixer, blueprint.mlp(), blueprint.norm)

@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jspec.layers.block import AnyBlock, LayerOutput
 from jspec.layers.norm import RMSNorm, unit_rms
 from jspec.layers.transformer_layer import FeedForward, Mixer, TransformerLayer
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import matmul
+from jspec.pallas_kernels import matmul, sinkhorn
 
 Streams = Float[Array, "*batch streams*embed"]
 
@@ -93,25 +92,16 @@ class HyperConnection(_Weighing):
     def __init__(self, manifold: Manifold, place: Placement) -> None:
         count = manifold.streams
         super().__init__(manifold, place, (count, count, count * count))
+        self.kernels = place.kernels
 
     @jax.named_scope("hyper_connection")
     def __call__(self, x: Streams) -> tuple[Float[Array, "*batch embed"], Update]:
         count = self.manifold.streams
         reads, writes, mixing = jnp.split(self.logits(x), [count, 2 * count], -1)
-        mixing = self._balanced(mixing.reshape(*x.shape[:-1], count, count))
+        mixing = mixing.reshape(*x.shape[:-1], count, count)
+        mixing = sinkhorn(mixing, self.manifold.iterations, self.manifold.eps, self.kernels)
         update = Update(self.manifold.apart(x), 2 * jax.nn.sigmoid(writes), mixing)
         return self.read(x, reads), update
-
-    def _balanced(self, logits: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
-        def normalised(matrix: Array, axis: int) -> Array:
-            return matrix / (matrix.sum(axis, keepdims=True) + self.manifold.eps)
-
-        return lax.fori_loop(
-            1,
-            self.manifold.iterations,
-            lambda _, matrix: normalised(normalised(matrix, -1), -2),
-            normalised(jax.nn.softmax(logits) + self.manifold.eps, -2),
-        )
 
 
 class HyperLayer(TransformerLayer):

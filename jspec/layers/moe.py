@@ -9,7 +9,7 @@ from jspec.layers.block import AnyBlock
 from jspec.layers.fusion import Fusion
 from jspec.layers.linear import Linear, as_ordered
 from jspec.layers.mlp import MLP, Activation
-from jspec.layers.router import Router
+from jspec.layers.router import HashRouter, Router
 from jspec.layers.weight import Placement, Weight
 from jspec.pallas_kernels import Routes, grouped_matmul, take
 from jspec.sharding import Axes
@@ -107,7 +107,7 @@ class MoE(nnx.Module):
         """The router reads `routed_by`, if that is not what the experts read."""
         tokens, place = x.reshape(-1, x.shape[-1]), self.experts.place
         voters = tokens if routed_by is None else routed_by.reshape(tokens.shape)
-        routes, split = self.gate.route(voters, block.real.ravel()), place.split
+        routes, split = self._choose(voters, block), place.split
         y = self._routed(x, routes)
         if self.shared_expert is not None:
             shared = self.shared_expert.down_proj.partial(self.shared_expert.hidden(x))
@@ -115,6 +115,11 @@ class MoE(nnx.Module):
                 shared *= jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32))
             y += shared
         return split.sum(y)
+
+    def _choose(self, voters: Float[Array, "tokens embed"], block: AnyBlock) -> Routes:
+        if isinstance(self.gate, HashRouter):
+            return self.gate.look_up(voters, block.tokens.ravel(), block.real.ravel())
+        return self.gate.route(voters, block.real.ravel())
 
     def _routed(
         self, x: Float[Array, "rows width size"], routes: Routes

@@ -3,14 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels import Rotation
 from jspec.utils.errors import SetupError
 
 Parameters = Mapping[str, Any]
+Heads = Float[Array, "rows width heads head_dim"]
 
 
 class Rope(Rotation):
@@ -29,6 +33,26 @@ class Rope(Rotation):
         frequencies = plain * _SPEEDS[kind](plain, parameters)
         gain = _rotation_gain(parameters) if kind == "yarn" else 1.0
         return cls(tuple(frequencies.tolist()), gain, interleaved)
+
+
+@dataclass(frozen=True)
+class TrailingRope:
+    """Rotates the last dimensions of a head, whose pairs are interleaved."""
+
+    rope: Rope
+
+    def __call__(self, x: Heads, positions: Int[Array, "rows width"]) -> Heads:
+        plain, rotary = self._split(x)
+        return jnp.concatenate([plain, replace(self.rope, interleaved=True)(rotary, positions)], -1)
+
+    def undo(self, x: Heads, positions: Int[Array, "rows width"]) -> Heads:
+        """For a mix of rotated values. It also interleaves the pairs again."""
+        plain, rotary = self._split(x)
+        pairs = jnp.stack(jnp.split(self.rope(rotary, -positions), 2, -1), -1)
+        return jnp.concatenate([plain, pairs.reshape(rotary.shape)], -1)
+
+    def _split(self, x: Heads) -> list[Array]:
+        return jnp.split(x.astype(jnp.float32), [x.shape[-1] - 2 * len(self.rope.frequencies)], -1)
 
 
 def rotated_size(parameters: Parameters, head_dim: int) -> int:

@@ -1,13 +1,15 @@
 """Routers: which experts each token goes to, and each one's share of the result."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jspec.layers.linear import Linear
 from jspec.layers.weight import Placement
-from jspec.pallas_kernels import Ballot, Routes, RoutingRule, route
+from jspec.pallas_kernels import Ballot, Routes, RoutingRule, group_by_expert, route
 from jspec.utils.errors import SetupError
 
 
@@ -82,3 +84,28 @@ class GroupedRouter(Router):
     @property
     def corrections(self) -> Float[Array, " experts"]:
         return self.e_score_correction_bias.get_value()
+
+
+class HashRouter(Router):
+    """A table names each token id's experts. The logits only give them their shares."""
+
+    def __init__(self, place: Placement, *, vocab: int, choices: int, **options: Any) -> None:
+        super().__init__(place.exact, choices=choices, **options)
+        ids = replace(place, dtype=np.dtype(np.int32))
+        self.tid2eid = ids.weight((vocab, choices), ("whole_vocab", None))
+
+    def look_up(
+        self,
+        x: Float[Array, "tokens embed"],
+        ids: Int[Array, " tokens"],
+        real: Bool[Array, " tokens"],
+    ) -> Routes:
+        """In place of `route`."""
+        scores, split = self.rule.scores(self(x, jnp.float32)), self.place.split
+        experts = jnp.take(self.tid2eid.get_value(), ids, axis=0, mode="clip")
+        shares = self.rule.shares(jnp.take_along_axis(scores, experts, 1, mode="clip"))
+        held = scores.shape[1] // split.ways("experts")
+        chosen = split.pool(jnp.where(real[:, None], experts, -1)) - split.index("experts") * held
+        chosen = jnp.where((chosen >= 0) & (chosen < held), chosen, held)
+        groups = group_by_expert(chosen, held, self.place.kernels, scores.shape[1])
+        return Routes(chosen, split.pool(shares), groups)

@@ -99,10 +99,14 @@ def load_tokenizer(
     if not any(map(repository.has, _VOCABULARY_FILES)) and "auto_map" not in settings:
         return None
     try:
-        return read_tokenizer(repository.folder, config, trust_remote_code)
+        tokenizer = read_tokenizer(repository.folder, config, trust_remote_code)
     except Exception as error:  # The tokenizers library raises a bare Exception.
         reason = " ".join(str(error).split())[:300]
         raise SetupError(
             f"Cannot load the tokenizer of {repository.name} ({reason}). Download its files "
             "again, or name another with `tokenizer`."
         ) from error
+    if not tokenizer.chat_template and config.get("model_type") == "deepseek_v4":
+        # Its checkpoints have a Python program in place of a template.
+        tokenizer.chat_template = Path(__file__).with_name("deepseek_v4.jinja").read_text("utf-8")
+    return tokenizer

@@ -7,6 +7,7 @@ from jspec.api.config import EngineConfig, SpeculativeConfig
 from jspec.api.config.methods import AUTO
 from jspec.api.config.speculative import DefaultDrafts
 from jspec.convert import CheckpointError, tensor_names
+from jspec.convert.drafters.built_in import read_built_in
 from jspec.layers import Placement
 from jspec.loader.model import build_head
 from jspec.methods.base import Target
@@ -31,7 +32,9 @@ def choose_drafter(config: EngineConfig, place: Placement, target: Target) -> En
     given = config.speculative_config
     if given is None or given.model != AUTO:
         return config
-    if _has_head(config, place, target):
+    if _has_dspark(config, target):
+        keys, choice = {"method": "dspark"}, "its own DSpark drafter"
+    elif _has_head(config, place, target):
         keys, choice = {"method": "mtp"}, "its own MTP head"
     elif name := _published(config):
         keys, choice = {"model": name}, name
@@ -41,6 +44,14 @@ def choose_drafter(config: EngineConfig, place: Placement, target: Target) -> En
     usual: dict[str, Any] = {"num_speculative_tokens": given.num_speculative_tokens or _DRAFTS}
     chosen = SpeculativeConfig.from_keys(vars(given) | {"model": None} | usual | keys)
     return replace(config, speculative_config=chosen)
+
+
+def _has_dspark(config: EngineConfig, target: Target) -> bool:
+    if read_built_in(target.repository) is None:
+        return False
+    return config.load_format == "dummy" or any(
+        ".main_proj." in name for name in tensor_names(target.repository, config.load_format)
+    )
 
 
 def _has_head(config: EngineConfig, place: Placement, target: Target) -> bool:

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
 from jspec.api.config.methods import AUTO, LEARNED, LOOKUPS
+from jspec.api.config.speculative import DefaultDrafts
 from jspec.convert import (
     CheckpointError,
+    DrafterFormat,
     Repository,
     is_drafter,
     read_drafter,
 )
+from jspec.convert.drafters.built_in import read_built_in
 from jspec.drafters import Drafter
 from jspec.drafters.combined import Combined
 from jspec.drafters.draft_model import DraftModel
@@ -63,7 +66,7 @@ def _plan_without_lookup(
     if isinstance(speculative.model, Drafter):
         suspects = "it has a fault, or does not suit this text"
         return DrafterPlan(type(speculative.model).__name__, speculative.model, suspects=suspects)
-    if speculative.model is None and speculative.method != "mtp":
+    if speculative.model is None and speculative.method not in ("mtp", "dspark"):
         raise SetupError(
             "Speculation needs a drafter. Name a model, or use method 'mtp', 'ngram' or 'suffix'."
         )
@@ -94,6 +97,8 @@ def _plan_loaded(
     asked = speculative.method if speculative.method in LEARNED else None
     if target is None and (asked or is_drafter(repository.read_json("config.json") or {})):
         return None
+    if target and (built_in := _built_in(repository, speculative)):
+        return plan_learned(built_in, repository, speculative, config, place, target)
     if target and (not own or asked):
         if stored := read_drafter(repository, config.load_format, target.model.num_layers, asked):
             return plan_learned(stored, repository, speculative, config, place, target)
@@ -120,6 +125,19 @@ def _plan_loaded(
     if own and config.revision:  # A draft model's revision is its own.
         repository = _open(speculative, config)
     return plan_draft_model(repository, speculative, config, place, target)
+
+
+def _built_in(repository: Repository, speculative: SpeculativeConfig) -> DrafterFormat | None:
+    asked, method = speculative.num_speculative_tokens or 0, speculative.method
+    if method == "draft_model":
+        return None
+    stored = read_built_in(repository, 0 if isinstance(asked, DefaultDrafts) else asked)
+    if stored and method not in (None, "dspark"):
+        raise SetupError(
+            f"{repository.name} holds a DSpark drafter, and nothing for method {method!r}. Use "
+            "method 'dspark'."
+        )
+    return stored
 
 
 def _open(speculative: SpeculativeConfig, config: EngineConfig) -> Repository:

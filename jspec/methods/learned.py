@@ -14,6 +14,8 @@ from jspec.convert import (
     Repository,
     named_target,
 )
+from jspec.convert.drafters.built_in import BUILT_IN
+from jspec.drafters.deepseek_dspark import DeepSeekDSpark
 from jspec.drafters.dspark import DSpark
 from jspec.drafters.learned import Blueprint, LearnedDrafter
 from jspec.layers import Placement
@@ -72,8 +74,10 @@ def plan_learned(
     refuse_inapplicable(speculative, method)
     drafter = build_learned(name, stored, place, target.model, speculative.max_model_len)
     _apply_options(drafter, name, speculative)
-    weights = plan_weights(drafter, repository, config.load_format, speculative.quantization, place)
-    made_for = named_target(repository.read_json("config.json") or {})
+    is_own = repository is target.repository
+    quantization = speculative.quantization or (config.quantization if is_own else None)
+    weights = plan_weights(drafter, repository, config.load_format, quantization, place)
+    made_for = config.model if is_own else named_target(repository.read_json("config.json") or {})
     states = f"the inputs of layers {list(stored.taps)}" if stored.taps else "the last hidden state"
     suspects = "; ".join(_suspects(stored, made_for, config.model, states))
     description = f"{name}, {type(drafter).__name__} in {stored.layout} layout, on {states}"
@@ -121,6 +125,8 @@ def build_learned(
             own_head=stored.own_head,
             renamed=stored.renamed,
         )
+        if stored.layout == BUILT_IN:
+            return DeepSeekDSpark(blueprint, **stored.options)
         return pkgutil.resolve_name(LEARNED[stored.method])(blueprint, **stored.options)
 
 

@@ -50,6 +50,11 @@ def find_architecture(model_type: Any) -> type[Model]:
     name = str(model_type).removesuffix("_text")  # The language model of a multimodal one.
     if name in _WRAPPERS:
         raise SetupError(f"A {name} model needs a text_config. Correct config.json.")
+    if name == "deepseek_v41":
+        raise SetupError(
+            "DeepSeek-V4.1 (model_type 'deepseek_v41') is not supported: it adds n-gram tables and "
+            "caches that layers share. Use DeepSeek-V4, such as deepseek-ai/DeepSeek-V4-Flash."
+        )
     if name not in known:
         known = sorted([*known, *_WRAPPERS])
         nearest = _nearest(name, known)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from jspec.layers import Block, LayerOutput, Linear, Placement, RMSNorm, TransformerLayer
 from jspec.models._stored import Source, StoredModule
 
-_LAYER = re.compile(r"(?<=layers\.)\d+")
+_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=^mtp\.))\d+")
 
 
 class MTPHead(StoredModule):

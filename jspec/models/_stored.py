@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jspec.layers import Attention
+from jspec.layers.compressed_attention import WindowAttention
 
 EXPERT = "{expert}"
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -50,8 +51,9 @@ class StoredModule(nnx.Module):
     @property
     def window(self) -> int:
         """The widest sliding window of any layer, or zero."""
-        layers = [part for _, part in nnx.iter_modules(self) if isinstance(part, Attention)]
-        return max((layer.window or 0 for layer in layers), default=0)
+        parts = [part for _, part in nnx.iter_modules(self)]
+        windows = [part.window or 0 for part in parts if isinstance(part, Attention)]
+        return max(windows + [p.reach for p in parts if isinstance(p, WindowAttention)], default=0)
 
     def tensor_name(self, parameter: str) -> str:
         if parameter.startswith("lm_head."):

@@ -24,6 +24,7 @@ __all__ = [
     "Branches",
     "KVPages",
     "Selection",
+    "attend",
     "attention_kernel",
     "block_attention",
     "latent_attention",
@@ -62,7 +63,7 @@ def paged_attention(
     With a `cap`, a scaled score becomes `cap * tanh(score / cap)`.
     """
     where = pages, page_table, starts, counts
-    mixed, _ = _attend(
+    mixed, _ = attend(
         queries, None, *where, scale, window, kernels, sinks=sinks, branches=branches, cap=cap
     )
     return mixed.astype(queries.dtype)
@@ -93,7 +94,7 @@ def block_attention(
     where = pages, page_table, starts
     if window and anchored:  # All queries stand at `starts`, as further heads.
         stacked = grouped.swapaxes(1, 2).reshape(rows, 1, -1, size)
-        parts = _attend(
+        parts = attend(
             stacked, None, *where, jnp.minimum(counts, 1), scale, window + 1, kernels, past=True
         )
         mixed, lse = (
@@ -101,7 +102,7 @@ def block_attention(
             for part in parts
         )
     else:
-        parts = _attend(queries, None, *where, counts, scale, window, kernels, past=True)
+        parts = attend(queries, None, *where, counts, scale, window, kernels, past=True)
         mixed, lse = (part.reshape(*grouped.shape[:-1], -1) for part in parts)
 
     scores = einsum("rwhgd,rthd->rwhgt", grouped.astype(jnp.float32), keys.astype(jnp.float32))
@@ -128,9 +129,7 @@ def latent_attention(
 ) -> Float[Array, "rows width heads latent"]:
     """`paged_attention` where each value, a latent, is also the greater part of its own key."""
     where = pages, page_table, starts, counts
-    mixed, _ = _attend(
-        rope_queries, latent_queries, *where, scale, None, kernels, branches=branches
-    )
+    mixed, _ = attend(rope_queries, latent_queries, *where, scale, None, kernels, branches=branches)
     return mixed.astype(latent_queries.dtype)
 
 
@@ -173,7 +172,7 @@ def attention_kernel(
     return "triton" if uses_triton(kernels) and all(map(is_addressable, pages)) else "reference"
 
 
-def _attend(
+def attend(
     queries: Array,
     latent_queries: Array | None,
     pages: KVPages,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jspec.pallas_kernels.matmul.groups import Groups
@@ -18,13 +19,15 @@ class RoutingRule:
     """
 
     choices: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalise: bool = True
     groups: int = 1
     kept_groups: int = 1
     gain: float = 1.0
 
     def scores(self, logits: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
+        if self.scoring == "sqrtsoftplus":
+            return jnp.sqrt(jax.nn.softplus(logits))
         return jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
 
     def shares(self, scores: Float[Array, "tokens choices"]) -> Float[Array, "tokens choices"]:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -23,6 +24,7 @@ from tests.compiled.programs import (
     plan_on,
     prefill,
 )
+from tests.deepseek_v4 import PUBLISHED_DSPARK
 
 pytestmark = [pytest.mark.slow, pytest.mark.as_shipped]
 OPTIONS = "sampled", "adjusted", "logprobs"
@@ -107,6 +109,26 @@ def test_four_real_layers_compile_with_their_kernels(tmp_path, target, gpu, func
     calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
     assert all(any(f"/{name}/" in call for call in calls) for name in [kernel, "grouped_matmul"])
     if rows == 1:  # No cache is copied, and no stack of experts unpacked.
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("method", "function", "rows", "nodes"),
+    [("dspark", burst, 1, 0), ("mtp", prefill, 256, 0), ("dspark", burst, 2, 31)],
+    ids=["chain", "prefill", "tree"],
+)
+def test_four_layers_of_deepseek_v4_copy_no_cache(tmp_path, method, function, rows, nodes):
+    """They have each kind of attention and of router."""
+    dspark = PUBLISHED_DSPARK | {"dspark_target_layer_ids": [1, 2, 3], "n_mtp_layers": 1}
+    changes = dspark if method == "dspark" else {}
+    folder = first_layers("deepseek-ai--DeepSeek-V4-Flash", tmp_path, **changes)
+    plan = plan_for("NVIDIA H100", folder, folder, max_num_seqs=64)
+    plan = replace(plan, settings=replace(plan.settings, num_nodes=nodes))
+    compiled = compile_program(plan, function, rows)
+    text = compiled.as_text()
+    assert all(f"/{name}/" in text for name in ("latent_attention", "grouped_matmul", "sinkhorn"))
+    if function is burst:
         assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 

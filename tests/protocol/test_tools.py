@@ -79,6 +79,7 @@ WRITERS = {
     "muse_glimmer": muse,
     "granite_toolcall_parser": qwen,
     "deepseek_v32": functools.partial(invoke, "function_calls", "\uff5cDSML\uff5c"),
+    "deepseek_v4": functools.partial(invoke, "tool_calls", "\uff5cDSML\uff5c"),
     "minimax_m2": functools.partial(invoke, "minimax:tool_call", ""),
     "gemma4": lambda n, a: f"<|tool_call>call:{n}{gemma(a)}<tool_call|>",
     "granite": lambda n, a: f"<|tool_call|>{dumps([{'name': n, 'arguments': a}])}",

@@ -257,7 +257,7 @@ ENGINE_KEYS = Keys(
         **absent.KEYWORDS,
         "config_format": ("auto", "hf"),
         "lora_dtype": ("auto",),
-        "tokenizer_mode": ("auto", "hf", "slow"),
+        "tokenizer_mode": ("auto", "hf", "slow", "deepseek_v4"),
         "use_tqdm_on_load": (True,),
         "typical_acceptance_sampler_posterior_threshold": (),
         "typical_acceptance_sampler_posterior_alpha": (),

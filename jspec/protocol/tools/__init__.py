@@ -29,6 +29,7 @@ FORMATS = {
     "llama3_json": llama3_json.FORMAT,
     "openai": openai.FORMAT,
     "deepseek_v32": invoke.DEEPSEEK_V32,
+    "deepseek_v4": invoke.DEEPSEEK_V4,
     "gemma4": gemma4.FORMAT,
     "granite": listed.GRANITE,
     "granite4": hermes.FORMAT,

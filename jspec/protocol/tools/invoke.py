@@ -1,6 +1,6 @@
 """<invoke name="f"><parameter name="n">3</parameter></invoke>, several within one outer tag.
 
-MiniMax-M2 writes this. DeepSeek-V3.2 marks each tag with a token, and says which values are text.
+MiniMax-M2 writes this. DeepSeek marks each tag with a token, and says which values are text.
 """
 
 import re
@@ -36,3 +36,4 @@ def invocations(outer: str, mark: str = "", header: str = "") -> Format:
 
 MINIMAX_M2 = invocations("minimax:tool_call")
 DEEPSEEK_V32 = invocations("function_calls", "\uff5cDSML\uff5c")
+DEEPSEEK_V4 = invocations("tool_calls", "\uff5cDSML\uff5c")
