@@ -95,6 +95,7 @@ class HeadOracle:
         config.num_mtp_layers = modules
         if hasattr(config, "layer_types"):
             config.mtp_layer_types = config.layer_types[-1:] * modules
+        if hasattr(config, "layer_types") or hasattr(config, "mlp_layer_types"):
             config.mtp_mlp_layer_types = ["sparse"] * modules
         if "qwen" not in config.model_type:
             self.target._keys_to_ignore_on_load_unexpected = [

@@ -89,7 +89,7 @@ class Relay(Drafter):
     ) -> tuple[Proposal, list[PyTree]]:
         """Module m runs on the first m drafts. `roots` are the outputs just before those."""
         drafts = jnp.zeros((len(limits), context.num_drafts), jnp.int32)
-        outputs, made = roots[0], []
+        outputs, made = roots[0], list[Array | None]()
         for index in range(1, len(roots)):
             drafts, probs = self.modules[index - 1].choose(
                 context, outputs[:, -1:], drafts, index - 1

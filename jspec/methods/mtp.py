@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
-from jspec.api.config.speculative import DefaultDrafts
+from jspec.api.config.speculative import MAX_DRAFTS, DefaultDrafts
 from jspec.convert import (
     CheckpointError,
     Repository,
@@ -61,7 +61,7 @@ def _modules(
 ) -> list[MTPHead]:
     """Those that the config counts, as far as they are stored and there are drafts for them."""
     counted = text_setting(target.config, *_COUNTS)
-    first.modules = count = max(counted, 1) if type(counted) is int else 1
+    first.modules = count = min(max(counted, 1), MAX_DRAFTS) if type(counted) is int else 1
     if count > 1 and load_format != "dummy":
         names = tensor_names(repository, load_format)
         prefixes = map(first.layer_prefix, range(count))

@@ -17,6 +17,7 @@ WITH_DRAFTERS = [*mtp.RELATIVES, "gemma4_text", "muse_glimmer"]
 
 
 def assert_reuses_a_prefix(llm, texts):
+    llm.reset_prefix_cache()  # Or a snapshot of the prompt's first pages takes the one spare slot.
     prompt = {"prompt_token_ids": spy.PROMPTS[0]}
     for _ in range(2):
         [result] = llm.generate(prompt, tiny.params(), use_tqdm=False)
