@@ -172,7 +172,7 @@ class PackedBlock:
         for part, (selection, own) in zip(
             self.parts, self.unpack((self.selection, arrays)), strict=True
         ):
-            if results and self.kernels == "reference":
+            if results:  # Even beside kernels, an indexer reads its cache in plain JAX.
                 part = replace(part, counts=after(jax.tree.leaves(results[-1])[0], part.counts))
             result, cache = mixer(replace(part, selection=selection), cache, *own)
             results.append(result)

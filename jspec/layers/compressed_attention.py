@@ -206,15 +206,13 @@ class CompressedAttention(WindowAttention):
     def init_cache(self, layout: CacheLayout) -> CompressedCache:
         window, indexer = super().init_cache(layout), self.entry_indexer
         size = sum(compressor.inputs for compressor in self._compressors)
-        shape = (
-            layout.num_pages,
-            compression.entries_per_page(layout.page_size, self.compressor.rate),
-        )
+        per_page = compression.entries_per_page(layout.page_size, self.compressor.rate)
+        shape = layout.num_pages, per_page
         return CompressedCache(
             window,
             replace(self.place, cache_dtype=None).pages((*window.keys.shape[:2], size), (None,)),
             self._pages(*shape),
-            indexer and self.place.pages((*shape, indexer.compressor.dim), (None,)),
+            self.place.pages((*shape, indexer.compressor.dim), (None,)) if indexer else None,
         )
 
     def keep_path(
@@ -252,14 +250,10 @@ class CompressedAttention(WindowAttention):
         if self.entry_indexer is None or cache.index_keys is None:
             selection = Selection(where.all_places()[:, None], earlier[:, None])
         else:
+            (index_queries, head_weights), limit = asked, self.entry_indexer.limit
+            among = cache.index_keys, where, earlier, own_keys[0], visible
             selection, visible = compression.select_entries(
-                *asked,
-                cache.index_keys,
-                where,
-                earlier,
-                *own_keys,
-                visible,
-                self.entry_indexer.limit,
+                index_queries, head_weights, *among, limit
             )
         far = shared.attend_to_places(
             queries, cache.entries, *selection, block.counts, block.kernels

@@ -11,6 +11,7 @@ from jspec.decode.burst import burst
 from jspec.executor.compiler import Compiler
 from jspec.executor.state_ops import allocate
 from jspec.plan.hardware import Hardware
+from tests import tiny
 from tests.compiled.programs import first_layers, plan_on, prefill, program_for
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,7 @@ KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
         ("v6e", burst, "Qwen--Qwen3-8B", ["paged_attention", "acceptance"], 31),
         ("v5e", burst, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"], 0),
         ("v5e", prefill, "Qwen--Qwen3-30B-A3B-FP8", ["paged_attention", "grouped_matmul"], 0),
+        tiny.extended("v6e", burst, "deepseek-ai--DeepSeek-V4-Flash", ["grouped_matmul"], 7),
     ],
 )
 def test_the_kernels_are_in_the_program(tmp_path, tpu, function, target, kernels, nodes):

@@ -120,10 +120,10 @@ def test_draft_logits_match_a_fresh_run_on_the_same_prefix(
 
 
 @extended
-@pytest.mark.parametrize(("method", "ways"), [("dspark", 2), ("mtp", 1)])
-def test_so_do_those_of_a_trees_nodes(make_llm, source, holding, monkeypatch, method, ways):
+@pytest.mark.parametrize(("method", "axis"), [("dspark", "tensor"), ("mtp", "pipeline")])
+def test_so_do_those_of_a_trees_nodes(make_llm, source, holding, monkeypatch, method, axis):
     folder, oracle = holding(method), ORACLES[method](source)
-    options = {"model": folder, "speculative": TREE, "tensor_parallel_size": ways}
+    options = {"model": folder, "speculative": TREE, f"{axis}_parallel_size": 2}
     make = functools.partial(make_llm, folder, 3, **options)
     for text, path, logits in node_logits(make, monkeypatch, texts_of(source)):
         np.testing.assert_allclose(logits, oracle.logits(text, path), atol=2e-4)
