@@ -7,7 +7,8 @@ from jspec.convert.memory import HeldModel, named_tensors
 from jspec.convert.places import open_repository
 from jspec.convert.quantization import Scheme, quantize, read_scheme
 from jspec.convert.repository import Repository
-from jspec.convert.tensor import Quantized, Stored, Tensor, regroup, take_rows, transpose
+from jspec.convert.tables import describe_table, gather_tables, is_table
+from jspec.convert.tensor import Quantized, Stored, Tensor, halves, regroup, take_rows, transpose
 
 __all__ = [
     "Checkpoint",
@@ -19,7 +20,11 @@ __all__ = [
     "Scheme",
     "Stored",
     "Tensor",
+    "describe_table",
+    "gather_tables",
+    "halves",
     "is_drafter",
+    "is_table",
     "named_target",
     "named_tensors",
     "open_checkpoint",

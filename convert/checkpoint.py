@@ -9,6 +9,7 @@ from jspec.convert import orbax, safetensors, torch_bin
 from jspec.convert.errors import CheckpointError
 from jspec.convert.quantization import read_scheme
 from jspec.convert.repository import Repository
+from jspec.convert.tables import gather_tables
 from jspec.convert.tensor import Stored, Tensor
 
 
@@ -56,7 +57,10 @@ def open_checkpoint(
     with ThreadPoolExecutor(8) as pool:
         parts = pool.map(lambda file: format_.read_tensors(repository, file), files)
         tensors = {name: t for part in parts for name, t in part.items() if wanted(name)}
-    return Checkpoint(repository, files, scheme.gather(tensors) if scheme else dict(tensors))
+    tables, tensors = gather_tables(tensors)
+    return Checkpoint(
+        repository, files, {**tables, **(scheme.gather(tensors) if scheme else tensors)}
+    )
 
 
 def tensor_names(repository: Repository, load_format: str = "auto") -> Collection[str]:

@@ -1,8 +1,8 @@
 """Stored arrays, known by shape and dtype before any of them is read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,8 @@ class Tensor:
     """For an array that cannot be mapped, and whose `view` therefore reads it all."""
     on_device: bool = False
     """Its `view` is an array of JAX."""
+    shards: tuple["Tensor", ...] = ()
+    """If it is stored as several, each with some of its rows. Its `view` then copies them all."""
 
 
 @dataclass(frozen=True)
@@ -86,3 +88,24 @@ def take_rows(stored: Stored, rows: slice | np.ndarray, axis: int) -> Stored:
         return take(stored)
     parts = {name: part if name == "order" else take(part) for name, part in stored.parts.items()}
     return Quantized(stored.kind, shape, stored.group_size, parts)
+
+
+def stack_rows(shards: Sequence[Any]) -> Stored:
+    """One weight of several that are alike, each with the next of its rows."""
+    first = shards[0]
+    shape = sum(shard.shape[0] for shard in shards), *first.shape[1:]
+    if isinstance(first, Quantized):
+        parts: dict[str, Any] = {n: stack_rows([s.parts[n] for s in shards]) for n in first.parts}
+        return replace(first, shape=shape, parts=parts)
+    return Tensor(
+        shape, first.dtype, lambda: np.concatenate([s.view() for s in shards]), shards=tuple(shards)
+    )
+
+
+def halves(tensor: Tensor) -> Tensor:
+    """64-bit integers as pairs of 32-bit ones, the lower first."""
+
+    def view() -> np.ndarray:
+        return np.asarray(tensor.view(), "<i8")[..., None].view("<i4")
+
+    return Tensor((*tensor.shape, 2), np.dtype(np.int32), view)

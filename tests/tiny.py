@@ -172,7 +172,27 @@ HYBRIDS = {
     },
 }
 """Families whose MTP heads transformers lacks: see tests/models/test_hybrids.py."""
-EVERY = DEFAULTS | RELATIVES | HYBRIDS
+_QWEN4 = {
+    **_HYBRID,
+    **{"hc_count": 3, "hc_lowrank": 10, "indexer_budget": 8, "indexer_compress_ratio": 4},
+    **{"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 12},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+}
+_NGRAMS = {
+    **{**_QWEN4, **_EXPERTS, **_SHARED, "output_gate_type": "sigmoid"},
+    **{"ple_layer_ids": [1], "ple_embed_dim": 64, "heads_per_ngram": 2, "split_ngram_parts": 3},
+    **{"ngram_vocab_size_base": 50, "make_ngram_vocab_size_divisible_by": 8},
+}
+QWEN4 = {
+    "qwen4_moe_text": _NGRAMS,
+    "qwen4_text": {**_QWEN4, "intermediate_size": 48, "indexer_compress_ratio": 2},
+    "qwen4_exp_text": {
+        **{**_NGRAMS, "num_hidden_layers": 3, "ple_layer_ids": [1, 3]},
+        **{"ngram_size": 5, "heads_per_ngram": 1, "ple_conv_kernel_size": 2},
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    },
+}
+EVERY = DEFAULTS | RELATIVES | HYBRIDS | QWEN4
 EVERY["deepseek_v4"] = {
     **{"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 24},
     **{"q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16, "partial_rotary_factor": 1 / 3},

@@ -4,13 +4,13 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from jspec.convert.errors import CheckpointError
 from jspec.convert.quantization.layout import BF16, F32, FLOATS, I8, U8
-from jspec.convert.tensor import Quantized, Tensor
+from jspec.convert.tensor import Quantized, Tensor, stack_rows
 
 _CHUNK = 1 << 18  # Elements at a time, so that the several passes over them stay in the cache.
 _THREADS = 4  # More only queue for the interpreter's lock.
@@ -40,6 +40,10 @@ def quantize(tensor: Tensor, kind: Literal["int8", "fp8"]) -> Quantized:
 def _map_rows(
     tensor: Tensor, function: Callable[[np.ndarray], np.ndarray], width: int, dtype: np.dtype
 ) -> Tensor:
+    if tensor.shards:
+        return cast(
+            Tensor, stack_rows([_map_rows(s, function, width, dtype) for s in tensor.shards])
+        )
     *stack, outputs, inputs = tensor.shape
     shape, step = (*stack, outputs, width), max(1, _CHUNK // inputs)
 

@@ -141,7 +141,7 @@ class Tuner:
         plan, known = self.plan, self._findings
         kinds, parts = PROVEN_KINDS | known.kinds, plan.memory.parts
         unproven = uses_tpu(plan.place.kernels) and "tpu" not in kinds
-        room = plan.memory.total - parts["target weights"] - parts["drafter weights"]
+        room = plan.memory.total - plan.memory.loaded - parts["drafter weights"]
         search = QuickSearch(plan.hardware.device, room, kinds, self._deadline, self.clock)
         if self._setup in known.setups or unproven or not search.seconds_left:
             return

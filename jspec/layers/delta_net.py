@@ -13,6 +13,7 @@ from jspec.layers.linear import Linear
 from jspec.layers.mlp import Activation
 from jspec.layers.norm import RMSNorm
 from jspec.layers.recurrent import Recurrent
+from jspec.layers.trail import Trail
 from jspec.layers.weight import Placement
 from jspec.pallas_kernels import KimiRule, Recurrence, Rule
 
@@ -90,11 +91,11 @@ class KimiDeltaAttention(Recurrent):
         return {"convolution": by_head.reshape(-1, self.taps), "gains": gains}
 
 
-def map_recurrences(change: Callable[[Recurrence], Recurrence], caches: PyTree) -> PyTree:
-    """The others stay as they are."""
+def map_recurrences(change: Callable[[Any], Any], caches: PyTree) -> PyTree:
+    """Change what is kept by slot: each `Recurrence` and `Trail`. The others stay as they are."""
 
     def is_recurrence(part: PyTree) -> bool:
-        return isinstance(part, Recurrence)
+        return isinstance(part, Recurrence | Trail)
 
     return jax.tree.map(
         lambda part: change(part) if is_recurrence(part) else part, caches, is_leaf=is_recurrence

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.layers.lora import Chosen, LowRank
 from jspec.layers.weight import Placement, Weight
-from jspec.pallas_kernels import Packed, matmul, take
+from jspec.pallas_kernels import Packed, matmul, take, unpack
 from jspec.sharding import Axes, Sharding
 
 
@@ -79,18 +80,25 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, shape: tuple[int, int], axes: Axes, place: Placement) -> None:
-        self.weight = place.weight(shape, axes, indexed=True)
+    def __init__(
+        self, shape: tuple[int, int], axes: Axes, place: Placement, *, packable: bool = False
+    ) -> None:
+        self.weight = place.weight(shape, axes, indexed=True, packable=packable)
         self.place, self.size, self.axis = place, shape[0], axes[0]
 
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         """Rows in float32. An id past the table gives the last row."""
         table, split = self.weight.get_value(), self.place.split
+
+        def rows(ids: Array) -> Array:
+            held = jax.tree.map(lambda part: jnp.take(part, ids, axis=0, mode="clip"), table)
+            return unpack(held).astype(jnp.float32)
+
         if split.ways(self.axis) == 1:
-            return take(table, ids).astype(jnp.float32)
-        owner, row = jnp.divmod(jnp.clip(ids, 0, self.size - 1), len(table))
+            return rows(ids)
+        owner, row = jnp.divmod(jnp.clip(ids, 0, self.size - 1), table.shape[0])
         mine = (owner == split.index(self.axis))[..., None]
-        return split.sum(jnp.where(mine, take(table, row).astype(jnp.float32), 0))
+        return split.sum(jnp.where(mine, rows(row), 0))
 
     def attend(self, x: Float[Array, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         """Use this device's part of the table as a tied output head."""

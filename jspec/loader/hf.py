@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jspec.loader.tiktoken import find_ranks, read_tiktoken
 from jspec.utils.shell import kernel_shell
 
 
@@ -18,6 +19,9 @@ def parse_config(config: dict[str, Any]) -> Any:
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    if ranks := find_ranks(folder, config):
+        _transformers()
+        return read_tiktoken(ranks, config)
     if _is_byte_level_llama(folder, config):
         return _transformers().PreTrainedTokenizerFast.from_pretrained(folder)
     known = config.get("model_type") in _transformers().CONFIG_MAPPING

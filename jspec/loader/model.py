@@ -89,8 +89,9 @@ def _text_config(config: dict[str, Any]) -> Any:
     inner = language_model(config)
     kind = find_architecture(inner["model_type"]).config_type or inner["model_type"]
     parsed = parse_config(inner | {"model_type": kind}).get_text_config()
-    if (tied := config.get("tie_word_embeddings")) is not None:
-        parsed.tie_word_embeddings = tied
+    for key in "tie_word_embeddings", "index_share_for_mtp_iteration":
+        if config.get(key) is not None:  # Beside `text_config`, which it overrides.
+            setattr(parsed, key, config[key])
     return parsed
 
 

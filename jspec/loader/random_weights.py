@@ -15,6 +15,7 @@ from jspec.layers.fusion import declared_names, join_members, output_axis
 from jspec.pallas_kernels import Packed, to_storage
 
 _SPREAD = 0.02  # Of random weights.
+_MOST_ROWS = 2**22  # Later ones repeat these. Drawing a whole n-gram table would not fit beside it.
 _CODE_SPREAD = {"int8": 74, "fp8": 100, "int4": 4.6, "nvfp4": 3, "mxfp4": 3}  # Of random bytes.
 
 
@@ -57,12 +58,21 @@ def _sharded(draw: Any, sharding: Any) -> Any:
 
 
 def _normal(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
-    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
-    return to_storage(mean + spread * noise, dtype)
+    noise = jax.random.normal(jax.random.key(seed, impl="rbg"), _drawn(shape), jnp.float32)
+    return _repeated(to_storage(mean + spread * noise, dtype), shape)
 
 
 def _bytes(seed: Array, mean: float, spread: float, shape: tuple[int, ...], dtype: Any) -> Array:
-    return jax.random.bits(jax.random.key(seed, impl="rbg"), shape, jnp.uint8).view(dtype)
+    bits = jax.random.bits(jax.random.key(seed, impl="rbg"), _drawn(shape), jnp.uint8)
+    return _repeated(bits.view(dtype), shape)
+
+
+def _drawn(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return min(shape[0], _MOST_ROWS), *shape[1:]
+
+
+def _repeated(rows: Array, shape: tuple[int, ...]) -> Array:
+    return rows if rows.shape == shape else rows[jnp.arange(shape[0]) % len(rows)]
 
 
 def _natural_order(

@@ -9,11 +9,14 @@ from jspec.api.sampling_params import SamplingParams
 from jspec.convert import Repository
 from jspec.loader.hf import read_tokenizer
 from jspec.loader.model import text_setting
+from jspec.loader.tiktoken import find_ranks
 from jspec.utils.errors import RequestError, SetupError
 
 Tokenizer = Any  # A transformers tokenizer.
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEMPLATES = {"deepseek_v4": "deepseek_v4", "qwen4": "qwen4", "qwen4_moe": "qwen4"}
+"""Files in `templates`, for the types whose checkpoints have a program in place of a template."""
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _GENERATION_KEYS = *_SAMPLING_KEYS, "do_sample", "eos_token_id"
 
@@ -96,7 +99,8 @@ def load_tokenizer(
 ) -> Tokenizer | None:
     """None if the repository has none: transformers would make up an empty one."""
     settings = repository.read_json("tokenizer_config.json") or {}
-    if not any(map(repository.has, _VOCABULARY_FILES)) and "auto_map" not in settings:
+    has_files = any(map(repository.has, _VOCABULARY_FILES)) or find_ranks(repository.folder, config)
+    if not has_files and "auto_map" not in settings:
         return None
     try:
         tokenizer = read_tokenizer(repository.folder, config, trust_remote_code)
@@ -106,7 +110,8 @@ def load_tokenizer(
             f"Cannot load the tokenizer of {repository.name} ({reason}). Download its files "
             "again, or name another with `tokenizer`."
         ) from error
-    if not tokenizer.chat_template and config.get("model_type") == "deepseek_v4":
-        # Its checkpoints have a Python program in place of a template.
-        tokenizer.chat_template = Path(__file__).with_name("deepseek_v4.jinja").read_text("utf-8")
+    name = _TEMPLATES.get(str(config.get("model_type")).removesuffix("_text"))
+    if name and not tokenizer.chat_template:
+        template = Path(__file__).with_name("templates") / f"{name}.jinja"
+        tokenizer.chat_template = template.read_text("utf-8")
     return tokenizer

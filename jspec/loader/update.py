@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jspec.convert import Quantized, Stored, Tensor, quantize, regroup
+from jspec.convert import Quantized, Stored, Tensor, gather_tables, quantize, regroup
 from jspec.layers import Weight
 from jspec.layers.fusion import declared_names
 from jspec.loader.weight_mapping import (
@@ -41,6 +41,13 @@ def plan_update(
     complete: bool,
 ) -> list[Change]:
     """Unless it has to be `complete`, the parameters that `tensors` leaves out stay as they are."""
+    if weights.host_tables and any(".ngram_embedding." in name for name in tensors):
+        raise SetupError(
+            "An n-gram table on the host cannot be changed, so nothing has. Leave it out of the "
+            "new weights, or start without engram_config."
+        )
+    tables, others = gather_tables(tensors)
+    tensors = tables | others
     names = {without_wrappers(name): name for name in tensors}
     misfits, missing, used, found = [], [], set[str](), {}
     if isinstance(module, Model) and module.lm_head is None and HEAD in names:

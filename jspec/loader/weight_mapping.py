@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 
-from jspec.convert import Checkpoint, Quantized, Stored, Tensor, take_rows, transpose
+from jspec.convert import Checkpoint, Quantized, Stored, Tensor, halves, take_rows, transpose
 from jspec.layers import Weight
 from jspec.layers.fusion import output_axis
 from jspec.models import EXPERT, Source, StoredModule
@@ -78,6 +78,10 @@ def find_parameter(
     if EXPERT in source.name:
         shape, axis = shape[1:], 0
     tensors = [stored[name] for name in present]
+    if source.halved:
+        tensors = [
+            halves(t) if isinstance(t, Tensor) and t.dtype == "int64" else t for t in tensors
+        ]
     faults = [_misfit(t, source, shape, axis) or _miscast(t, holds_ids) for t in tensors]
     misfits = [f"{name} {fault}" for name, fault in zip(present, faults, strict=True) if fault]
     if len(set(map(_form, tensors))) > 1:

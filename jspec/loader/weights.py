@@ -15,6 +15,8 @@ from jspec.convert import (
     Scheme,
     Stored,
     Tensor,
+    describe_table,
+    is_table,
     open_checkpoint,
     quantize,
     read_scheme,
@@ -23,6 +25,7 @@ from jspec.convert import (
 from jspec.layers import Indivisible, Placement, Weight
 from jspec.layers.fusion import fuse, output_axis
 from jspec.loader.cache_scales import add_cache_scales
+from jspec.loader.host_tables import HostTable
 from jspec.loader.tied_head import stores_another_head
 from jspec.loader.weight_mapping import (
     HEAD,
@@ -66,12 +69,16 @@ class Weights:
     """For a parameter of a pipeline's slot: the declared one that each stage holds there."""
     adapted: tuple[str, ...] = ()
     """The projections that have room for LoRA adapters."""
+    host_tables: tuple[HostTable, ...] = ()
+    """The n-gram tables that are not loaded onto the devices."""
 
     def fetch(self) -> None:
         """Download them, and make the checks that headers cannot."""
         if self.checkpoint is None:
             return
         self.checkpoint.fetch()
+        for table in self.host_tables:
+            table.open()
         name = self.checkpoint.repository.name
         plain = {
             without_wrappers(n): t
@@ -118,12 +125,14 @@ def plan_weights(
 
     quantization = quantization and quantization.lower()
     packable = [name for name, weight in weights.items() if weight.packable]
-    packed = any(isinstance(found[name][0], Quantized) for name in packable)
+    packed = any(isinstance(found[name][0], Quantized) for name in packable if not is_table(name))
     description = str(scheme) if packed else None
     if quantization in _ON_LOAD and not packed:
         kind, description = _ON_LOAD[quantization], f"{quantization}, quantised while loading"
         for name in set(packable) - {HEAD}:
-            found[name] = tuple(quantize(t, kind) for t in found[name] if isinstance(t, Tensor))
+            found[name] = tuple(
+                quantize(t, kind) if isinstance(t, Tensor) else t for t in found[name]
+            )
     elif quantization and quantization not in _names(scheme):
         raise SetupError(
             f"quantization={quantization!r} does not fit {repository.name}, which is "
@@ -155,7 +164,8 @@ def _imagine(
     if scheme is not None and weight.packable:
         [source, *_] = module.sources(name, shape[output_axis(weight)])
         each = shape[1:] if EXPERT in source.name else shape
-        stored = scheme.describe(source.name.replace(EXPERT, "0"), each)
+        describe = describe_table if is_table(name) else Scheme.describe
+        stored = describe(scheme, source.name.replace(EXPERT, "0"), each)
     return (stored or Tensor(shape, np.dtype(np.float32), NotImplemented),)
 
 

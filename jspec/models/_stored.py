@@ -25,6 +25,8 @@ class Source(NamedTuple):
     rows: slice | np.ndarray | None = None
     """The parameter is these of the tensor's outputs, of which there are `total`."""
     total: int | None = None
+    halved: bool = False
+    """Stored as 64-bit integers, of which the parameter has the `halves`."""
 
     def part(self, index: int, count: int, outputs: int) -> Self:
         """One of `count` equal parameters that the tensor holds end to end."""

@@ -41,7 +41,11 @@ class Qwen3Next(Qwen3MoE):
             taps=config.linear_conv_kernel_dim,
             activation=config.hidden_act,
             eps=config.rms_norm_eps,
+            gate=self.delta_gate(config),
         )
+
+    def delta_gate(self, config: Config) -> str:
+        return "silu"
 
     def make_rope(self, config: Config, head_dim: int, index: int) -> Rope | None:
         return super().make_rope(config, rotated_size(config.rope_parameters, head_dim), index)

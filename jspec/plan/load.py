@@ -188,9 +188,13 @@ def _copies(
     stage, start = divmod(index[0].start or 0, like.shape[0] // len(stages))
     tensors = stages[stage]
     if tensors and len(tensors[0].shape) == like.ndim:
-        first, end = (min(row, tensors[0].shape[0]) for row in (start, start + len(shard)))
-        filled = end - first
-        copies = [(tensors[0], shard[:filled], (slice(first, end), *index[1:]))]
+        copies, filled = [], 0
+        for piece in tensors[0].shards or tensors[:1]:
+            rows = slice(max(start, 0), min(start + len(shard), piece.shape[0]))
+            if (count := rows.stop - rows.start) > 0:
+                copies.append((piece, shard[filled : filled + count], (rows, *index[1:])))
+                filled += count
+            start -= piece.shape[0]
     else:
         copies = [(t, shard[i], index[1:]) for i, t in enumerate(tensors[start:][: len(shard)])]
         filled = len(copies)

@@ -18,6 +18,7 @@ from jspec.methods.base import DrafterPlan, count_nodes
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
 from jspec.plan.hardware import Hardware
+from jspec.plan.tables import TABLES, device_tables
 from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.console import format_bytes, memory_table, notice
 from jspec.utils.errors import SetupError
@@ -77,6 +78,11 @@ class Memory:
         return min(self.predicted_drafts, self.round_tokens // rows - 1)
 
     @property
+    def loaded(self) -> int:
+        """The target's weights, with the tables of which a pass reads only a few rows."""
+        return self.parts["target weights"] + self.parts.get(TABLES, 0)
+
+    @property
     def total(self) -> int:
         return sum(self.parts.values())
 
@@ -121,7 +127,8 @@ class _Sizer:
         pooled = config.data_parallel_size if target.split.pooled else 1
         usual = max((512 if self.on_cpu else 8192) // pooled, 32)
         self.prefill_tokens = config.max_num_batched_tokens or usual
-        self.weights = size_of(target), size_of(self.drafter)
+        self.tables = size_of(device_tables(target))
+        self.weights = size_of(target) - self.tables, size_of(self.drafter)
         self.widest, self.largest = _extremes([target.layers, self.drafter])
         self.activations = 4 * (self.widest * _ACTIVATION_COPIES + 2 * target.hidden_size)
         wider = max(config.most_logprobs(target.vocab_size) - MAX_LOGPROBS, 0)
@@ -176,6 +183,7 @@ class _Sizer:
         fixed = size_of(target_cache) - paged  # Recurrent state and windows.
         parts = {
             "target weights": self.weights[0],
+            **({TABLES: self.tables} if self.tables else {}),
             "drafter weights": self.weights[1],
             "target cache": paged,
             **({"target state": fixed} if fixed else {}),
@@ -327,6 +335,12 @@ def _out_of_memory(
     if hardware.held > hardware.budget // 100:
         remedies.append(
             f"close() the LLM or free the arrays that hold {format_bytes(hardware.held)}"
+        )
+    if sizer.tables:
+        where = "disk_offload" if sizer.on_cpu else "cpu_offload"
+        rest = f", and save {format_bytes(excess - sizer.tables)} more" * (excess > sizer.tables)
+        remedies.append(
+            f'leave the {TABLES} on the host with engram_config={{"{where}": True}}{rest}'
         )
     if tokens >= 2 and config.num_gpu_blocks_override:
         remedies.append(f"lower num_gpu_blocks_override to {tokens // config.block_size}")

@@ -26,6 +26,7 @@ from jspec.plan.hardware import Hardware
 from jspec.plan.memory import Memory, plan_memory
 from jspec.plan.prefixes import Reuse, plan_reuse
 from jspec.plan.processors import plan_processors
+from jspec.plan.tables import offload_tables
 from jspec.sampling.state import SamplingFlags
 from jspec.sharding import Sharding, make_mesh
 from jspec.utils.problems import Problems
@@ -89,6 +90,8 @@ def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
         weights = plan_weights(
             target.model, repository, config.load_format, config.quantization, place
         )
+        if config.table_offload:
+            weights = offload_tables(target.model, weights, config.table_offload)
         if config.enable_lora:
             weights = make_room(target.model, weights, config.max_loras, config.max_lora_rank)
         if config.pipeline_parallel_size > 1:

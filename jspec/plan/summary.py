@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jspec.api.display import html
 from jspec.plan.kernels import describe_kernels
 from jspec.plan.plan import Plan
+from jspec.plan.tables import describe_tables
 from jspec.utils.console import format_bytes, memory_table
 
 
@@ -63,9 +64,11 @@ def summarise(plan: Plan) -> PlanSummary:
         plan.reuse and f"prefixes kept as {plan.reuse}",
     ]
     dummy = plan.weights.checkpoint is None and "random weights"
+    tables = describe_tables(config, plan.target, plan.weights)
     facts = {
         "target": f"{plan.config.model} ({_listing([*target, dummy])})",
         "drafter": _listing(drafter),
+        **({"n-grams": tables} if tables else {}),
         "device": _listing(mesh),
         "kernels": describe_kernels(plan.target, plan.place, layout, memory.max_model_len),
         "context": f"{memory.max_model_len:,} tokens; sequences at once: {layout.num_slots}",

@@ -17,7 +17,7 @@ _IN_MESSAGES = "openai_gptoss", "muse_glimmer"  # These are split whichever pars
 REASONING_PARSERS = {
     **dict.fromkeys(["deepseek_r1", "deepseek_v3", "qwen3", "glm45", *_IN_MESSAGES], THINK),
     **dict.fromkeys(["glm47", "granite_thinking_parser"], THINK),
-    **dict.fromkeys(["deepseek_v4", "kimi_k2", "minimax_m2", "olmo3"], THINK),
+    **dict.fromkeys(["deepseek_v4", "kimi_k2", "minimax_m2", "olmo3", "qwen4"], THINK),
     "nemotron_v3": THINK,
     "gemma4": Marks(("<|channel>",), ("<channel|>",), "thought"),
     "mistral": Marks(("[THINK]",), ("[/THINK]",)),

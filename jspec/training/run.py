@@ -116,7 +116,7 @@ def _check_size(plan: Plan, student: Student, options: TrainConfig) -> None:
     layers = student.config["transformer_layer_config"]
     scores = layers["num_hidden_layers"] * layers["num_attention_heads"] * plan.memory.max_model_len
     needed += 4 * slots * (4 * drafter.draft_vocab_size + 2 * scores)  # With their working copies.
-    free = plan.memory.budget - plan.memory.parts["target weights"]
+    free = plan.memory.budget - plan.memory.loaded
     if needed > free:
         raise SetupError(
             f"Training needs at least {format_bytes(needed)} on each device, and the target leaves "

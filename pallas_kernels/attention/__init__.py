@@ -1,6 +1,6 @@
 """Attention over a paged cache, for a block of queries per row."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention import mosaic_gpu, tpu
 from jspec.pallas_kernels.attention.branches import Branches
+from jspec.pallas_kernels.attention.groups import pool_groups, select_groups
 from jspec.pallas_kernels.attention.moves import move_entries
 from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
 from jspec.pallas_kernels.attention.problem import Attention, Tiling, attend_with
@@ -30,8 +31,11 @@ __all__ = [
     "latent_attention",
     "move_entries",
     "paged_attention",
+    "pool_groups",
+    "select_groups",
     "select_positions",
     "soft_cap",
+    "sparse_attention",
     "sparse_latent_attention",
     "write_entries",
     "write_pages",
@@ -142,23 +146,35 @@ def sparse_latent_attention(
     scale: float,
     kernels: Kernels,
 ) -> Float[Array, "rows width heads latent"]:
-    """Each query reads only the positions selected for it.
+    """Each query reads only the positions selected for it."""
+    arguments = _by_query(pages, selection, rope_queries, latent_queries)
+    return latent_attention(*arguments, scale=scale, kernels=kernels).reshape(latent_queries.shape)
 
-    That is ordinary attention with a row for each query, pages of one token, and the selection as
-    the page table.
-    """
+
+def sparse_attention(
+    queries: Float[Array, "rows width heads head_dim"],
+    pages: KVPages,
+    selection: Selection,
+    *,
+    scale: float,
+    kernels: Kernels,
+) -> Float[Array, "rows width heads head_dim"]:
+    """The same for keys and values."""
+    arguments = _by_query(pages, selection, queries)
+    return paged_attention(*arguments, scale=scale, kernels=kernels).reshape(queries.shape)
+
+
+def _by_query(pages: KVPages, selection: Selection, *queries: Array) -> tuple[Any, ...]:
+    """Sparse attention is ordinary attention with a row for each query, pages of one token, and the
+    selection as the page table."""
     sizes = selection.sizes.ravel()
-    mixed = latent_attention(
-        rope_queries.reshape(len(sizes), 1, *rope_queries.shape[2:]),
-        latent_queries.reshape(len(sizes), 1, *latent_queries.shape[2:]),
+    return (
+        *(part.reshape(len(sizes), 1, *part.shape[2:]) for part in queries),
         KVPages(*(part.reshape(-1, 1, *part.shape[2:]) for part in pages)),
         selection.places.reshape(len(sizes), -1),
         jnp.maximum(sizes - 1, 0),
         jnp.minimum(sizes, 1),
-        scale=scale,
-        kernels=kernels,
     )
-    return mixed.reshape(latent_queries.shape)
 
 
 def attention_kernel(

@@ -11,7 +11,7 @@ from jspec.pallas_kernels.attention.branches import Branches, sees
 from jspec.pallas_kernels.precision import batched_einsum
 from jspec.pallas_kernels.storage import take
 
-_QUERIES_AT_ONCE = 512  # Each has a score for every index head and position of a step.
+QUERIES_AT_ONCE = 512  # Each has a score for every index head and position of a step.
 
 
 class Selection(NamedTuple):
@@ -67,5 +67,5 @@ def select_positions(
     first = branches.places(first) if branches else jnp.broadcast_to(first, (*places.shape, limit))
     lengths, sight = jnp.where(counts > 0, starts + counts, 0), branches and branches.sight(None)
     rows = queries, head_weights, page_table, places, lengths, first, sight
-    batch = min(max(_QUERIES_AT_ONCE // width, 1), len(starts))
+    batch = min(max(QUERIES_AT_ONCE // width, 1), len(starts))
     return Selection(lax.map(select, rows, batch_size=batch), sizes)

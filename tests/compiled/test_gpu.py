@@ -152,6 +152,21 @@ def test_four_layers_of_gemma_4_and_its_assistant_copy_no_cache(tmp_path):
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(("function", "rows"), [(burst, 1), (prefill, 256)])
+def test_four_layers_of_qwen4_and_its_head_copy_no_cache_and_no_table(tmp_path, function, rows):
+    text = json.loads((tiny.CONFIGS / "Qwen--Qwen4-35B-A3B/config.json").read_text())["text_config"]
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    text |= {"num_hidden_layers": 4, "quantization_config": fp8}
+    (tmp_path / "config.json").write_text(json.dumps(text))
+    plan = plan_for("NVIDIA H100", tmp_path, tmp_path, max_num_seqs=256, max_model_len=32768)
+    compiled = compile_program(plan, function, rows, tmp_path / "dump")
+    assert all(f"/{name}/" in compiled.as_text() for name in ("paged_attention", "delta_rule"))
+    if function is burst:
+        assert launches(tmp_path / "dump") == ["kCommandBuffer"]
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # Half of the n-grams' trail.
+
+
 def test_a_greedy_round_on_sixteen_gpus_exchanges_little(tmp_path):
     models = "meta-llama--Llama-3.1-70B-Instruct", "meta-llama--Llama-3.2-1B-Instruct"
     options = {"tensor_parallel_size": 16, "speculative_draft_tensor_parallel_size": 1}

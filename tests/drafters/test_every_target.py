@@ -43,6 +43,7 @@ _MET = [(target, kind) for kind, targets in MEETINGS.items() for target in targe
 _ON_GPU = dict.fromkeys([*((target, "scripted") for target in tiny.DEFAULTS), *_MET])
 _ON_GPU |= dict.fromkeys((target, "mtp") for target in mtp.TYPES)
 CASES = [(target, "scripted", "auto") for target in QUICK]
+CASES += [tiny.extended("qwen4_moe_text", kind, "auto") for kind in ("dflash2", "sibling")]
 CASES += [tiny.slow(*case, "auto") for case in _MET]
 CASES += [
     pytest.param(*case, "pallas", marks=[pytest.mark.slow, pytest.mark.gpu]) for case in _ON_GPU
@@ -110,7 +111,9 @@ def test_output_is_the_targets_own(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["qwen3_next", "glm_moe_dsa", "gpt_oss"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_next", "glm_moe_dsa", "gpt_oss", tiny.extended("qwen4_moe_text")]
+)
 def test_nan_at_a_rejected_position_reaches_no_other(make_llm, checkpoint, tmp_path, model_type):
     source = checkpoint(model_type)
     texts, _ = expected(source)

@@ -44,6 +44,7 @@ def addresses(llm):
         tiny.slow("llama", mesh(replicas=2)),
         tiny.extended("gpt_oss", mesh(2, experts=True, replicas=2)),
         tiny.extended("glm_moe_dsa", mesh()),
+        tiny.extended("qwen4_moe_text", {"engram_config": {"cpu_offload": True}}),
     ],
 )
 def test_pieces_give_the_targets_tokens_and_update_its_caches_in_place(

@@ -91,6 +91,7 @@ WRITERS = {
     "hermes": lambda n, a: f"<tool_call>\n{dumps({'name': n, 'arguments': a})}\n</tool_call>",
     "qwen3_xml": qwen,
     "qwen3_coder": qwen,
+    "qwen4": qwen,
     "glm47": glm,
     "glm45": lambda n, a: glm(n, a, "\n"),
     "deepseek_v3": deepseek,

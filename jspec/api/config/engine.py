@@ -28,6 +28,13 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _NONE_IS_DEFAULT = ("_parallel", "_parallel_size", "kv_cache_dtype", "_utilization", "block_size")
 """By how their names end."""
+_OFFLOADS = "disk_offload", "cpu_offload"  # As in vLLM, the first prevails.
+_ENGRAM_KEYS = Keys(
+    "engram_config",
+    honoured=frozenset(_OFFLOADS),
+    meaningless=frozenset({"dp_shared_memory", "use_thp"}),
+    unsupported={"embedding_across_dp": (False,), "peer_group_size": (0,)},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +100,10 @@ class EngineConfig:
         1, "replicas, each with its own requests and cache", between(1, 4096)
     )
     enable_expert_parallel: bool = option(False, "give devices whole experts, not slices of each")
+    engram_config: Mapping[str, Any] | None = option(
+        None,
+        '{"cpu_offload": true} or {"disk_offload": true} leaves n-gram tables on the host',
+    )
     nnodes: int = option(1, "hosts, each of which runs this same command", at_least(1))
     node_rank: int = option(0, "this host's number; host 0 takes the requests", at_least(0))
     master_addr: str = option("127.0.0.1", "host 0's address")
@@ -148,6 +159,11 @@ class EngineConfig:
         return named
 
     @property
+    def table_offload(self) -> str | None:
+        """The key of `engram_config` that takes n-gram tables off the devices, if any does."""
+        return next((key for key in _OFFLOADS if (self.engram_config or {}).get(key)), None)
+
+    @property
     def couples_samples(self) -> bool:
         """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
         speculative = self.speculative_config
@@ -199,6 +215,14 @@ class EngineConfig:
         return config
 
     def _conflicts(self) -> list[str]:
+        offloads, problems = _ENGRAM_KEYS.sort(self.engram_config or {})
+        problems += [
+            f"engram_config's {key} is {value!r:.80}, but must be bool."
+            for key, value in offloads.items()
+            if not isinstance(value, bool)
+        ]
+        if problems:
+            return problems
         if (self.named_adapters or self.default_lora) and not self.enable_lora:
             return ["lora_modules and default_lora need room for adapters. Set enable_lora too."]
         if self.node_rank >= self.nnodes:

@@ -23,6 +23,7 @@ FORMATS = {
     "hermes": hermes.FORMAT,
     "qwen3_xml": qwen3_xml.FORMAT,
     "qwen3_coder": qwen3_xml.FORMAT,
+    "qwen4": qwen3_xml.QWEN4,
     "glm45": glm47.FORMAT,
     "glm47": glm47.FORMAT,
     "deepseek_v3": deepseek_v3.FORMAT,

@@ -32,3 +32,5 @@ def read(text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
 
 
 FORMAT = Format(("<tool_call>", "<function="), read, _HEAD, _MARKUP, interrupts=True)
+QWEN4 = FORMAT._replace(openers=("<tool_call>",))
+"""A function's tag alone is text."""
