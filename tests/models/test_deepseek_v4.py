@@ -187,6 +187,13 @@ def test_auto_finds_whichever_drafter_is_there(source, holding, tmp_path):
         planned(holding("mtp"), spec_method="dspark")
 
 
+@pytest.mark.parametrize(("held", "wanted"), [("mtp", "dspark"), ("dspark", "mtp")])
+def test_the_other_drafter_can_come_from_another_checkpoint(holding, held, wanted):
+    plan = planned(holding(held), spec_model=holding(wanted), spec_tokens=2)
+    assert wanted in type(plan.drafting.drafter).__name__.lower()
+    assert all(name.startswith("mtp.") for name in plan.drafting.weights.checkpoint.tensors)
+
+
 def test_version_4_1_is_refused_by_name(tmp_path):
     config = {"model_type": "deepseek_v41", "text_config": {"model_type": "deepseek_v41_text"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
