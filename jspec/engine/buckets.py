@@ -16,7 +16,8 @@ from jspec.scheduler.batch import Capacity
 
 _FREE_TOKENS, _FREE_TOKENS_ON_CPU = 128, 4
 _LEAST_PASS, _LEAST_PASS_ON_CPU = 256, 32  # Tokens. A smaller pass is hardly faster.
-_FEWEST_PACKED_ROWS = 16  # With fewer, a crowd of new requests would leave a stream no row.
+# With four, a crowd of new requests would leave a running stream no row.
+_PACKED_ROWS, _PACKED_ROWS_ON_CPU = 16, 8
 _NARROWEST_CHUNK, _CHUNKS_IN_A_PASS = 32, 32
 
 
@@ -39,11 +40,12 @@ class Buckets:
     def packed(self, sequences: int, flags: StepFlags) -> list[ProgramKey]:
         """They prefill too, smallest first. Idle rows take no tokens, so rows come in few sizes.
 
-        They do go through the head, which a CPU feels once each has drafts.
+        They do go through the head, which a CPU feels, and more so if each has drafts.
         """
         drafts = flags.num_drafts
-        fewest = 4 if self._on_cpu and drafts else _FEWEST_PACKED_ROWS
-        rows = min(_rounded_up(max(sequences, fewest), 4), self._memory.layout.num_slots)
+        fewest = _PACKED_ROWS_ON_CPU // (2 if drafts else 1) if self._on_cpu else _PACKED_ROWS
+        rows = fewest if sequences <= fewest else _rounded_up(sequences, 4)
+        rows = min(rows, self._memory.layout.num_slots)
         rows = max(min(rows, self._memory.round_tokens // (drafts + 1)), self.rows(sequences))
         sizes = self._sizes(2, max(self._memory.max_prefill_tokens, 2 * rows * (drafts + 1)))
         if self._on_cpu and rows <= fewest and not drafts:  # A CPU pays for every token of padding.

@@ -8,6 +8,8 @@ it did lose, so one that pays is repeated at once, and together they never cost 
 A length that was never timed also saves whatever it is guessed to gain. Plain decoding and a new
 drafter are timed at once, so a drafter that cannot pay is dropped within the first rounds.
 
+One that was tried, and would lose even with every draft accepted, saves only the smallest share.
+
 A tree is one more length. Its yield is known as a multiple of the chain's, which its trunk shows.
 
 What a length cost against plain decoding in an earlier process stands in until it is timed again.
@@ -118,7 +120,7 @@ class DraftControl:
     def __init__(self, free_tokens: int, draft_cost: float, ratios: Ratios | None = None) -> None:
         self._ratios, self._seconds = {} if ratios is None else ratios, 0.0
         self._free_tokens, self._draft_cost = free_tokens, draft_cost
-        self._acceptance = Acceptance()
+        self._acceptance, self._tried = Acceptance(), set[tuple[int, Budget]]()
         self._timings: dict[tuple[Conditions, Budget], deque[float]] = defaultdict(
             lambda: deque(maxlen=_TIMINGS)
         )
@@ -143,11 +145,15 @@ class DraftControl:
                 return max(costs, key=lambda k: self.tokens(k) / costs[k])
         if len(costs := self._remembered(rows, budgets)) > 1:
             return max(costs, key=lambda k: self.tokens(k) / costs[k])
-        # The longest shows most of a new drafter, but a large batch would pay dearly for that.
+        if self._acceptance.is_known or not (predicted or rows <= self._free_tokens):
+            return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
+        # The longest shows most of a new drafter, but is dear unless its width is free.
         # A prediction is the user's word that it will pay.
-        if not self._acceptance.is_known and (predicted or rows <= self._free_tokens):
-            return max(budgets, key=lambda k: (k.drafts, -k.nodes))
-        return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
+        longest = max(budgets, key=lambda k: (k.drafts, -k.nodes))
+        if predicted or rows * (longest.size + 1) <= self._free_tokens:
+            return longest
+        drafting = [k for k in budgets if k.drafts] or budgets
+        return max(drafting, key=lambda k: self.tokens(k) / self._work(rows, k) / self._drafting(k))
 
     @property
     def is_long_job(self) -> bool:
@@ -155,7 +161,7 @@ class DraftControl:
 
     def may_pay(self, rows: int, budget: Budget) -> bool:
         """Going by its last cost, or else by what drafting alone is guessed to add."""
-        cost = self._ratios.get((rows, budget), 1 + self._draft_cost * budget.drafts)
+        cost = self._ratios.get((rows, budget), self._drafting(budget))
         return self.tokens(budget) >= cost
 
     def choose(
@@ -188,12 +194,15 @@ class DraftControl:
         rounds = min(max(int(_PROBE_SECONDS / costs[best]), 1), MAX_ROUNDS)
         waking = 0.0 if best.drafts else unread * self._draft_cost * costs[best] / work[best]
         for k in (k for k in budgets if k != best):
-            eager = k == longer or len(self._timings[conditions, k]) < _TIMINGS
-            shares[k] = _EAGER_SHARE if eager else _IDLE_SHARE
+            timings = len(self._timings[conditions, k])
+            shares[k] = _EAGER_SHARE if k == longer or timings < _TIMINGS else _IDLE_SHARE
+            guess = costs[best] * work[k] / work[best] / self._drafting(best)
+            is_hopeless = speed * costs.get(k, guess * self._drafting(k)) >= k.drafts + 1
             if k not in costs:
-                fewer, usual = (1 + self._draft_cost * b.drafts for b in (min(k, best), best))
-                costs[k] = costs[best] * work[k] / work[best] * fewer / usual
+                costs[k] = guess * self._drafting(min(k, best))
                 shares[k] = max(shares[k], 1 - speed * costs[k] / tokens[k])
+            if is_hopeless and timings in (0, _TIMINGS) and (conditions.rows, k) in self._tried:
+                shares[k] = _IDLE_SHARE
             stake = waking + rounds * max(costs[k] - tokens[k] / speed, costs[best])
             if self._savings[conditions, k] >= stake:
                 return Choice(k, conditions, rounds, speed, stake=stake)
@@ -231,6 +240,7 @@ class DraftControl:
             return
         self._timings[conditions, choice.budget].append(seconds / rounds)
         self._seconds += seconds
+        self._tried.add((conditions.rows, choice.budget))
         timed = self._timed(conditions, [k for own, k in self._timings if own == conditions])
         if PLAIN in timed and not (conditions.compiling or conditions.tokens):
             self._ratios.update({(conditions.rows, k): c / timed[PLAIN] for k, c in timed.items()})
@@ -253,6 +263,9 @@ class DraftControl:
     def _timed(self, conditions: Conditions, budgets: Sequence[Budget]) -> dict[Budget, float]:
         timings = {k: self._timings[conditions, k] for k in budgets}
         return {k: statistics.median_low(timed) for k, timed in timings.items() if timed}
+
+    def _drafting(self, budget: Budget) -> float:
+        return 1 + self._draft_cost * budget.drafts
 
     def _work(self, rows: int, budget: Budget) -> int:
         return rows * (budget.size + 1) + self._free_tokens

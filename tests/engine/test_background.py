@@ -48,7 +48,7 @@ def test_requests_never_wait_for_a_second_program(make_llm, sibling, oracle, mon
         return compile_(self, program)
 
     monkeypatch.setattr(Compiler, "compile", held)
-    monkeypatch.setattr(buckets, "_FEWEST_PACKED_ROWS", 4)
+    monkeypatch.setattr(buckets, "_PACKED_ROWS_ON_CPU", 4)
     monkeypatch.setattr(DraftControl, "is_long_job", True)  # The sibling is too large to pay.
     expected = [oracle.greedy(prompt, 30) for prompt in PROMPTS]
     with make_llm(sibling, 1, max_num_seqs=6, max_num_batched_tokens=32) as llm:

@@ -69,8 +69,8 @@ def decoding(plan, size, **options):
 def test_the_first_program_serves_any_batch_until_the_one_that_fits_is_ready(make):
     plan, dispatcher, done = make()
     first, *rest = dispatcher.first_programs()
-    assert first.capacity[:3] == (16, 0, 32)
-    assert [p.capacity.drafts for p in rest if not p.capacity.tokens] == [0, 4]  # Two cannot pay.
+    assert first.capacity[:3] == (8, 0, 32)
+    assert [p.capacity.drafts for p in rest if not p.capacity.tokens] == [0, 2]  # Four cannot pay.
     done.add(first)
     for size, options in (1, {}), (5, {"prediction": [3]}), (32, {"speculate": False}):
         program, _, _, wishes = dispatcher.choose(decoding(plan, size, **options))
@@ -80,7 +80,7 @@ def test_the_first_program_serves_any_batch_until_the_one_that_fits_is_ready(mak
         8
     ] * 3
     done.update(dispatcher.choose(decoding(plan, 2)).wishes)
-    assert dispatcher.choose(decoding(plan, 2)).program.capacity[:3] == (2, 4, 0)
+    assert dispatcher.choose(decoding(plan, 2)).program.capacity[:3] == (2, 2, 0)
 
 
 def test_a_draft_model_drafts_only_once_it_can_catch_up(make):
@@ -89,7 +89,7 @@ def test_a_draft_model_drafts_only_once_it_can_catch_up(make):
     done.update(p for p in programs if p.function.__name__ == "burst")
     assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 0
     done.update(programs)
-    assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 4
+    assert dispatcher.choose(decoding(plan, 1)).choice.drafts == 2
 
 
 def test_a_fixed_tree_is_waited_for_once_and_a_prediction_never(make):

@@ -63,8 +63,9 @@ def test_it_falls_to_zero_and_comes_back(rows):
         assert lengths[200:].count(best) > 180
 
 
-def test_a_new_drafter_starts_at_its_longest_unless_the_batch_is_bound_by_arithmetic():
-    assert [Machine(0.25, rows).run(0.9, 1)[1] for rows in (1, 4, 16)] == [[4], [4], [0]]
+def test_a_new_drafter_starts_at_its_longest_only_where_width_is_free():
+    assert DraftControl(128, 0.15).likely(16, CHAINS).drafts == 4
+    assert [Machine(0.25, rows).run(0.9, 1)[1] for rows in (1, 4, 16)] == [[2], [2], [0]]
 
 
 @pytest.mark.parametrize(
@@ -88,14 +89,14 @@ def test_a_long_job_wakes_the_drafter_all_the_same():
 
 def test_a_drafter_that_costs_more_than_it_could_gain_is_dropped_after_one_round():
     lengths = Machine(2).run(0.95, 40)[1]
-    assert lengths[0] == 4 and lengths[1:].count(0) > 36
+    assert lengths[0] == 2 and lengths[1:].count(0) > 36
 
 
 def test_rounds_that_shared_the_cpu_with_the_compiler_are_not_held_against_a_length():
     machine, busy, counts = Machine(0.25), Conditions(1, compiling=True), np.full((1, 1), 4)
     for _ in range(3):
         machine.control.time(machine.control.choose(busy, CHAINS[-1:], 1.0), counts, 100, 0)
-    assert machine.run(0.9, 20)[1].count(4) > 17
+    assert machine.run(0.99, 30)[1][10:].count(4) > 17
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -155,6 +156,12 @@ def test_a_new_drafter_is_tried_at_once_though_plain_decoding_was_ready_first():
     control, one = DraftControl(4, 1.0), np.ones((1, 1), int)
     control.time(control.choose(Conditions(1), CHAINS[:1], 1.0), one, 0.1, 0)
     trial = control.choose(Conditions(1), CHAINS, 1.0)
-    assert (trial.drafts, trial.probe_rounds) == (4, 1)
+    assert (trial.drafts, trial.probe_rounds) == (2, 1)
     control.time(trial, one, 0.9, 0)
     assert control.choose(Conditions(1), CHAINS, 1.0).drafts == 0
+
+
+def test_a_drafter_that_would_lose_even_if_always_right_is_seldom_tried_again():
+    hopeless, unlucky = Machine(2), Machine(0.5)
+    tries = [np.count_nonzero(m.run(0, 4000)[1][1000:]) for m in (hopeless, unlucky)]
+    assert 0 < tries[0] < 8 and tries[1] > 25
