@@ -1,8 +1,10 @@
 """Tiny checkpoints and engines, made once and shared. Equal engines share compiled programs."""
 
+import gc
 import os
 import tempfile
 
+gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and little garbage.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve other workers.
 os.environ.setdefault("TQDM_DISABLE", "1")
@@ -13,7 +15,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 
 import functools
-import gc
+import time
 from pathlib import Path
 
 import jax
@@ -28,7 +30,6 @@ jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-gc.set_threshold(50_000)  # Tracing makes millions of objects, and few of them are garbage.
 
 
 _patches = pytest.MonkeyPatch()
@@ -54,7 +55,15 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown():
-    """A compiled program is hundreds of mappings, and Linux allows a process 65,530."""
+    _limit_mappings(int(time.process_time()))
+
+
+@functools.lru_cache(1)
+def _limit_mappings(_second):
+    """A compiled program is hundreds of mappings, and Linux allows a process 65,530.
+
+    Counting them takes longer than most tests, so it is done once in a second of work.
+    """
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()

@@ -7,6 +7,7 @@ runs a command as `python -m tests.quick serve ...`.
 import sys
 
 import jax
+from jax._src import compiler
 
 from jspec.api.config import SpeculativeConfig
 from jspec.decode.burst import burst
@@ -44,8 +45,25 @@ def simplify(keep=(), patch=setattr):
         patch(Buckets, "packed", lambda self, _, flags: [_universal(self, flags)])
         patch(Buckets, "burst", lambda self, _, flags: _universal(self, flags))
     if "optimised" not in keep:
-        usual = programs.compiler_options
-        patch(programs, "compiler_options", lambda on: UNOPTIMISED if on == "cpu" else usual(on))
+        unoptimise_engines(patch)
+        unoptimise_jits(patch)
+
+
+def unoptimise_engines(patch):
+    usual = programs.compiler_options
+    patch(programs, "compiler_options", lambda on: UNOPTIMISED if on == "cpu" else usual(on))
+
+
+def unoptimise_jits(patch):
+    """Eager operations too. A `jit` with options keeps its own."""
+    usual = compiler.get_compile_options
+
+    def quicker(*sizes, env_options_overrides=None, backend=None, **others):
+        if backend is not None and backend.platform == "cpu":
+            env_options_overrides = env_options_overrides or UNOPTIMISED
+        return usual(*sizes, env_options_overrides=env_options_overrides, backend=backend, **others)
+
+    patch(compiler, "get_compile_options", quicker)
 
 
 def _universal(buckets, flags):

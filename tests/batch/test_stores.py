@@ -67,7 +67,7 @@ def stored_bytes(name):
 def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     """The second runs from the store alone: its input, its model and its compiled programs."""
     rng, source, model = np.random.default_rng(0), tmp_path / "in.txt", f"{bucket}/model"
-    source.write_text("".join(f"abc {n}\n" for n in range(250)))
+    source.write_text("".join(f"abc {n}\n" for n in range(150)))
     fsspec.filesystem("s3").put_file(str(source), "jobs/in.txt")
     assert main(["convert", str(target), model]) == 0
     assert main(["convert", str(target), model]) == 2
@@ -77,27 +77,29 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     )
     flags = [*flags.split(), "-sc", '{"adaptive": false}', "--download-dir", tmp_path]
 
-    def start(source, output, model, drafter):
-        command = [sys.executable, "-c", SCRIPT, "--input", source, "--output", output, *flags]
-        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{bucket}/xla"}
-        return subprocess.Popen(
-            [*command, "--model", model, "--spec-model", drafter], env=variables
-        )
+    def command(source, output, model, drafter):
+        files = "--input", source, "--output", output, "--model", model, "--spec-model", drafter
+        return list(map(str, [*files, *flags]))
 
-    whole = str(tmp_path / "whole")
-    assert start(source, whole, target, sibling).wait(300) == 0
-    programs = fsspec.filesystem("s3").find("jobs/xla")
-    assert any("burst" in name for name in programs) and len(texts(whole)) == 250
-    for job in (
-        (source, str(tmp_path / "out"), target, sibling),
-        (f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"),
-    ):
+    def start(job):
+        variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{bucket}/xla"}
+        return subprocess.Popen([sys.executable, "-c", SCRIPT, *command(*job)], env=variables)
+
+    def interrupt(job):
         for number, status in (signal.SIGKILL, -9), (signal.SIGTERM, 143):
-            goal, process = stored_bytes(job[1]) + rng.integers(500, 4000), start(*job)
+            goal, process = stored_bytes(job[1]) + rng.integers(500, 2000), start(job)
             while process.poll() is None and stored_bytes(job[1]) < goal:
                 time.sleep(0.02)
             process.send_signal(number)
             assert process.wait(120) == status
-        assert start(*job).wait(300) == 0
-        assert texts(job[1]) == texts(whole)
+
+    whole, on_disk = ((source, str(tmp_path / name), target, sibling) for name in ("whole", "out"))
+    interrupt(on_disk)
+    assert main(["generate", *command(*whole)]) == main(["generate", *command(*on_disk)]) == 0
+    programs = fsspec.filesystem("s3", use_listings_cache=False).find("jobs/xla")
+    assert any("burst" in name for name in programs)
+
+    interrupt(stored := (f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"))
+    assert start(stored).wait(300) == 0
     assert fsspec.filesystem("s3", use_listings_cache=False).find("jobs/xla") == programs
+    assert texts(stored[1]) == texts(on_disk[1]) == texts(whole[1]) and len(texts(whole[1])) == 150

@@ -15,7 +15,7 @@ def next_probs(logits, prompt, output, params, stop_tokens=()):
     for token in set(output):
         logits[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)
     if params.temperature == 0:
-        return np.eye(len(logits))[logits.argmax()]
+        return np.eye(1, len(logits), logits.argmax())[0]
 
     probs = softmax(logits / params.temperature)
     probs[probs < params.min_p * probs.max()] = 0

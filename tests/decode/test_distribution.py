@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -54,13 +53,13 @@ def p_value(checkpoint, exact, monkeypatch):
     for limit in "MAX_BIASED_TOKENS", "MAX_STOP_TOKENS":  # Their padding would be most of the work.
         monkeypatch.setattr(f"jspec.executor.sampling_inputs.{limit}", 1)
 
-    def measure(seed=None, **speculative):
+    def measure(seed=None, slots=250, **speculative):
         drafter = {"model": checkpoint(**SMALL, noise=0.6), "num_speculative_tokens": 3}
         llm = LLM(
             checkpoint(**SMALL),
             skip_tokenizer_init=True,
             max_model_len=16,
-            max_num_seqs=250,
+            max_num_seqs=slots,
             speculative_config=drafter | speculative,
         )
         params = SamplingParams(n=SAMPLES, max_tokens=LENGTH, seed=seed, **OPTIONS)
@@ -142,32 +141,25 @@ def test_so_do_those_of_trees(p_value, between_chains):
     assert p_value.speculation.trees < p_value.speculation.drafted_by_position[0] - 1000
 
 
-@pytest.fixture
-def sabotage(monkeypatch):
-    """Patches traced code, and keeps the traces from other tests."""
-    jax.clear_caches()
-    yield monkeypatch.setattr
-    jax.clear_caches()
-
-
-def test_it_notices_block_verification_without_its_weights(p_value, sabotage):
-    sabotage(
+# These patch traced code. Each has its own number of slots, so it shares no trace with another test.
+def test_it_notices_block_verification_without_its_weights(p_value, monkeypatch):
+    monkeypatch.setattr(
         acceptance,
         "_prefix_weights",
         lambda r: jnp.minimum(jnp.pad(r, ((0, 0), (1, 0)), constant_values=1), 1),
     )
-    assert p_value(rejection_sample_method="block") < LEVEL**2
+    assert p_value(slots=249, rejection_sample_method="block") < LEVEL**2
 
 
-def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, sabotage):
+def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, monkeypatch):
     subtract = acceptance.scores._subtract
-    sabotage(
+    monkeypatch.setattr(
         acceptance.scores, "_subtract", lambda ours, probs, rest: subtract(ours, 0 * probs, rest)
     )
-    assert p_value(rejection_sample_method="standard") < LEVEL**2
+    assert p_value(slots=248, rejection_sample_method="standard") < LEVEL**2
 
 
-def test_it_notices_seeded_noise_that_ignores_the_position(p_value, sabotage):
+def test_it_notices_seeded_noise_that_ignores_the_position(p_value, monkeypatch):
     keys = sampler.Sampler._keys
-    sabotage(sampler.Sampler, "_keys", lambda self, use, steps: keys(self, use, 0 * steps))
-    assert p_value(seed=7) < LEVEL**2
+    monkeypatch.setattr(sampler.Sampler, "_keys", lambda own, use, steps: keys(own, use, 0 * steps))
+    assert p_value(slots=247, seed=7) < LEVEL**2

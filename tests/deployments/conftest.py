@@ -59,6 +59,7 @@ def ray_cluster(tmp_path, hub):
         "JAX_NUM_CPU_DEVICES": "8",
         "PYTHONPATH": ROOT,
     }
+    variables.pop("LD_PRELOAD", None)  # Ray brings an allocator, and does not start with CI's.
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         scratch,

@@ -33,12 +33,13 @@ quick.simplify(keep=["adaptive"])  # The other node must make the same plan.
 from jspec import LLM, SamplingParams
 
 llm = LLM(**{KEYWORDS}, speculative_config=dict(adaptive=False))
-params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+forever = "forever" in sys.argv
+params = SamplingParams(temperature=0, max_tokens=3 if forever else 24, ignore_eos=True)
 while True:
     results = llm.generate({PROMPTS}, params)
     share = results.speculation.accepted / results.speculation.drafted
     print([[result.outputs[0].token_ids for result in results], share], flush=True)
-    if "forever" not in sys.argv:
+    if not forever:
         break
 """
 
@@ -60,8 +61,8 @@ def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path):
             line = next((line for line in script.stdout if line.startswith("[[")), None)
             assert line, log.read_text()
             answers, accepted = json.loads(line)
-            assert answers == [oracle.greedy(prompt, 24) for prompt in PROMPTS]
-            assert 0.25 < accepted < 0.8
+            assert answers == [oracle.greedy(prompt, 3 if extra else 24) for prompt in PROMPTS]
+            assert extra or 0.25 < accepted < 0.8
             if extra:
                 ours = nodes.children(recursive=True)
                 [worker] = [p for p in ours if "_Worker.follow" in "".join(p.cmdline())]

@@ -2,11 +2,10 @@
 
 import jax
 import pytest
-from jax._src import compiler
 
 from jspec.pallas_kernels import acceptance, attention
 from jspec.pallas_kernels.matmul import reference as matmul_reference
-from tests.quick import UNOPTIMISED
+from tests import quick
 
 ON_GPU = pytest.mark.gpu
 
@@ -35,12 +34,5 @@ def no_fallback(kernels, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _unoptimised(monkeypatch):
-    """Optimising is most of an interpreted kernel's time. A `jit` with options keeps its own."""
-    usual = compiler.get_compile_options
-
-    def quicker(*sizes, env_options_overrides=None, **others):
-        options = env_options_overrides or UNOPTIMISED
-        return usual(*sizes, env_options_overrides=options, **others)
-
-    if jax.default_backend() == "cpu":
-        monkeypatch.setattr(compiler, "get_compile_options", quicker)
+    """Optimising is most of an interpreted kernel's time."""
+    quick.unoptimise_jits(monkeypatch.setattr)

@@ -281,13 +281,19 @@ def test_a_full_queue_refuses_and_a_dead_engine_fails_all_who_wait(serve, make_l
 def test_two_hundred_at_once_with_preemption_and_clients_that_leave(serve, make_llm, with_head):
     folder = with_head("deepseek_v3")
     llm = make_llm(
-        folder, 2, model=folder, max_num_seqs=16, block_size=4, num_gpu_blocks_override=90
+        folder, 2, model=folder, max_num_seqs=16, block_size=4, num_gpu_blocks_override=60
     )
     prompts = [tiny.prompt(12)[: n % 13] + tiny.prompt(1 + n % 20, seed=n) for n in range(200)]
-    options = [{"temperature": n % 2, "seed": n, "max_tokens": 20 + n % 30} for n in range(200)]
+    options = [
+        {"temperature": n % 2, "seed": n, "max_tokens": 5 + n % 13 if n % 10 else 50}
+        for n in range(200)
+    ]
     options = [each | {"ignore_eos": True} for each in options]
+    staying = [n for n in range(200) if n % 10]
     solo = make_llm(model=folder, max_num_seqs=1, enable_prefix_caching=False)
-    expected = [o.text for o in tiny.run(solo, prompts, [SamplingParams(**o) for o in options])]
+    expected = tiny.run(
+        solo, [prompts[n] for n in staying], [SamplingParams(**options[n]) for n in staying]
+    )
     together = threading.Barrier(200)
 
     def request(n):
@@ -306,9 +312,7 @@ def test_two_hundred_at_once_with_preemption_and_clients_that_leave(serve, make_
         texts = list(pool.map(request, range(200)))
         wait_until(lambda: metrics(client)["num_requests_running", None] == 0)
         figures = metrics(client)
-    assert [t for n, t in enumerate(texts) if n % 10] == [
-        t for n, t in enumerate(expected) if n % 10
-    ]
+    assert [texts[n] for n in staying] == [output.text for output in expected]
     assert figures["request_success_total", "abort"] > 0
     for name in "num_preemptions", "prefix_cache_hits", "spec_decode_num_draft_tokens":
         assert figures[f"{name}_total", None] > 0

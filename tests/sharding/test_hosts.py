@@ -1,4 +1,4 @@
-"""Two real processes of eight devices each, on loopback."""
+"""Two real processes, on loopback. In tests/deployments, each has eight devices."""
 
 import json
 import os
@@ -25,7 +25,7 @@ from tests import quick
 quick.simplify()
 from jspec import LLM, SamplingParams
 
-llm = LLM(model=sys.argv[1], tensor_parallel_size=16,
+llm = LLM(model=sys.argv[1], tensor_parallel_size=2,
           speculative_model=sys.argv[2], speculative_draft_tensor_parallel_size=1,
           num_speculative_tokens=5, disable_log_stats=False, enforce_eager=True,
           trust_remote_code=True)

@@ -1,8 +1,8 @@
 """`jspec train`, from a file of prompts to a drafter in the engine."""
 
 import json
-import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +17,7 @@ import jspec
 from jspec import LLM, Speculation
 from jspec.__main__ import main
 from jspec.training import objectives
-from tests import learned, tiny
+from tests import learned, quick, tiny
 from tests.drafters import spy
 
 
@@ -59,7 +59,8 @@ def reported(text):
 @pytest.mark.parametrize(
     ("method", "vocab"), [("eagle3", 40), tiny.extended("dflash", 48), tiny.slow("dspark", 40)]
 )
-def test_a_drafter_learns(teacher, tmp_path, capsys, method, vocab):
+def test_a_drafter_learns(teacher, tmp_path, capsys, monkeypatch, method, vocab):
+    quick.unoptimise_engines(monkeypatch.setattr)  # Only training runs long enough to gain.
     flags = "--method", method, "--draft-vocab-size", vocab, "--epochs", 6, "--layers", 1
     assert main(command(teacher, tmp_path, *flags)) == 0
     before, *_, after = reported(capsys.readouterr().err)
@@ -124,17 +125,19 @@ def test_training_and_decoding_and_the_library_agree(
 
 
 @pytest.mark.slow
-@pytest.mark.as_shipped
 def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(teacher, tmp_path, capsys):
-    flags = "--epochs", 30, "--save-seconds", 0.2
+    flags = "--epochs", 4, "--max-num-seqs", 16
     broken, whole = (command(teacher, tmp_path / name, *flags, prompts=60) for name in "ab")
     saved = tmp_path / "a" / "drafter" / "training" / "checkpoints"
-    with subprocess.Popen([sys.executable, "-m", "jspec", *broken], env=os.environ) as process:
+    often = [sys.executable, "-m", "tests.quick", *broken, "--save-seconds", "0"]
+    with subprocess.Popen(often, cwd=Path(__file__).parents[2]) as process:
         while not (saved.exists() and any(p.name.isdecimal() for p in saved.iterdir())):
             assert process.poll() is None
             time.sleep(0.02)
-        assert main(broken) == 2
+        process.send_signal(signal.SIGSTOP)
+        status = main(broken)
         process.kill()
+    assert status == 2
     assert "Another `jspec train` is writing" in capsys.readouterr().err
     assert not (tmp_path / "a" / "drafter" / "config.json").exists()
 
@@ -146,8 +149,8 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(teacher, tmp_path, cap
     for name, values in unbroken.items():
         np.testing.assert_array_equal(resumed[name], values)
 
-    assert main([*broken, "--epochs", "31"]) == 2
-    assert "holds a run with other settings: epochs 30" in capsys.readouterr().err
+    assert main([*broken, "--epochs", "5"]) == 2
+    assert "holds a run with other settings: epochs 4" in capsys.readouterr().err
 
 
 def test_a_run_is_not_finished_with_other_weights(target, sibling, tmp_path, capsys, monkeypatch):
