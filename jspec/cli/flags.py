@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from jspec.api.config import EngineConfig
 from jspec.api.config.engine import ENGINE_KEYS
 from jspec.api.config.options import alternatives, suggest
-from jspec.api.config.speculative import SPECULATIVE_KEYWORDS, DefaultDrafts, gather_keys
+from jspec.api.config.speculative import DEFAULT_DRAFTS, SPECULATIVE_KEYWORDS, gather_keys
 from jspec.cli.dotted import set_key
 from jspec.convert import is_drafter, open_repository
 from jspec.utils.errors import JspecError, SetupError
@@ -20,7 +20,6 @@ from jspec.utils.problems import as_setup_error
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_DRAFTS = 4
 
 _SHORT = {
     "speculative_config": "-sc",
@@ -186,10 +185,7 @@ def engine_keywords(flags: Mapping[str, Any]) -> dict[str, Any]:
     elif "model" not in keywords and not {"model", "method"} & speculative.keys():
         speculative["model"] = DEFAULT_DRAFTER
     if speculative:
-        keywords["speculative_config"] = {
-            "num_speculative_tokens": DefaultDrafts(DEFAULT_DRAFTS),
-            **speculative,
-        }
+        keywords["speculative_config"] = {"num_speculative_tokens": DEFAULT_DRAFTS, **speculative}
     return {"model": DEFAULT_TARGET, **keywords}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
 from jspec.api.config.methods import AUTO
-from jspec.api.config.speculative import DefaultDrafts
+from jspec.api.config.speculative import DEFAULT_DRAFTS
 from jspec.convert import CheckpointError, tensor_names
 from jspec.convert.drafters.built_in import read_built_in
 from jspec.layers import Placement
@@ -23,7 +23,6 @@ PUBLISHED = {
     "meta-llama/Llama-3.1-8B-Instruct": "yuhuili/EAGLE3-LLaMA3.1-Instruct-8B",
 }
 """Drafters from the makers of a model or of a method, by their targets' names on the Hub."""
-_DRAFTS = DefaultDrafts(4)
 _NGRAMS = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
 
@@ -41,7 +40,7 @@ def choose_drafter(config: EngineConfig, place: Placement, target: Target) -> En
     else:
         keys, choice = _lookup(given), "lookup, since it has no MTP head or known drafter"
     notice(f"Drafting for {config.model} with {choice}.")
-    usual: dict[str, Any] = {"num_speculative_tokens": given.num_speculative_tokens or _DRAFTS}
+    usual = {"num_speculative_tokens": given.num_speculative_tokens or DEFAULT_DRAFTS}
     chosen = SpeculativeConfig.from_keys(vars(given) | {"model": None} | usual | keys)
     return replace(config, speculative_config=chosen)
 

@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 from jspec.api.config import EngineConfig, SpeculativeConfig
-from jspec.api.config.speculative import MAX_DRAFTS, DefaultDrafts
+from jspec.api.config.speculative import DEFAULT_DRAFTS, MAX_DRAFTS, DefaultDrafts
 from jspec.convert import (
     CheckpointError,
     Repository,
@@ -44,12 +44,12 @@ def plan_mtp(
     length = speculative.max_model_len or target.model.max_positions
     drafters = [MTPDrafter(each, length) for each in heads]
     suspects = "the head comes from another model, or was not fine-tuned or quantised with this one"
+    drafts = int(max(len(heads), speculative.num_speculative_tokens or DEFAULT_DRAFTS))
     if not heads[1:]:
         description = f"the MTP head in {repository.name}"
-        return DrafterPlan(description, drafters[0], module, weights, suspects=suspects)
+        return DrafterPlan(description, drafters[0], module, weights, drafts, suspects)
     description = f"{len(heads)} MTP modules in {repository.name}"
-    drafts = max(len(heads), speculative.num_speculative_tokens or 0)
-    return DrafterPlan(description, Relay(drafters), module, weights, int(drafts), suspects)
+    return DrafterPlan(description, Relay(drafters), module, weights, drafts, suspects)
 
 
 def _modules(

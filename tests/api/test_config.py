@@ -71,9 +71,9 @@ def test_every_spelling_of_a_drafter_is_the_same():
 
 
 @pytest.mark.parametrize("method", ["mtp", "deepseek_mtp", "qwen3_next_mtp", "glm4_moe_mtp"])
-def test_mtp_needs_no_model_and_defaults_to_one_draft(method):
+def test_mtp_needs_no_model_and_defaults_to_four_drafts(method):
     speculative = config(spec_method=method).speculative_config
-    assert (speculative.method, speculative.num_speculative_tokens) == ("mtp", 1)
+    assert (speculative.method, speculative.num_speculative_tokens) == ("mtp", 4)
 
 
 def test_ngram_bounds_default_as_in_vllm():

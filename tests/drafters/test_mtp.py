@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
 from jspec.api.config import EngineConfig
+from jspec.cli.flags import engine_keywords
 from jspec.drafters.draft_model import DraftModel
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
@@ -135,13 +136,21 @@ def test_as_many_modules_are_loaded_as_there_are_drafts_and_tensors_for(
             n for n in range(3) if layers.format(first + n) in names
         ], planned.settings.num_drafts
 
-    assert loaded(folder) == ([0, 1, 2], 3)
+    assert loaded(folder) == ([0, 1, 2], 4)
     assert loaded(folder, num_speculative_tokens=1) == ([0], 1)
     assert loaded(folder, num_speculative_tokens=2) == ([0, 1], 2)
     tensors = load_file(folder / "head.safetensors")
     kept = {n: t for n, t in tensors.items() if not n.startswith(layers.format(first + 2))}
     save_file(kept, tmp_path / "nextn.safetensors")
     assert loaded(folder, model=tmp_path, num_speculative_tokens=5) == ([0, 1], 5)
+
+
+@pytest.mark.parametrize(("modules", "drafts"), [(1, 4), (5, 5)])
+def test_python_and_the_command_line_make_as_many_drafts(with_head, modules, drafts):
+    folder = with_head("glm4_moe", modules)
+    for drafter in {"spec_method": "mtp"}, {"spec_model": folder}, {"spec_model": "auto"}:
+        for keywords in (given := {"model": folder, **drafter}), engine_keywords(given):
+            assert make_plan(EngineConfig.from_keywords(keywords)).settings.num_drafts == drafts
 
 
 def test_a_quantised_head_alone_needs_its_config(with_head, checkpoint, tmp_path):

@@ -39,6 +39,9 @@ class DefaultDrafts(int):
     """A `num_speculative_tokens` that the user did not choose, so a checkpoint's own wins."""
 
 
+DEFAULT_DRAFTS = DefaultDrafts(4)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     model: str | Drafter | None = option(None, "a drafter's name or folder, or a Drafter")
@@ -204,7 +207,7 @@ class SpeculativeConfig:
             keys["method"] = "ngram"
         elif keys.get("method") == "mtp" or str(keys.get("method")).endswith("_mtp"):
             keys["method"] = "mtp"
-            keys.setdefault("num_speculative_tokens", DefaultDrafts(1))  # One for each module.
+            keys.setdefault("num_speculative_tokens", DEFAULT_DRAFTS)
         elif keys.get("method") == "dflash2":
             keys["method"] = "dflash"
 
