@@ -49,10 +49,11 @@ def summarise(plan: Plan) -> PlanSummary:
     ]
     target = [type(plan.target).__name__, f"{count:,} parameters", plan.weights.quantization]
     adapts = config.speculative_config is not None and config.speculative_config.adapts
+    drafts = settings.num_drafts
     drafter = [
         plan.drafting.description,
         plan.drafting.weights and plan.drafting.weights.quantization,
-        settings.num_drafts and f"{'up to ' * adapts}{settings.num_drafts} drafts per round",
+        drafts and f"{'up to ' * adapts}{drafts} draft{'s' * (drafts > 1)} per round",
         memory.nodes_for(1) and f"trees of up to {memory.nodes_for(1)} nodes",
         settings.forced_length and f"synthetic acceptance length {settings.forced_length}",
     ]
