@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 import jax
-from jax._src import distributed
+from jax._src import distributed  # The coordinator's store has no public name.
 
 _HEARTBEAT_SECONDS = 20  # JAX ends every process this long after one has fallen silent.
 _FOREVER_MS = 2**31 - 1

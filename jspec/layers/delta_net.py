@@ -91,12 +91,16 @@ class KimiDeltaAttention(Recurrent):
         return {"convolution": by_head.reshape(-1, self.taps), "gains": gains}
 
 
+def is_recurrent(caches: PyTree) -> bool:
+    return any(map(_is_recurrence, jax.tree.leaves(caches, _is_recurrence)))
+
+
 def map_recurrences(change: Callable[[Any], Any], caches: PyTree) -> PyTree:
     """Change what is kept by slot: each `Recurrence` and `Trail`. The others stay as they are."""
-
-    def is_recurrence(part: PyTree) -> bool:
-        return isinstance(part, Recurrence | Trail)
-
     return jax.tree.map(
-        lambda part: change(part) if is_recurrence(part) else part, caches, is_leaf=is_recurrence
+        lambda part: change(part) if _is_recurrence(part) else part, caches, is_leaf=_is_recurrence
     )
+
+
+def _is_recurrence(part: PyTree) -> bool:
+    return isinstance(part, Recurrence | Trail)

@@ -13,7 +13,8 @@ from jspec.api.config import EngineConfig
 from jspec.api.config.speculative import MAX_NODES
 from jspec.decode.burst import MAX_ROUNDS
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS
-from jspec.layers import CacheLayout, Recurrence, Weight
+from jspec.layers import CacheLayout, Weight
+from jspec.layers.delta_net import is_recurrent
 from jspec.methods.base import DrafterPlan, count_nodes
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
@@ -98,11 +99,6 @@ def _own_shape(array: Any) -> tuple[int, ...]:
         return (*leading, size * array.codes_per_byte)
     sharding = getattr(array, "sharding", None)
     return sharding.shard_shape(array.shape) if sharding else array.shape
-
-
-def is_recurrent(caches: PyTree) -> bool:
-    parts = jax.tree.leaves(caches, lambda part: isinstance(part, Recurrence))
-    return any(isinstance(part, Recurrence) for part in parts)
 
 
 def window_pages(window: int, num_drafts: int, page_size: int) -> int:

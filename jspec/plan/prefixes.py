@@ -7,8 +7,8 @@ import jax
 from jspec.api.config import EngineConfig
 from jspec.drafters import Drafter
 from jspec.layers import CacheLayout
+from jspec.layers.delta_net import is_recurrent
 from jspec.models import Model
-from jspec.plan.memory import is_recurrent
 from jspec.utils.console import notice
 
 Reuse = Literal["pages", "snapshots"] | None
