@@ -32,7 +32,7 @@ class Book:
             if found.is_openai:
                 raise SetupError("An OpenAI batch file is answered in kind. Name a .jsonl output.")
             added = AnswerColumns(settings, found.fields, found.columns)
-            self._table = open_writer(output.format, found.columns, added)
+            self._table = open_writer(output.format, found, added)
         elif stray := [name for name in ("json_columns", "column_prefix") if name in settings]:
             flag = stray[0].replace("_", "-")
             raise SetupError(f"--{flag} is for a table. End --output in .csv or .parquet.")

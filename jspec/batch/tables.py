@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from jspec.batch.answers import AnswerColumns
-from jspec.batch.survey import MAX_COLUMNS
+from jspec.batch.survey import MAX_COLUMNS, Survey
 from jspec.data.cells import ArrowCells, Cells, as_text, cell
 from jspec.data.rows import Row
 from jspec.protocol.responses import Json
@@ -24,17 +24,19 @@ _NUMBER = re.compile(r" *[-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%? *", re.ASCII)
 _CHUNK_ROWS = 256
 _GROUP_BYTES = 2**23
 _TYPES = {"bool": {"bool"}, "int64": {"int", "long"}, "double": {"int", "float"}}
+# Metadata that lists a file's columns. Its readers would see none that was added.
+_LISTS_COLUMNS = re.compile(rb"(.*\.)?(row\.metadata|avro\.schema|iceberg\.schema|proto|thrift)\b")
 
 
 def open_writer(
-    format: str, columns: Kinds, added: AnswerColumns
+    format: str, found: Survey, added: AnswerColumns
 ) -> Callable[[IO[bytes], Results], None]:
     """Refuses now what could not be written at the end."""
-    if len(columns) > MAX_COLUMNS:
+    if len(columns := found.columns) > MAX_COLUMNS:
         raise SetupError(f"The input has over {MAX_COLUMNS:,} columns. End --output in .jsonl.")
     if format == "parquet":
         require("parquet", "pyarrow", purpose="Parquet")
-        return functools.partial(_write_parquet, columns, added)
+        return functools.partial(_write_parquet, found, added)
     return functools.partial(_write_csv, "\t" if format == "tsv" else ",", columns, added)
 
 
@@ -55,19 +57,33 @@ def _inert(value: Any) -> str:
     return f"'{text}" if is_formula else text
 
 
-def _write_parquet(columns: Kinds, added: AnswerColumns, file: IO[bytes], results: Results) -> None:
+def _write_parquet(found: Survey, added: AnswerColumns, file: IO[bytes], results: Results) -> None:
     import pyarrow.parquet
 
-    types = {name: _common_type(kinds) for name, kinds in columns.items()}
+    types = {name: _common_type(kinds) for name, kinds in found.columns.items()}
 
     def as_table(chunk: list[tuple[Row, Json]]) -> Any:
         rows = [row.cells for row, _ in chunk]
         own = {name: _array(name, kind, rows) for name, kind in types.items()}
         return pyarrow.table(own | added.arrays([result for _, result in chunk]))
 
-    with pyarrow.parquet.ParquetWriter(file, as_table([]).schema) as writer:
+    with pyarrow.parquet.ParquetWriter(file, _with_metadata(as_table([]).schema, found)) as writer:
         for group in _groups(map(as_table, _chunks(iter(results)))):
             writer.write_table(pyarrow.concat_tables(group))
+
+
+def _with_metadata(schema: Any, found: Survey) -> Any:
+    """That of the input's first file, such as pandas' index, unless another has other types."""
+    import pyarrow
+
+    cells = found.first and found.first.cells
+    if not isinstance(cells, ArrowCells) or any(len(kinds) > 1 for kinds in found.columns.values()):
+        return schema
+    notes = {field.name: field.metadata or {} for field in cells.schema}
+    return pyarrow.schema(
+        [field.with_metadata(notes.get(field.name, {})) for field in schema],
+        {k: v for k, v in (cells.schema.metadata or {}).items() if not _LISTS_COLUMNS.match(k)},
+    )
 
 
 def _chunks(results: Iterator[tuple[Row, Json]]) -> Iterator[list[tuple[Row, Json]]]:

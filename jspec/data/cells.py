@@ -19,8 +19,8 @@ _DEEPEST = 200  # Python's stack ends not far beyond.
 class ArrowCells(Mapping[str, Any]):
     """A row of Arrow's columns. A cell that is only copied never becomes a Python object."""
 
-    def __init__(self, columns: Mapping[str, Any], index: int) -> None:
-        self.columns, self.index = columns, index
+    def __init__(self, columns: Mapping[str, Any], index: int, schema: Any) -> None:
+        self.columns, self.index, self.schema = columns, index, schema
 
     def __getitem__(self, name: str) -> Any:
         scalar = self.columns[name][self.index]

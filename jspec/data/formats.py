@@ -93,7 +93,8 @@ def read_parquet(file: IO[bytes], columns: Columns, partition: Cells | None = No
 
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        names, numbers = table.schema_arrow.names, itertools.count(1)
+        schema, numbers = table.schema_arrow, itertools.count(1)
+        names = schema.names
         if len({*names}) < len(names):
             raise SetupError("it has two columns with one name. Rename one.")
         shared = {name: value for name, value in (partition or {}).items() if name not in names}
@@ -102,7 +103,7 @@ def read_parquet(file: IO[bytes], columns: Columns, partition: Cells | None = No
         for batch in table.iter_batches(256, use_threads=False):
             arrays = dict(zip(names, batch.columns, strict=True))
             arrays |= {k: pyarrow.array([v] * len(batch), "string") for k, v in shared.items()}
-            for cells in (ArrowCells(arrays, index) for index in range(len(batch))):
+            for cells in (ArrowCells(arrays, index, schema) for index in range(len(batch))):
                 yield next(numbers), cells, columns.read(cells, fields)
     except (pyarrow.ArrowException, OSError) as error:
         raise SetupError(f"it is not whole Parquet ({error}). Write it again.") from error

@@ -110,6 +110,29 @@ def test_parquets_own_types_are_kept_or_written_out(job, tmp_path):
     ]
 
 
+def test_parquets_metadata_is_kept(job, tmp_path):
+    frame = pandas.DataFrame({"prompt": ["a", "b"], "n": pandas.array([1, None], "Int64")})
+    table = pyarrow.Table.from_pandas(
+        frame := frame.set_axis(pandas.Index(["x", "y"], name="spot"))
+    )
+    fields = [field.with_metadata({"about": field.name}) for field in table.schema]
+    notes = {"owner": "me", "org.apache.spark.sql.parquet.row.metadata": "{}"}
+    table = table.cast(pyarrow.schema(fields, table.schema.metadata | notes))
+    job.input, out = tmp_path / "in", tmp_path / "out.parquet"
+    job.input.mkdir()
+    pyarrow.parquet.write_table(table, job.input / "0.parquet")
+    assert job(out, "--max-tokens", "1") == 0
+    schema, read = parquet(out).schema, pandas.read_parquet(out)
+    assert schema.metadata.keys() == {b"pandas", b"owner"} and "generated_text" in read
+    assert schema.field("n").metadata == {b"about": b"n"}
+    pandas.testing.assert_frame_equal(read[["prompt", "n"]], frame)
+
+    # pandas would be told that a column with a fraction in it holds integers.
+    frame.assign(n=0.5, prompt=["c", "d"]).to_parquet(job.input / "1.parquet")
+    assert job(out, "--max-tokens", "1") == 0
+    assert pandas.read_parquet(out)["n"].tolist()[2:] == [0.5, 0.5]
+
+
 def test_json_gets_the_narrowest_type_that_loses_nothing(job, tmp_path):
     rows = [
         {"prompt": "a", "count": 2**60, "share": 1, "mixed": 2**60, "half": "\ud800"},
