@@ -190,6 +190,7 @@ def test_the_template_and_the_generation_config_can_be_replaced(target, tmp_path
         assert identify(config).keys() - identify(config_of(model)).keys() == {
             "chat_template",
             *options,
+            *["generation_config.json"] * (tmp_path in options.values()),
         }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jspec.data.source import Source
-from jspec.plan.identity import CHANGES, WEIGHTS
+from jspec.plan.identity import CHANGES, GENERATION, WEIGHTS
 from jspec.utils.errors import SetupError
 
 FORMAT_VERSION = 3
@@ -39,10 +39,13 @@ def check_input(output: str, before: Record, source: Source) -> None:
 
 
 def differences(before: Record, now: Record, unbound: Iterable[str] = ()) -> list[str]:
-    """Version 1 knew a model by its names alone. A job that has not run knows no context."""
+    """A job that has not run knows no context.
+
+    Version 1 knew a model by its name alone, and jspec 0.3 knew a generation config so.
+    """
     keys, both = {*before, *now}, before.keys() & now.keys()
     keys -= {*_OF_THE_FILES, *unbound, *(NAMES if WEIGHTS in both else CHANGES)}
-    keys -= {"context"} - both
+    keys -= {"context", GENERATION} - both
     return sorted(key for key in keys if before.get(key) != now.get(key))
 
 

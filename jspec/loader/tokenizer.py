@@ -77,14 +77,21 @@ def read_template(given: str) -> str:
         ) from error
 
 
+def named_settings(config: EngineConfig) -> dict[str, Any]:
+    """What counts of the generation_config.json that is named in place of the model's."""
+    if (name := config.generation_config) in ("auto", "vllm"):
+        return {}
+    if (settings := config.open(name).read_json("generation_config.json")) is None:
+        raise SetupError(f"{name} has no generation_config.json. Name a folder with one.")
+    return {key: settings[key] for key in _GENERATION_KEYS if key in settings}
+
+
 def _generation_config(config: EngineConfig, model: Repository) -> dict[str, Any]:
     """The model's end tokens hold unless others are named."""
     settings = model.read_json("generation_config.json") or {}
-    if (name := config.generation_config) != "auto":
-        other = {} if name == "vllm" else config.open(name).read_json("generation_config.json")
-        if other is None:
-            raise SetupError(f"{name} has no generation_config.json. Name a folder with one.")
-        settings = {key: settings[key] for key in settings.keys() & {"eos_token_id"}} | other
+    if config.generation_config != "auto":
+        ends = {key: settings[key] for key in settings.keys() & {"eos_token_id"}}
+        settings = ends | named_settings(config)
     changes = dict(config.override_generation_config or {})
     if unknown := [key for key in changes if key not in _GENERATION_KEYS]:
         raise SetupError(

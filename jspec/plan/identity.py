@@ -6,12 +6,14 @@ from typing import Any
 from jspec.api.config import EngineConfig
 from jspec.convert.fingerprint import tokenizer_fingerprint, weights_fingerprint
 from jspec.convert.peft import adapter_digest, read_adapter
-from jspec.loader.tokenizer import read_template, tokenizer_home
+from jspec.loader.tokenizer import named_settings, read_template, tokenizer_home
 from jspec.methods.learned import open_target
 from jspec.utils.problems import as_setup_error
 
 WEIGHTS, TOKENIZER = "weights_fingerprint", "tokenizer_fingerprint"
 CHANGES = {WEIGHTS: "other weights or configs", TOKENIZER: "another tokenizer or chat template"}
+GENERATION = "generation_config.json"
+"""The key for the settings in the one that `generation_config` names."""
 _ALTERATIONS = """chat_template_content_format generation_config hf_overrides logits_processors
     logprobs_mode override_generation_config""".split()
 
@@ -22,6 +24,9 @@ def identify(config: EngineConfig) -> dict[str, Any]:
     altered = {k: v for k in _ALTERATIONS if (v := getattr(config, k)) and v != getattr(usual, k)}
     if config.chat_template is not None:
         altered["chat_template"] = read_template(config.chat_template)
+    if config.generation_config not in ("auto", "vllm"):
+        with as_setup_error():
+            altered[GENERATION] = named_settings(config)
     named = json.dumps(altered, default=lambda f: getattr(f, "__name__", type(f).__name__))
     return _fingerprints(config) | json.loads(named)
 

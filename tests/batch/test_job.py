@@ -174,6 +174,22 @@ def test_a_model_is_known_by_its_files_and_not_its_name(
     assert job(out, "--model", "moved") == 0 and len(results(out)) == 2
 
 
+def test_so_is_a_generation_config_unless_the_record_has_only_its_name(job, tmp_path, capsys):
+    def run(**settings):
+        (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+        return job(tmp_path / "out", "--generation-config", str(tmp_path))
+
+    write(job.input, ROWS[:1])
+    assert run(top_k=3) == run(top_k=3, transformers_version="6") == 0
+    assert run(top_k=4) == run() == 2
+    assert "generation_config.json was {'top_k': 3}, and is {'top_k': 4}" in capsys.readouterr().err
+
+    record = json.loads((path := tmp_path / "out.job.json").read_text())
+    del record["generation_config.json"]
+    path.write_text(json.dumps(record))
+    assert (run(top_k=4), run(top_k=3)) == (0, 2)
+
+
 @pytest.mark.parametrize("store", ["", "memory://"])
 def test_nothing_is_overwritten_until_the_job_can_run(job, tmp_path, monkeypatch, store):
     def refuse(**_):
