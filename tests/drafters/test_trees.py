@@ -71,6 +71,13 @@ def branching(make_llm, sibling):
     return make_llm(sibling, speculative=TREE | {"speculative_eagle_topk": 3})
 
 
+def test_a_tree_of_depth_one_is_a_choice_of_next_tokens(make_llm, sibling, oracle):
+    llm, prompt = make_llm(sibling, 1, speculative={"num_tree_nodes": 4}), tiny.prompt(9)
+    output = tiny.run_one(llm, prompt, tiny.params(30))
+    assert output.token_ids == oracle.greedy(prompt, 30)
+    assert output.speculation.branched > 0 and list(output.tree.parents) == [-1] * 4
+
+
 def test_a_cached_prefix_holds_the_path_that_was_accepted(branching, oracle):
     prompt = tiny.prompt(9)
     first = tiny.run_one(branching, prompt, tiny.params(45))
