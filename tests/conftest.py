@@ -1,10 +1,8 @@
 """Tiny checkpoints and engines, made once and shared. Equal engines share compiled programs."""
 
-import gc
 import os
 import tempfile
 
-gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and little garbage.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads spin, and starve other workers.
 os.environ.setdefault("TQDM_DISABLE", "1")
@@ -15,6 +13,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
 
 import functools
+import gc
 import time
 from pathlib import Path
 
@@ -30,6 +29,7 @@ jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # Tracing makes millions of objects, and few of them are garbage.
 
 
 _patches = pytest.MonkeyPatch()

@@ -21,9 +21,10 @@ from jspec.loader.hf import keep_torch_out
 keep_torch_out()
 from tests import quick
 quick.simplify()
-from jspec.batch import output
+from jspec.batch import book, output
 from jspec.generate import main
-output.SAVE_SECONDS = 0.1
+output.SAVE_SECONDS, write = 0.1, book.Book.write
+book.Book.write = lambda own, results: write(own, results) or results and print(flush=True)
 sys.exit(main())
 """
 
@@ -83,15 +84,18 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
 
     def start(job):
         variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{bucket}/xla"}
-        return subprocess.Popen([sys.executable, "-c", SCRIPT, *command(*job)], env=variables)
+        words = [sys.executable, "-c", SCRIPT, *command(*job)]
+        return subprocess.Popen(words, env=variables, stdout=subprocess.PIPE)
 
     def interrupt(job):
         for number, status in (signal.SIGKILL, -9), (signal.SIGTERM, 143):
-            goal, process = stored_bytes(job[1]) + rng.integers(500, 2000), start(job)
-            while process.poll() is None and stored_bytes(job[1]) < goal:
-                time.sleep(0.02)
-            process.send_signal(number)
-            assert process.wait(120) == status
+            goal = stored_bytes(job[1]) + rng.integers(500, 2000)
+            with start(job) as process:
+                process.stdout.readline()  # It has a result. Asking the store all along is costly.
+                while process.poll() is None and stored_bytes(job[1]) < goal:
+                    time.sleep(0.02)
+                process.send_signal(number)
+                assert process.wait(120) == status
 
     whole, on_disk = ((source, str(tmp_path / name), target, sibling) for name in ("whole", "out"))
     interrupt(on_disk)
@@ -100,6 +104,7 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
     assert any("burst" in name for name in programs)
 
     interrupt(stored := (f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"))
-    assert start(stored).wait(300) == 0
+    with start(stored) as process:
+        assert process.wait(300) == 0
     assert fsspec.filesystem("s3", use_listings_cache=False).find("jobs/xla") == programs
     assert texts(stored[1]) == texts(on_disk[1]) == texts(whole[1]) and len(texts(whole[1])) == 150

@@ -141,7 +141,7 @@ def test_so_do_those_of_trees(p_value, between_chains):
     assert p_value.speculation.trees < p_value.speculation.drafted_by_position[0] - 1000
 
 
-# These patch traced code. Each has its own number of slots, so it shares no trace with another test.
+# These patch traced code. Each has its own number of slots, so no other test shares its trace.
 def test_it_notices_block_verification_without_its_weights(p_value, monkeypatch):
     monkeypatch.setattr(
         acceptance,
