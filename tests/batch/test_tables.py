@@ -112,9 +112,8 @@ def test_parquets_own_types_are_kept_or_written_out(job, tmp_path):
 
 def test_parquets_metadata_is_kept(job, tmp_path):
     frame = pandas.DataFrame({"prompt": ["a", "b"], "n": pandas.array([1, None], "Int64")})
-    table = pyarrow.Table.from_pandas(
-        frame := frame.set_axis(pandas.Index(["x", "y"], name="spot"))
-    )
+    frame.index = pandas.Index(["x", "y"], name="spot")
+    table = pyarrow.Table.from_pandas(frame)
     fields = [field.with_metadata({"about": field.name}) for field in table.schema]
     notes = {"owner": "me", "org.apache.spark.sql.parquet.row.metadata": "{}"}
     table = table.cast(pyarrow.schema(fields, table.schema.metadata | notes))
