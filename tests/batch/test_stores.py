@@ -87,23 +87,23 @@ def test_killed_jobs_end_with_each_row_once(bucket, target, sibling, tmp_path):
         words = [sys.executable, "-c", SCRIPT, *command(*job)]
         return subprocess.Popen(words, env=variables, stdout=subprocess.PIPE)
 
-    def interrupt(job):
-        for number, status in (signal.SIGKILL, -9), (signal.SIGTERM, 143):
-            goal = stored_bytes(job[1]) + rng.integers(500, 2000)
-            with start(job) as process:
-                process.stdout.readline()  # It has a result. Asking the store all along is costly.
-                while process.poll() is None and stored_bytes(job[1]) < goal:
-                    time.sleep(0.02)
-                process.send_signal(number)
-                assert process.wait(120) == status
+    def interrupt(job, number):
+        goal = stored_bytes(job[1]) + rng.integers(500, 2000)
+        with start(job) as process:
+            process.stdout.readline()  # It has a result. Asking the store all along is costly.
+            while process.poll() is None and stored_bytes(job[1]) < goal:
+                time.sleep(0.02)
+            process.send_signal(number)
+            return process.wait(120)
 
     whole, on_disk = ((source, str(tmp_path / name), target, sibling) for name in ("whole", "out"))
-    interrupt(on_disk)
+    assert interrupt(on_disk, signal.SIGKILL) == -9
     assert main(["generate", *command(*whole)]) == main(["generate", *command(*on_disk)]) == 0
     programs = fsspec.filesystem("s3", use_listings_cache=False).find("jobs/xla")
     assert any("burst" in name for name in programs)
 
-    interrupt(stored := (f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"))
+    stored = f"{bucket}/in.txt", f"{bucket}/out", model, f"{bucket}/drafter"
+    assert (interrupt(stored, signal.SIGKILL), interrupt(stored, signal.SIGTERM)) == (-9, 143)
     with start(stored) as process:
         assert process.wait(300) == 0
     assert fsspec.filesystem("s3", use_listings_cache=False).find("jobs/xla") == programs

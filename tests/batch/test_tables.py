@@ -111,7 +111,7 @@ def test_parquets_own_types_are_kept_or_written_out(job, tmp_path):
 
 
 def test_parquets_metadata_is_kept(job, tmp_path):
-    frame = pandas.DataFrame({"prompt": ["a", "b"], "n": pandas.array([1, None], "Int64")})
+    frame = pandas.DataFrame({"prompt": ["a", "b"], "size": pandas.array([1, None], "Int64")})
     frame.index = pandas.Index(["x", "y"], name="spot")
     table = pyarrow.Table.from_pandas(frame)
     fields = [field.with_metadata({"about": field.name}) for field in table.schema]
@@ -123,13 +123,13 @@ def test_parquets_metadata_is_kept(job, tmp_path):
     assert job(out, "--max-tokens", "1") == 0
     schema, read = parquet(out).schema, pandas.read_parquet(out)
     assert schema.metadata.keys() == {b"pandas", b"owner"} and "generated_text" in read
-    assert schema.field("n").metadata == {b"about": b"n"}
-    pandas.testing.assert_frame_equal(read[["prompt", "n"]], frame)
+    assert schema.field("size").metadata == {b"about": b"size"}
+    pandas.testing.assert_frame_equal(read[["prompt", "size"]], frame)
 
     # pandas would be told that a column with a fraction in it holds integers.
-    frame.assign(n=0.5, prompt=["c", "d"]).to_parquet(job.input / "1.parquet")
+    frame.assign(size=0.5, prompt=["c", "d"]).to_parquet(job.input / "1.parquet")
     assert job(out, "--max-tokens", "1") == 0
-    assert pandas.read_parquet(out)["n"].tolist()[2:] == [0.5, 0.5]
+    assert pandas.read_parquet(out)["size"].tolist()[2:] == [0.5, 0.5]
 
 
 def test_json_gets_the_narrowest_type_that_loses_nothing(job, tmp_path):
