@@ -36,6 +36,7 @@ class Head:
         self.own = {n: 1 + torch.randn(size, generator=random) / 4 for n in ("enorm", "hnorm")}
         self.own["eh_proj"] = torch.randn(size, 2 * size, generator=random) / 4
         self.is_glm = model_type != "nemotron_h"
+        self.eps = self.config.rms_norm_eps if self.is_glm else self.config.layer_norm_epsilon
         if getattr(self.config, "index_share_for_mtp_iteration", False):
             self.inner.layers[0].self_attn.indexer.register_forward_hook(self._share)
 
@@ -67,7 +68,7 @@ class Head:
         for step in range(len(drafts) + 1):
             embedded = self.target.get_input_embeddings()(torch.tensor([text[1:] + drafts[:step]]))
             both = [
-                torch.nn.functional.rms_norm(x, x.shape[-1:], self.own[name], 1e-5)
+                torch.nn.functional.rms_norm(x, x.shape[-1:], self.own[name], self.eps)
                 for x, name in ((embedded, "enorm"), (hidden, "hnorm"))
             ]
             output = self._layers(torch.cat(both, -1) @ self.own["eh_proj"].T)

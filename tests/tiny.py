@@ -170,6 +170,13 @@ HYBRIDS = {
         **{"routed_scaling_factor": 2.5, "intermediate_size": 48, "num_nextn_predict_layers": 1},
         "layers_block_type": ["linear_attention", "moe", "linear_attention", "full_attention"],
     },
+    "glm5_next_text": {
+        **_LATENT,
+        **{"qk_rope_head_dim": 0, "linear_num_heads": 4, "linear_head_dim": 8, "hc_mult": 3},
+        **{"index_topk": 12, "index_kpool": 4, "index_n_heads": 32, "index_head_dim": 16},
+        **{"swiglu_limit": 2.0, "rms_norm_eps": 1e-3, "mlp_layer_types": ["dense", "sparse"]},
+        "layer_types": ["linear_attention", "indexed_attention"],
+    },
 }
 """Families whose MTP heads transformers lacks: see tests/models/test_hybrids.py."""
 _QWEN4 = {
@@ -230,6 +237,10 @@ def build(model_type="llama", noise=0.0, **options):
 
 
 def class_of(config):
+    if config.model_type == "glm5_next_text":
+        from tests.glm5_next import LanguageModel
+
+        return LanguageModel
     if config.model_type == "mistral4":  # It is missing from the mapping.
         return transformers.Mistral4ForCausalLM
     if config.model_type == "muse_glimmer_text":

@@ -11,7 +11,7 @@ from jspec.layers.block import AnyBlock, Block, CacheLayout, LayerOutput, Packed
 from jspec.layers.delta_net import GatedDeltaNet, KimiDeltaAttention
 from jspec.layers.fusion import Fusion
 from jspec.layers.hyper_connections import HyperHead, HyperLayer, Manifold
-from jspec.layers.indexer import Indexer
+from jspec.layers.indexer import Indexer, PoolingIndexer
 from jspec.layers.joint_norm import JointNormAttention
 from jspec.layers.latent_attention import LatentAttention
 from jspec.layers.linear import Embedding, Linear
@@ -61,6 +61,7 @@ __all__ = [
     "MoE",
     "PackedBlock",
     "Placement",
+    "PoolingIndexer",
     "RMSNorm",
     "Recurrence",
     "Rope",

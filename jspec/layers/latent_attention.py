@@ -28,19 +28,20 @@ from jspec.pallas_kernels import (
     write_pages,
 )
 
-_EPS = 1e-6  # As in transformers, whatever the config gives the other norms.
-
 
 class LatentCache(NamedTuple):
     pages: KVPages
-    """Of one head, whose keys are the rotated part and whose values are the latents."""
+    """Of one head, whose keys are the rotated part and whose values are the latents.
+
+    Where nothing is rotated, a key is one zero: `write_pages` needs it to mark an overflow.
+    """
     index_keys: Shaped[Array, "pages page_size head_dim"] | None
 
 
 class LatentAttention(nnx.Module):
     """It is sparse if its block brings a selection, or else if it has an `indexer` to make one.
 
-    With `shares`, it hands that selection on.
+    With `shares`, it hands that selection on. `eps` is that of its two inner norms.
     """
 
     def __init__(
@@ -54,23 +55,24 @@ class LatentAttention(nnx.Module):
         plain_dim: int,
         rope_dim: int,
         value_dim: int,
-        rope: Rope,
+        rope: Rope | None,
         scale: float,
         bias: bool,
+        eps: float = 1e-6,
         indexer: Indexer | None = None,
         shares: bool = False,
     ) -> None:
         self.heads = place.share(heads, "heads", "attention heads")  # On this device.
         rank = query_rank or 0
         self.q_a_proj = Linear((rank, embed), (None, "embed"), place, bias=bias) if rank else None
-        self.q_a_layernorm = RMSNorm(rank, _EPS, place) if rank else None
+        self.q_a_layernorm = RMSNorm(rank, eps, place) if rank else None
         self.q_b_proj = Linear(
             (heads * (plain_dim + rope_dim), query_rank or embed), ("heads", None), place
         )
         self.kv_a_proj_with_mqa = Linear(
             (latent + rope_dim, embed), (None, "embed"), place, bias=bias
         )
-        self.kv_a_layernorm = RMSNorm(latent, _EPS, place)
+        self.kv_a_layernorm = RMSNorm(latent, eps, place)
         # Never packed: absorbing sums over its outputs, and scales run along its inputs.
         self.w_keys = place.weight((heads * plain_dim, latent), ("heads", None))
         self.w_values = place.weight((heads * value_dim, latent), ("heads", None))
@@ -86,7 +88,7 @@ class LatentAttention(nnx.Module):
     def init_cache(self, layout: CacheLayout) -> LatentCache:
         keys, values = (
             self.place.pages((layout.num_pages, layout.page_size, 1, size), (None, None))
-            for size in (self.rope_dim, self.latent)
+            for size in (self.rope_dim or 1, self.latent)
         )
         index_keys = None if self.indexer is None else self.indexer.init_cache(layout)
         return LatentCache(KVPages(keys, values), index_keys)
@@ -106,12 +108,12 @@ class LatentAttention(nnx.Module):
                 selection, index_keys = self.indexer(x, asked, offered, block, index_keys)
 
         latents, keys = jnp.split(latents[:, :, None], [self.latent], -1)
-        latents, keys = self.kv_a_layernorm(latents), self.rope(keys, block.positions)
+        latents, keys = self.kv_a_layernorm(latents), self._rotate(keys, block)
         new = keys.astype(dtype), latents.astype(dtype)
         queries = queries.reshape(*x.shape[:2], self.heads, -1)
         plain, rotary = jnp.split(queries, [self.plain_dim], -1)
         both = (
-            self.rope(rotary, block.positions).astype(dtype),
+            self._rotate(rotary, block).astype(dtype),
             self._by_head("rwhd,hdl->rwhl", plain, self.w_keys.get_value()).astype(dtype),
         )
         mixed, pages = block.mix(self._attend, pages, both, new, selection)
@@ -152,6 +154,9 @@ class LatentAttention(nnx.Module):
                 *both, pages, selection, scale=self.scale, kernels=block.kernels
             )
         return mixed, pages
+
+    def _rotate(self, x: Float[Array, "rows width heads rope_dim"], block: AnyBlock) -> Array:
+        return jnp.zeros((*x.shape[:3], 1)) if self.rope is None else self.rope(x, block.positions)
 
     def _by_head(self, subscripts: str, x: Array, weight: Array) -> Array:
         return batched_einsum(subscripts, x, weight.reshape(self.heads, -1, self.latent))

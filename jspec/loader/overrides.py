@@ -23,7 +23,7 @@ def with_overrides(repository: Repository, config: EngineConfig) -> Repository:
         if callable(overrides):
             changed = overrides(parse_config(stored)).to_dict()
         else:
-            changed = _updated(stored, overrides)
+            changed = updated(stored, overrides)
     except Exception as error:  # Users' code can raise anything.
         raise SetupError(
             f"Cannot apply hf_overrides ({error!r:.300}). Give a dict of config.json's keys, or a "
@@ -32,14 +32,14 @@ def with_overrides(repository: Repository, config: EngineConfig) -> Repository:
     return replace(repository, replaced={"config.json": changed})
 
 
-def _updated(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def updated(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A multimodal model's `text_config` is updated key by key, and can be left unnamed."""
     section = "llm_config" if "llm_config" in config else "text_config"
     if isinstance(text := config.get(section), dict):
         own = {key: value for key, value in changes.items() if key in config}
         inner = {key: value for key, value in changes.items() if key in text or key not in own}
         inner |= inner.pop(section, {}) | own.pop(section, {})
-        return config | own | {section: _updated(text, inner)}
+        return config | own | {section: updated(text, inner)}
     if changes.keys().isdisjoint([*_ROPE, *_ROPE_BASICS]):
         return config | dict(changes)
 

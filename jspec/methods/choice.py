@@ -20,6 +20,7 @@ from jspec.drafters.draft_model import DraftModel
 from jspec.drafters.none import NoDrafter
 from jspec.layers import Indivisible, Placement
 from jspec.loader.model import build_head, is_assistant
+from jspec.loader.overrides import updated
 from jspec.methods import mtp
 from jspec.methods.assistant import plan_assistant
 from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
@@ -109,7 +110,7 @@ def _plan_loaded(
             )
     if speculative.method != "draft_model" and target is not None:
         sharing = {"index_share_for_mtp_iteration": speculative.index_share_for_mtp_iteration}
-        settings = target.config | {k: v for k, v in sharing.items() if v is not None}
+        settings = updated(target.config, {k: v for k, v in sharing.items() if v is not None})
         head = build_head(target.model, config.model, settings, place)
         if head is None and speculative.method == "mtp":
             raise SetupError(

@@ -5,7 +5,6 @@ import re
 from typing import Any, ClassVar
 
 from jspec.layers import (
-    Activation,
     Experts,
     FeedForward,
     GatedMLP,
@@ -102,12 +101,10 @@ class DeepSeekMoE(_DeepSeekNames, Llama):
             config.moe_intermediate_size,
             config.n_routed_experts,
         )
-        activation, shared = config.hidden_act, hidden * (config.n_shared_experts or 0)
+        activation, shared = self.make_activation(config), hidden * (config.n_shared_experts or 0)
         return MoE(
             self.make_router(config, place),
-            Experts(
-                place, count=count, embed=embed, hidden=hidden, activation=Activation(activation)
-            ),
+            Experts(place, count=count, embed=embed, hidden=hidden, activation=activation),
             GatedMLP(embed, shared, activation, place, bias=False) if shared else None,
         )
 
@@ -133,10 +130,8 @@ class DeepSeekV3(DeepSeekMoE):
         self.read_names(config)
 
     def make_mixer(self, config: Config, place: Placement, index: int) -> Mixer:
-        rope, scale = (
-            config.rope_parameters,
-            (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-        )
+        rope = getattr(config, "rope_parameters", None) or {}
+        scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
         return self.latent_attention(
             place,
             embed=config.hidden_size,
@@ -151,7 +146,7 @@ class DeepSeekV3(DeepSeekMoE):
             **self.attention_options(config, place, index),
         )
 
-    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope:
+    def make_rope(self, config: Config, head_dim: int, index: int) -> Rope | None:
         interleaved = getattr(config, "rope_interleave", True)
         return Rope.from_parameters(config.rope_parameters, head_dim, interleaved=interleaved)
 

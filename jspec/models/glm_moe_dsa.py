@@ -44,7 +44,7 @@ class GLMSparse(GLM4MoELite):
     def make_mtp_head(self, config: Config, place: Placement) -> DeepSeekHead | None:
         head = super().make_mtp_head(config, place)
         if head and getattr(config, "index_share_for_mtp_iteration", False):
-            head.selected = config.index_topk
+            head.selected = self.make_indexer(config, place).limit
         return head
 
 

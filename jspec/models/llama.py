@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from flax import nnx
 
 from jspec.layers import (
+    Activation,
     Attention,
     FeedForward,
     GatedMLP,
@@ -76,7 +77,10 @@ class Llama(Model):
             (config.hidden_size, config.intermediate_size),
             getattr(config, "mlp_bias", False),
         )
-        return GatedMLP(*sizes, config.hidden_act, place, bias=bias)
+        return GatedMLP(*sizes, self.make_activation(config), place, bias=bias)
+
+    def make_activation(self, config: Config) -> Activation:
+        return Activation(config.hidden_act)
 
     def owns(self, tensor: str) -> bool:
         return not _NOT_TEXT.search(tensor)

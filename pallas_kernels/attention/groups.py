@@ -54,9 +54,12 @@ def select_groups(
     group: int,
     limit: int,
     branches: Branches | None = None,
+    head_weights: Float[Array, "rows width heads"] | None = None,
 ) -> Selection:
     """For each query, the `limit` whole groups with the highest sum of relu(q . k) over the heads,
     and then the positions of its own unfinished group. Ties go to the earlier group.
+
+    With `head_weights`, that sum is weighted.
     """
     (page_table, _, counts), (rows, width, _, dim) = where, queries.shape
     positions = _positions(where, width, branches)
@@ -64,9 +67,10 @@ def select_groups(
     whole, step_groups = lengths // group, _STEP * limit
     common = jnp.minimum(whole, branches.shared[:, None] // group) if branches else whole
 
-    def scored(subscripts: str, queries: Array, places: Array) -> Array:
+    def scored(subscripts: str, queries: Array, weights: Array | None, places: Array) -> Array:
         keys = _read(cache, places)[..., :dim].astype(queries.dtype)
-        return jax.nn.relu(batched_einsum(subscripts, queries, keys)).sum(-2)
+        scores = jax.nn.relu(batched_einsum(subscripts, queries, keys))
+        return (scores if weights is None else scores * weights[..., None]).sum(-2)
 
     def best_of(*candidates: tuple[Array, Array]) -> tuple[Array, Array]:
         scores, groups = (jnp.concatenate(parts, -1) for parts in zip(*candidates, strict=True))
@@ -74,12 +78,12 @@ def select_groups(
         return scores, jnp.take_along_axis(groups, kept, -1)
 
     def select(row: tuple[Array, ...]) -> tuple[Array, Array]:
-        queries, table, common, needed = row
+        queries, weights, table, common, needed = row
 
         def step(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             groups = index * step_groups + jnp.arange(step_groups)[None]
             [[places]] = _places(cache, table[None], (groups[None] + 1) * group - 1, None)
-            scores = scored("whd,td->wht", queries, places)
+            scores = scored("whd,td->wht", queries, weights, places)
             scores = jnp.where(groups < common[:, None], scores, -jnp.inf)
             return best_of(best, (scores, jnp.broadcast_to(groups, scores.shape)))
 
@@ -89,13 +93,13 @@ def select_groups(
     # A context within the limit is selected whole, with no scoring.
     needed = jnp.where(whole.max(1) > limit, -(-common.max(1) // step_groups), 0)
     batch = min(max(QUERIES_AT_ONCE // width, 1), rows)
-    best = lax.map(select, (queries, page_table, common, needed), batch_size=batch)
+    best = lax.map(select, (queries, head_weights, page_table, common, needed), batch_size=batch)
     if branches:  # The groups that end within the tree differ from path to path.
         groups = (
             common[..., None] + jnp.arange(-(-branches.ancestors.shape[2] // group))[None, None]
         )
         places = _places(cache, page_table, (groups + 1) * group - 1, branches)
-        scores = scored("rwhd,rwtd->rwht", queries, places)
+        scores = scored("rwhd,rwtd->rwht", queries, head_weights, places)
         best = best_of(best, (jnp.where(groups < whole[..., None], scores, -jnp.inf), groups))
 
     ranked = jnp.concatenate([best[1], whole[..., None]], -1)

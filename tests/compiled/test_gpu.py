@@ -133,6 +133,23 @@ def test_four_layers_of_deepseek_v4_copy_no_cache(tmp_path, method, function, ro
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize(
+    ("target", "layers", "ways"),
+    [
+        ("nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8", {"hybrid_override_pattern": "MEM*"}, 1),
+        ("zai-org--GLM-5.3-Flash", {"max_position_embeddings": 131072}, 8),
+    ],
+)
+@pytest.mark.parametrize(("function", "rows"), [(burst, 1), (prefill, 256)], ids=["one", "prefill"])
+def test_four_layers_of_a_hybrid_and_its_head_copy_no_cache(target, layers, ways, function, rows):
+    options = {"hf_overrides": layers | {"num_hidden_layers": 4}, "tensor_parallel_size": ways}
+    plan = plan_for("NVIDIA H100", target, target, max_num_seqs=64, **options)
+    compiled = compile_program(plan, function, rows)
+    assert all(f"/{name}/" in compiled.as_text() for name in ("delta_rule", "grouped_matmul"))
+    assert function is prefill or compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.extended
 def test_four_layers_of_gemma_4_and_its_assistant_copy_no_cache(tmp_path):
     text = json.loads((tiny.CONFIGS / "google--gemma-4-26B-A4B/config.json").read_text())
     kinds = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}

@@ -40,6 +40,7 @@ def total(outputs, name):
         tiny.slow("qwen3_5_text", {"kernels": "interpret"}),
         tiny.slow("qwen3_5_moe_text", MESH),
         *(tiny.extended(model_type, {}) for model_type in tiny.EVERY),
+        *(tiny.extended(model_type, {"kernels": "interpret"}) for model_type in tiny.HYBRIDS),
         tiny.extended("minimax_m2", MESH),
         tiny.extended("gemma4_text", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         *(

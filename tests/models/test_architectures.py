@@ -122,6 +122,7 @@ def test_an_fp8_cache_is_as_one_that_transformers_rounds(checkpoint, model_type)
         ("llama", "bfloat16"),
         ("gpt2", "bfloat16"),
         ("opt", "float16"),
+        *(tiny.extended(model_type, "bfloat16") for model_type in tiny.HYBRIDS),
         *(
             tiny.slow(t, "bfloat16")
             for t in ("qwen3_next", "deepseek_v3", "gemma3_text", "gpt_oss")

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from jspec import SetupError
@@ -21,7 +22,7 @@ from tests.quantizers import quantize_checkpoint
 from tests.restated_heads import Head
 from tests.sharding.test_meshes import mesh
 
-NEMOTRON = "nemotron_h"
+NEMOTRON, GLM = tiny.HYBRIDS
 EXTENDED = [tiny.extended(model_type) for model_type in tiny.HYBRIDS]
 
 
@@ -45,6 +46,12 @@ def headed(checkpoint, tmp_path_factory):
             | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "n_groups": 1}
             | {"time_step_limit": (0.3, 1.0), "moe_latent_size": None},
         ),
+        tiny.extended(
+            GLM,
+            {"layer_types": ("indexed_attention", "indexed_attention", "linear_attention")}
+            | {"indexer_types": ("full", "shared", "full"), "mlp_layer_types": ("dense",) * 3}
+            | {"num_hidden_layers": 3, "linear_lower_bound": None, "index_kpool": 3},
+        ),
     ],
 )
 def test_logits_match_transformers(checkpoint, model_type, options):
@@ -63,12 +70,33 @@ def test_so_do_the_kernels_in_a_shared_pass(checkpoint, model_type):
     [
         tiny.extended(NEMOTRON, "modelopt-nvfp4", ".*"),
         tiny.extended(NEMOTRON, "modelopt-fp8", ".*"),
+        tiny.extended(GLM, "fp8-block", r"mlp|1\.self_attn\.(q_|kv_a|o_)"),
+        tiny.extended(GLM, "ct-nvfp4", r"\.experts"),
     ],
 )
 def test_so_do_the_published_formats(checkpoint, tmp_path, model_type, format_, only):
     twin = quantize_checkpoint(checkpoint(model_type), tmp_path, format_, only)
     expected = tiny.Oracle(twin).logits(TOKENS)
     np.testing.assert_allclose(paged_logits(tmp_path, dtype="float32"), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_glm_with_its_tower(checkpoint, tmp_path):
+    text = json.loads((checkpoint(GLM) / "config.json").read_text())
+    tower = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8}
+    tower |= {"out_hidden_size": 32, "projection_intermediate_size": 8}
+
+    def build(**changes):
+        config = transformers.Glm5NextConfig(text_config=text | changes, vision_config=tower)
+        model = tiny.randomise(transformers.Glm5NextForConditionalGeneration(config).eval())
+        return model, model(torch.tensor([TOKENS])).logits[0].detach().numpy()
+
+    (model, expected), (_, dense) = build(), build(index_topk=48)
+    assert np.abs(expected - dense)[:15].max() < 1e-4 < 0.1 < np.abs(expected - dense)[15:].max()
+    model.save_pretrained(tmp_path)
+    actual = paged_logits(tmp_path, skip_tokenizer_init=True)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -89,6 +117,7 @@ def test_nemotron_omni_runs_its_language_model(checkpoint, tmp_path):
     ("model_type", "options"),
     [
         tiny.slow(NEMOTRON, {}),
+        tiny.slow(GLM, {"index_share_for_mtp_iteration": True}),
     ],
 )
 def test_draft_logits_match_the_restated_head(make_llm, headed, monkeypatch, model_type, options):
@@ -125,20 +154,23 @@ def test_a_mesh_drafts_and_reuses_a_prefix(make_llm, headed, model_type):
     [  # The sizes that their makers give, less what is not for text, and less the head.
         tiny.extended("nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4", 31.6, False),
         tiny.extended("nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8", 120.6, True),
-        tiny.extended("nvidia--NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16", 550, True),
+        tiny.extended("nvidia--NVIDIA-Nemotron-3-Ultra-550B-A55B-FP8", 550, True),
+        tiny.extended("zai-org--GLM-5.3-Flash", 313.3, True),
     ],
 )
 def test_a_published_config_is_planned_at_full_size(name, billions, has_head):
     plan = _planned(tiny.CONFIGS / name, 8)
     assert math.isclose(plan.weights.count, billions * 1e9, rel_tol=0.005)
     assert ("MTP head" in tiny.described(plan)) == has_head
-    assert (plan.weights.quantization is None) == name.endswith("BF16")
+    assert plan.weights.quantization
 
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
         (NEMOTRON, {"mlp_bias": True}, "mlp_bias is not supported with moe_latent_size"),
+        (GLM, {"index_kpool_always_select_tail": False}, "select_tail=False is not supported"),
+        (GLM, {"indexer_types": ["full", "shared"]}, "must follow one of attention"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused(
