@@ -12,7 +12,7 @@ from jspec.pallas_kernels.attention import mosaic_gpu, tpu
 from jspec.pallas_kernels.attention.branches import Branches
 from jspec.pallas_kernels.attention.groups import pool_groups, select_groups
 from jspec.pallas_kernels.attention.moves import move_entries
-from jspec.pallas_kernels.attention.pages import KVPages, write_entries, write_pages
+from jspec.pallas_kernels.attention.pages import KVPages, single_tokens, write_entries, write_pages
 from jspec.pallas_kernels.attention.problem import Attention, Tiling, attend_with
 from jspec.pallas_kernels.attention.reference import soft_cap
 from jspec.pallas_kernels.attention.selection import Selection, select_positions
@@ -147,8 +147,7 @@ def sparse_latent_attention(
     kernels: Kernels,
 ) -> Float[Array, "rows width heads latent"]:
     """Each query reads only the positions selected for it."""
-    arguments = _by_query(pages, selection, rope_queries, latent_queries)
-    return latent_attention(*arguments, scale=scale, kernels=kernels).reshape(latent_queries.shape)
+    return _attend_selected(rope_queries, latent_queries, pages, selection, scale, kernels)
 
 
 def sparse_attention(
@@ -160,21 +159,23 @@ def sparse_attention(
     kernels: Kernels,
 ) -> Float[Array, "rows width heads head_dim"]:
     """The same for keys and values."""
-    arguments = _by_query(pages, selection, queries)
-    return paged_attention(*arguments, scale=scale, kernels=kernels).reshape(queries.shape)
+    return _attend_selected(queries, None, pages, selection, scale, kernels)
 
 
-def _by_query(pages: KVPages, selection: Selection, *queries: Array) -> tuple[Any, ...]:
-    """Sparse attention is ordinary attention with a row for each query, pages of one token, and the
-    selection as the page table."""
-    sizes = selection.sizes.ravel()
-    return (
-        *(part.reshape(len(sizes), 1, *part.shape[2:]) for part in queries),
-        KVPages(*(part.reshape(-1, 1, *part.shape[2:]) for part in pages)),
-        selection.places.reshape(len(sizes), -1),
-        jnp.maximum(sizes - 1, 0),
-        jnp.minimum(sizes, 1),
-    )
+def _attend_selected(
+    queries: Array,
+    latent_queries: Array | None,
+    pages: KVPages,
+    selection: Selection,
+    scale: float,
+    kernels: Kernels,
+) -> Float[Array, "rows width heads value_dim"]:
+    """It is ordinary attention with a row for each query, and the selection as the page table."""
+    sizes, both = selection.sizes.ravel(), (queries, latent_queries)
+    by_query, latents = jax.tree.map(lambda part: part.reshape(-1, 1, *part.shape[2:]), both)
+    where = selection.places.reshape(len(sizes), -1), (sizes - 1).clip(0), sizes.clip(max=1)
+    mixed, _ = attend(by_query, latents, pages, *where, scale, None, kernels, sparse=True)
+    return mixed.reshape(*queries.shape[:3], -1).astype(queries.dtype)
 
 
 def attention_kernel(
@@ -203,20 +204,23 @@ def attend(
     sinks: Array | None = None,
     branches: Branches | None = None,
     cap: float | None = None,
+    sparse: bool = False,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """The mixed values, and the logarithm of the softmax's denominator.
 
-    With `past`, only positions before `starts` are seen.
+    With `past`, only positions before `starts` are seen. If `sparse`, the table lists single
+    tokens, as a `Selection` does.
     """
     value_dim = (queries if latent_queries is None else latent_queries).shape[-1]
     queries = pad_to(queries, pages.keys.shape[-1])
     if latent_queries is not None:
         latent_queries = pad_to(latent_queries, pages.values.shape[-1])
     tiling: Tiling | None = XLA
-    if attention_kernel(pages, queries.dtype, page_table.shape[1], kernels) != "reference":
-        longest = page_table.shape[1] * pages.keys.shape[1]
+    listed = single_tokens(pages) if sparse else pages
+    if attention_kernel(listed, queries.dtype, page_table.shape[1], kernels) != "reference":
+        longest = page_table.shape[1] * listed.keys.shape[1]
         reach, latent = min(window or longest, longest), latent_queries is not None
-        tiling = Attention.of(kernels, queries, pages, reach, latent).choose()
+        tiling = Attention.of(kernels, queries, listed, reach, latent).choose()
     arrays = queries, latent_queries, pages, page_table, starts, counts
     sight = branches and branches.sight(window)
     mixed, lse = attend_with(
@@ -229,5 +233,6 @@ def attend(
         sinks=sinks,
         sight=sight,
         cap=cap,
+        sparse=sparse,
     )
     return mixed[..., :value_dim], lse

@@ -24,6 +24,11 @@ class KVPages(NamedTuple):
     values: Shaped[Array, "pages page_size kv_heads value_dim"]
 
 
+def single_tokens(pages: KVPages) -> KVPages:
+    """As pages of one token, whose ids are `page * page_size + offset`."""
+    return KVPages(*(part.reshape(-1, 1, *part.shape[2:]) for part in pages))
+
+
 def write_pages(
     pages: KVPages,
     keys: Float[Array, "rows width kv_heads key_dim"],

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jspec.pallas_kernels.attention import gpu, mosaic_gpu, reference, tpu
 from jspec.pallas_kernels.attention.branches import Sight
-from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.attention.pages import KVPages, single_tokens
 from jspec.pallas_kernels.backend import Kernels, is_interpreted, uses_tpu
 from jspec.pallas_kernels.storage import to_storage
 from jspec.pallas_kernels.tuning import XLA, Problem, size_class
@@ -126,8 +126,10 @@ def attend_with(
     sinks: Float[Array, " heads"] | None = None,
     sight: Sight | None = None,
     cap: float | None = None,
+    sparse: bool = False,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """By the kernel whose tiling this is."""
+    pages = single_tokens(pages) if sparse and tiling is not XLA else pages
     arguments = pages, page_table, starts, counts, scale, window, past
     options = is_interpreted(kernels), sight, cap
     if isinstance(tiling, gpu.Tiling):
@@ -137,7 +139,7 @@ def attend_with(
     elif isinstance(tiling, tpu.Tiling):
         mixed, lse = tpu.attend(queries, latent_queries, *arguments, tiling, *options)
     else:
-        mixed, lse = reference.attend(queries, latent_queries, *arguments, sight, cap)
+        mixed, lse = reference.attend(queries, latent_queries, *arguments, sight, cap, sparse)
     if sinks is None:
         return mixed, lse
     share = jax.nn.sigmoid(lse - sinks[None, None])

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jspec.pallas_kernels.attention.branches import Sight, sees
-from jspec.pallas_kernels.attention.pages import KVPages
+from jspec.pallas_kernels.attention.pages import KVPages, single_tokens
 from jspec.pallas_kernels.precision import einsum
 from jspec.pallas_kernels.storage import take
 
@@ -31,7 +31,7 @@ def _as_it_is(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "cap"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "past", "cap", "sparse"))
 def attend(
     queries: Float[Array, "rows width heads key_dim"],
     latent_queries: Float[Array, "rows width heads value_dim"] | None,
@@ -44,11 +44,14 @@ def attend(
     past: bool,
     sight: Sight | None = None,
     cap: float | None = None,
+    sparse: bool = False,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """One item at a time stays in a CPU's cache. An accelerator needs many to fill a launch."""
     rows, width = queries.shape[:2]
     arrays = queries, latent_queries, pages, page_table, starts, counts, sight
-    in_turns = functools.partial(attend_in_turns, scale=scale, window=window, past=past, cap=cap)
+    in_turns = functools.partial(
+        attend_in_turns, scale=scale, window=window, past=past, cap=cap, sparse=sparse
+    )
     many = max(min(rows, 64, 1024 // width), 8)
     return lax.platform_dependent(
         *arrays,
@@ -72,10 +75,14 @@ def attend_in_turns(
     items: int,
     tokens: int,
     cap: float | None = None,
+    sparse: bool = False,
 ) -> tuple[Float[Array, "rows width heads value_dim"], Float[Array, "rows width heads"]]:
     """A turn takes so many `items`, each of the whole pages that hold about `tokens`."""
     rows, width, heads, _ = queries.shape
-    _, page_size, kv_heads, value_dim = pages.values.shape
+    page_size, (kv_heads, value_dim) = (
+        1 if sparse else pages.values.shape[1],
+        pages.values.shape[2:],
+    )
     item_pages = max(tokens // page_size, 1)
     tokens = item_pages * page_size
     least = starts if sight is None else sight[:, 0, 0] - 1  # No query stands before this.
@@ -114,7 +121,8 @@ def attend_in_turns(
         ids = page_table.at[row[:, None], wanted].get(mode="clip")
         held = [
             take(part, ids).astype(jnp.float32).reshape(items, tokens, kv_heads, -1)
-            for part in pages
+            # If they were reshaped outside the loop, XLA would copy them for it.
+            for part in (single_tokens(pages) if sparse else pages)
         ]
         held = [_as_it_is(part.swapaxes(1, 2)) for part in held]
         grouped = [

@@ -19,9 +19,6 @@ from tests import tiny
 from tests.sharding.test_meshes import mesh
 
 PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
-COPIES = pytest.mark.xfail(
-    reason="with sparse attention, one layer's pages are copied", strict=True
-)
 
 
 @pytest.fixture
@@ -137,7 +134,7 @@ def test_programs_that_prefill_more_share_the_piece_that_samples(target):
     [
         "llama",
         tiny.extended("qwen3_next"),
-        pytest.param("glm_moe_dsa", marks=[pytest.mark.slow, pytest.mark.extended, COPIES]),
+        *map(tiny.extended, ["glm_moe_dsa", *tiny.HYBRIDS]),
     ],
 )
 def test_a_layer_that_prefills_beside_decoding_copies_no_cache(checkpoint, model_type):
