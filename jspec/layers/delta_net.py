@@ -59,8 +59,8 @@ class KimiDeltaAttention(Recurrent):
         floor: float | None,
         **options: Any,
     ) -> None:
-        sizes = {"key_heads": heads, "heads": heads, "key_dim": dim, "value_dim": dim}
-        super().__init__(place, KimiRule(floor=floor), **sizes, **options)
+        options |= {"key_heads": heads, "heads": heads, "key_dim": dim, "value_dim": dim}
+        super().__init__(place, KimiRule(floor=floor), **options)
         size, axes = heads * dim, ("heads", "embed")
         self.q_proj, self.k_proj, self.v_proj = (Linear((size, embed), axes, place) for _ in "qkv")
         self.b_proj = Linear((heads, embed), axes, place)

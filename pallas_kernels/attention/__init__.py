@@ -1,6 +1,6 @@
 """Attention over a paged cache, for a block of queries per row."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp

@@ -215,8 +215,11 @@ def _recur(
         a = gate(b_size + member * count + own) + load(weights.rate_biases, head * count + own)
         b = gate(member + lanes(1)[None]) if rule.corrects else a
         live = (spans.starts[row] - rewind + tokens >= settled)[:, None]
+        queries, keys = (convolved(start, lines, key_dim) for start in (0, key_dim))
+        queries, keys = rule.scaled(queries, keys, key_dim)
         return DeltaInputs(
-            *rule.scaled(convolved(0, lines, key_dim), convolved(key_dim, lines, key_dim), key_dim),
+            queries,
+            keys,
             convolved(2 * key_dim + member * value_dim, band, value_dim),
             jnp.where(live, rule.log_decays(a, weights.log_rates[head]), 0),
             jnp.where(live, rule.strengths(b), 0),

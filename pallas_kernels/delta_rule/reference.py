@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jspec.pallas_kernels.delta_rule.chunk import Algebra, DeltaInputs, run_chunk
 from jspec.pallas_kernels.delta_rule.operands import DeltaWeights, Paths, Recurrence, Spans
 from jspec.pallas_kernels.precision import einsum
-from jspec.pallas_kernels.storage import from_storage, to_storage
+from jspec.pallas_kernels.storage import after, from_storage, to_storage
 
 
 def run(
@@ -151,6 +151,8 @@ def _recur(
         output, state = every_head(
             state, own, kept[row], algebra, None if follows is None else follows[row]
         )
+        if algebra.solve is None:  # Corrections would have made the write wait for that read.
+            state = after(output, state)
         return outputs.at[row].set(output), states.at[slots[row]].set(state)
 
     return lax.fori_loop(0, (kept > 0).sum(), step, (jnp.zeros_like(inputs.values), states))
