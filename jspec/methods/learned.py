@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
+
 from jspec.api.config import EngineConfig, SpeculativeConfig
 from jspec.api.config.methods import LEARNED, LOOKUPS
 from jspec.api.config.speculative import MAX_DRAFTS
@@ -22,12 +25,14 @@ from jspec.layers import Placement
 from jspec.loader.adapters import with_base
 from jspec.loader.hf import parse_config
 from jspec.loader.model import blaming
+from jspec.loader.weight_mapping import EMBEDDING, HEAD
 from jspec.loader.weights import plan_weights
 from jspec.methods.base import DrafterPlan, Target, refuse_inapplicable
 from jspec.models import Model
 from jspec.utils.errors import SetupError
 
 ENOUGH_TOKENS = 100_000  # The least data on which training has given a useful drafter.
+FROZEN = (EMBEDDING, HEAD, "d2t")  # The parameters that are never trained.
 _CHAINED_DRAFTS = 3  # For EAGLE's checkpoints that name no number.
 _LEAST_SURVIVAL = 0.02  # A draft that is cut at this loses under a fiftieth of a token.
 
@@ -128,6 +133,11 @@ def build_learned(
         if stored.layout == BUILT_IN:
             return DeepSeekDSpark(blueprint, **stored.options)
         return pkgutil.resolve_name(LEARNED[stored.method])(blueprint, **stored.options)
+
+
+def training_dtype(place: Placement) -> np.dtype:
+    half = place.platform != "cpu" and place.dtype == jnp.bfloat16
+    return np.dtype(jnp.bfloat16 if half else np.float32)
 
 
 def _apply_options(drafter: LearnedDrafter, name: str, speculative: SpeculativeConfig) -> None:

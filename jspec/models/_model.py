@@ -102,11 +102,15 @@ class Model(StoredModule):
         best = jnp.take_along_axis(tokens, peaks.argmax(-1, keepdims=True), -1)
         return best[..., 0].astype(jnp.int32), finite.all(-1)
 
+    def finish_logits(self, raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """What becomes of the head's products, each by itself: a gain, or a soft cap."""
+        return raw
+
     @jax.named_scope("head")
     def _own_logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch part"]:
         if self.lm_head is None:
-            return self.embed_tokens.attend(hidden)
-        return self.lm_head(hidden, jnp.float32)
+            return self.finish_logits(self.embed_tokens.attend(hidden))
+        return self.finish_logits(self.lm_head(hidden, jnp.float32))
 
     def enter(self, block: AnyBlock) -> Float[Array, "rows width embed"]:
         """The residual stream before the first layer."""

@@ -75,8 +75,8 @@ class Gemma2(Llama):
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return super().embed(tokens) * self.embed_gain
 
-    def _own_logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch part"]:
-        return soft_cap(super()._own_logits(hidden), self.logit_cap)
+    def finish_logits(self, raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return soft_cap(raw, self.logit_cap)
 
 
 ARCHITECTURE = Gemma2

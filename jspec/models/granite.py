@@ -56,8 +56,8 @@ class Granite(Llama):
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return super().embed(tokens) * self.embed_gain
 
-    def _own_logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch part"]:
-        return super()._own_logits(hidden) * self.logit_gain
+    def finish_logits(self, raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return raw * self.logit_gain
 
 
 ARCHITECTURE = Granite

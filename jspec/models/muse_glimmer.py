@@ -74,8 +74,8 @@ class MuseGlimmer(Llama):
     def embed(self, tokens: Int[Array, "*batch"]) -> Float[Array, "*batch embed"]:
         return unit_rms(super().embed(tokens), self.eps)
 
-    def _own_logits(self, hidden: Float[Array, "*batch embed"]) -> Float[Array, "*batch part"]:
-        return soft_cap(super()._own_logits(hidden) * self.logit_gain, self.logit_cap)
+    def finish_logits(self, raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return soft_cap(raw * self.logit_gain, self.logit_cap)
 
 
 ARCHITECTURE = MuseGlimmer

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jspec.api.sampling_params import SamplingParams
+from jspec.learning.rows import Turn
 from jspec.llm import LLM
 from jspec.plan import Plan
 from jspec.text.prompts import PromptReader
@@ -17,9 +18,6 @@ from jspec.training.conversations import Entry
 from jspec.training.options import TrainConfig
 from jspec.utils.console import logger, notice, progress
 from jspec.utils.errors import RequestError, SetupError
-
-Turn = tuple[np.ndarray, np.ndarray]
-"""The token ids of a prompt, and of the response to it."""
 
 _BATCHES_PER_SAVE = 8
 _CHECKED = 1000

@@ -1,10 +1,12 @@
 """The drafter being trained: its shape for a target, its first values, and its tensors."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,7 +17,7 @@ from jspec.convert.drafters.description import DrafterConfig, eagle3_taps, sprea
 from jspec.drafters.eagle3 import Eagle3
 from jspec.layers import Placement
 from jspec.loader.weight_mapping import EMBEDDING, HEAD, parameters
-from jspec.methods.learned import build_learned
+from jspec.methods.learned import FROZEN, build_learned, training_dtype
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.sharding import Sharding, make_mesh
@@ -26,8 +28,13 @@ from jspec.utils.errors import SetupError
 Values = dict[str, Any]
 """Arrays by parameter name."""
 
-_FROZEN = (EMBEDDING, HEAD, "d2t")
 _FIRST_LOGITS = 2  # Their standard deviation, before training.
+
+
+class _Head(NamedTuple):
+    """Stands in for the target, with the student's copy of its head."""
+
+    logits: Callable[[Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +46,8 @@ class Student:
     drafts: int
     dtype: np.dtype
     """Of its arithmetic. The values that it learns are float32."""
+    finish_logits: Callable[[Array], Array]
+    """The target's."""
 
     @classmethod
     def design(cls, plan: Plan, options: TrainConfig) -> Self:
@@ -61,16 +70,16 @@ class Student:
                 "Training needs a target in which they are equal."
             )
         described = replace(described, own_embedding=True, own_head=True)
-        half = plan.hardware.platform != "cpu" and plan.place.dtype == jnp.bfloat16
-        dtype = np.dtype(jnp.bfloat16 if half else np.float32)
+        dtype = training_dtype(plan.place)
         place = Placement(Sharding.over(make_mesh(None)), plan.hardware.platform, dtype)
-        return cls(config, build_learned("to train", described, place, plan.target), drafts, dtype)
+        drafter = build_learned("to train", described, place, plan.target)
+        return cls(config, drafter, drafts, dtype, plan.target.finish_logits)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the values that it learns."""
         weights = parameters(self.drafter).items()
-        return {name: weight.stored_shape for name, weight in weights if name not in _FROZEN}
+        return {name: weight.stored_shape for name, weight in weights if name not in FROZEN}
 
     def frozen(self, target: Model, counts: np.ndarray) -> Values:
         """The target's embedding, and its head for the tokens with the highest `counts`."""
@@ -96,14 +105,19 @@ class Student:
                 values[name] = random.standard_normal(shape, np.float32) * np.float32(spread)
         # Heads differ greatly in scale, and this one is frozen.
         variance = frozen[HEAD][:4096].astype(np.float32).var(0).sum()
-        values["norm.weight"] *= _FIRST_LOGITS / np.sqrt(variance)
+        gain = float(jax.grad(self.finish_logits)(0.0)) if self.drafter.d2t is None else 1
+        values["norm.weight"] *= _FIRST_LOGITS / np.sqrt(variance) / gain
         return values
 
-    def holding(self, values: dict[str, Array]) -> Any:
+    def holding(self, values: dict[str, Array]) -> tuple[Any, _Head]:
+        """The drafter, and its target. With a whole vocabulary it borrows, as in decoding."""
         drafter = nnx.clone(self.drafter)
         for name, weight in parameters(drafter).items():
             weight.set_value(values[name])
-        return drafter
+        head = drafter.lm_head
+        if drafter.d2t is None:
+            drafter.lm_head = None
+        return drafter, _Head(lambda hidden: self.finish_logits(drafter.through(head, hidden)))
 
     def tensors(self, learned: Values, frozen: Values) -> dict[str, np.ndarray]:
         """What its checkpoint holds."""

@@ -1,29 +1,23 @@
 """The target's states over rows of text, computed on the target's own mesh."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jspec.drafters.none import NoDrafter
 from jspec.executor.inputs import join_replicas
 from jspec.executor.programs import Programs
 from jspec.layers import Block, CacheLayout, Weight
+from jspec.learning.objectives import Lesson
+from jspec.learning.rows import PIECE, Row, Turn, lay_out
 from jspec.models import Model
 from jspec.pallas_kernels import Kernels, Packed, from_storage, unpack
 from jspec.plan import Plan
-from jspec.training.responses import Turn
-from jspec.training.rows import PIECE, Row, lay_out
-
-
-class Lesson(NamedTuple):
-    row: Row
-    taps: tuple[Float[Array, "length embed"], ...]
-    hidden: Float[Array, "length embed"]
 
 
 class Teacher:

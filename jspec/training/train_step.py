@@ -17,9 +17,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jspec.training.objectives import Outcome, run_rounds
+from jspec.learning.objectives import Lesson, Outcome, optimiser, run_rounds
 from jspec.training.student import Student, Values
-from jspec.training.teacher import Lesson
 
 _ROWS = "rows"
 _WARM_UP = 0.04  # Of the steps.
@@ -40,7 +39,7 @@ class Learner:
         self._frozen = jax.device_put(frozen, NamedSharding(self._mesh, P()))
         warm_up = int(_WARM_UP * steps)
         schedule = optax.warmup_cosine_decay_schedule(rate / (warm_up + 1), rate, warm_up, steps)
-        self._optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adam(schedule, b2=0.95))
+        self._optimiser = optimiser(schedule)
 
         shapes = {n: jax.ShapeDtypeStruct(s, np.float32) for n, s in student.shapes.items()}
         self.abstract = jax.tree.map(self._divided, jax.eval_shape(self._begin, shapes))
@@ -103,4 +102,4 @@ class Learner:
         )(optax.tree.cast(values, self._student.dtype), *rest)
 
     def _run(self, values: Values, frozen: Values, row: tuple[Lesson, Array]) -> Outcome:
-        return run_rounds(self._student.holding(values | frozen), *row, self._student.drafts)
+        return run_rounds(*self._student.holding(values | frozen), *row, self._student.drafts)

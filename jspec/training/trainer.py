@@ -10,13 +10,13 @@ import orbax.checkpoint as ocp
 
 from jspec.api.outputs import Speculation, count_rounds
 from jspec.convert.drafters.speculators import TRAINED_TOKENS
+from jspec.learning.objectives import usual_rate
+from jspec.learning.rows import PIECE, Row, Turn, pack
 from jspec.methods.learned import ENOUGH_TOKENS
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.training.folder import Folder
 from jspec.training.options import TrainConfig
-from jspec.training.responses import Turn
-from jspec.training.rows import PIECE, Row, pack
 from jspec.training.student import Student
 from jspec.training.teacher import Teacher
 from jspec.training.train_step import Learner, Progress
@@ -62,7 +62,7 @@ class Trainer:
         self._frozen = student.frozen(
             target, np.bincount(answers, minlength=plan.target.vocab_size)
         )
-        rate = options.learning_rate or 6e-4 * math.sqrt(4096 / plan.target.hidden_size)
+        rate = options.learning_rate or usual_rate(plan.target.hidden_size)
         devices = (plan.hardware.devices or [plan.hardware.device])[: plan.config.num_devices]
         self._learner = Learner(student, self._frozen, devices, rate, self.steps)
 

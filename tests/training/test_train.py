@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import jspec
 from jspec import LLM, Speculation
 from jspec.__main__ import main
-from jspec.training import objectives
+from jspec.learning import objectives
 from tests import learned, quick, tiny
 from tests.drafters import spy
 
@@ -97,8 +97,8 @@ def test_training_and_decoding_and_the_library_agree(
                 text = tuple(row.tokens[row.first[anchor] : anchor + 3].tolist())
                 trained.append((text, np.asarray(ids), np.asarray(own)))
 
-    def watched(drafter, lesson, anchors, previous):
-        result = rounds(drafter, lesson, anchors, previous)
+    def watched(drafter, target, lesson, anchors, previous):
+        result = rounds(drafter, target, lesson, anchors, previous)
         jax.debug.callback(
             lambda *a: note(*jax.device_get(a)), lesson.row, anchors, drafter.token_ids, result[0]
         )

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jspec.training.responses import Turn
+Turn = tuple[np.ndarray, np.ndarray]
+"""The token ids of a prompt, and of the response to it."""
 
 PIECE = 32  # Each text starts at a multiple of this, which is how the target takes them.
 

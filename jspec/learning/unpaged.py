@@ -16,6 +16,8 @@ class RowCache(NamedTuple):
     row: Float[Array, "2 length kv_heads head_dim"] | None = None
     """Keys and values. They come from the first call, which has a round for each position."""
     own: Float[Array, "2 rounds added kv_heads head_dim"] | None = None
+    causal: bool = False
+    """Whether a slot of a block is kept from seeing later ones."""
 
     def for_rounds(self, visible: Bool[Array, "rounds length"]) -> Self:
         return self._replace(visible=visible, own=None)
@@ -35,6 +37,10 @@ class RowCache(NamedTuple):
         before = batched_einsum("rwhgd,thd->hrwgt", grouped, row[0])
         before = jnp.where(self.visible[None, :, None, None], before, -jnp.inf)
         within = batched_einsum("rwhgd,rthd->hrwgt", grouped, own[0])
+        if self.causal:
+            within = jnp.where(
+                jnp.tri(keys.shape[1], dtype=bool)[None, None, :, None], within, -jnp.inf
+            )
         weights = jax.nn.softmax(jnp.concatenate([before, within], -1) * scale).astype(own.dtype)
         before, within = jnp.split(weights, [row.shape[1]], -1)
         mixed = batched_einsum("hrwgt,thd->rwhgd", before, row[1])

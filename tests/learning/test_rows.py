@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jspec.training.rows import lay_out, pack
+from jspec.learning.rows import lay_out, pack
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(1, 68)), max_size=30))

@@ -1,0 +1,1 @@
+"""How a drafter learns from the target's states: in `jspec train`, and while it serves."""
