@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -253,6 +254,10 @@ class LLM:
 
     def update_weight_version(self, new_version: str) -> None:
         self._updates.version = new_version
+
+    def save_drafter(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the drafter with what it has learnt, in a new folder or over an earlier save."""
+        return self._engine.save_drafter(os.fspath(folder))
 
     def sleep(
         self,

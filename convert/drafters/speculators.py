@@ -8,6 +8,7 @@ from jspec.convert.drafters.description import DrafterConfig, DrafterFormat, Sha
 
 FORMAT_VERSION = 1  # Of the drafters that jspec trains.
 TRAINED_TOKENS = "jspec_trained_tokens"
+LEARNT_TOKENS = "jspec_learnt_tokens"  # While serving. Any layout may have this.
 _VERSION = "jspec_format_version"
 _TYPE = "speculators_model_type"
 _METHODS = ("eagle3", "dflash", "dflash2", "dspark")
@@ -48,13 +49,14 @@ def describe(settings: DrafterConfig, shapes: Shapes, target_layers: int) -> Dra
     if version:  # What jspec stores of these are the target's own, for other readers.
         reduced = fields["draft_vocab_size"] != layers["vocab_size"]
         fields |= {"own_embedding": False, "own_head": reduced}
+    trained = settings.get(TRAINED_TOKENS, int, None)
     return DrafterFormat(
         method=method,
         layout="speculators'",
         taps=taps or description.eagle3_taps(target_layers),
         options=options,
         num_drafts=drafts,
-        trained_tokens=settings.get(TRAINED_TOKENS, int, None),
+        trained_tokens=trained and trained + settings.get(LEARNT_TOKENS, int, 0),
         **fields,
     )
 

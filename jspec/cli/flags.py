@@ -43,6 +43,7 @@ _SPECULATIVE_HELP = {
     "spec_model": "a drafter's name or folder",
     "spec_method": "ngram, suffix, mtp or custom_class; others are inferred from --spec-model",
     "spec_tokens": f"drafts per round (default: a learned drafter's own, or {DEFAULT_DRAFTS})",
+    "spec_learning_share": "let the drafter keep learning, in this share of the time, such as 0.05",
 }
 
 

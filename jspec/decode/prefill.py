@@ -112,8 +112,7 @@ def _show(
 ) -> State:
     block, next_tokens = _block(state, chunks, flags.kernels), _read(state, chunks, 1)
     seen = Observation(target, chunks.slots, block, next_tokens, hidden, taps, False)
-    seen = replace(seen, _history=state.history)
-    return state._replace(drafter=drafter.observe(state.drafter, seen))
+    return state.observed(drafter, replace(seen, _history=state.history))
 
 
 def _block(state: State, chunks: PrefillBatch, kernels: Kernels) -> Block:

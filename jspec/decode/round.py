@@ -143,4 +143,4 @@ def _committed(
         previous,
         flags.num_nodes > 0,
     )
-    return state._replace(drafter=drafter.observe(state.drafter, seen))
+    return state.observed(drafter, seen)

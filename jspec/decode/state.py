@@ -1,13 +1,14 @@
 """What the device programs take and give. Arrays are traced; `StepFlags` selects the program."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from jspec.drafters import Proposal
+from jspec.decode.tape import Tape
+from jspec.drafters import Drafter, Observation, Proposal
 from jspec.drafters.combined import CombinedState
 from jspec.layers import Block
 from jspec.pallas_kernels import Kernels
@@ -50,6 +51,12 @@ class State(NamedTuple):
     cache: PyTree
     drafter: CombinedState
     """The sequences' predictions, around the state of the drafter itself."""
+    tape: Tape | None = None
+    """If the drafter is learning."""
+
+    def observed(self, drafter: Drafter, seen: Observation) -> Self:
+        tape = self.tape and self.tape.record(seen)
+        return self._replace(drafter=drafter.observe(self.drafter, seen), tape=tape)
 
 
 @jax.tree_util.register_dataclass

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from jspec.convert.peft import MERGE
 from jspec.engine.dispatch import Dispatcher
@@ -20,6 +21,7 @@ from jspec.loader.update import Change
 from jspec.models import Model
 from jspec.plan import Plan
 from jspec.plan.hardware import Hardware
+from jspec.plan.learning import ONE_HOST
 from jspec.scheduler.sequence import Sequence
 from jspec.utils.console import progress
 from jspec.utils.errors import JspecError, SetupError
@@ -47,6 +49,8 @@ class Engine:
         """
         if cluster is not None and plan.config.enable_lora:
             raise SetupError(f"An adapter cannot be used across hosts. {MERGE}")
+        if cluster is not None and plan.memory.learning:
+            raise SetupError(ONE_HOST)
         self._cluster = cluster
         self._lock = threading.Lock()
         self._closed = self._unloaded = False
@@ -61,7 +65,7 @@ class Engine:
         self.stepper = Stepper(plan, self.runner, self.dispatcher)
         if not bursts:
             self.stepper.max_rounds, self.stepper.overlap = 1, False
-        self.schedulers = self.stepper.schedulers
+        self.schedulers, self.learner = self.stepper.schedulers, self.stepper.learner
         try:
             if cluster is None:
                 following = self._compile_early()
@@ -80,6 +84,8 @@ class Engine:
             raise
         if cluster is not None and cluster.leads:
             atexit.register(self.close)  # The other hosts wait for it.
+        if self.learner and self.learner.folder:
+            atexit.register(self.close)  # Which saves the drafter.
 
     @property
     def compile_seconds(self) -> float:
@@ -163,6 +169,15 @@ class Engine:
             runner.allocate()
             for program in progress("Compiling", show=show_progress, iterable=programs):
                 runner.make_ready(program, rehearse=True)
+            if self.learner:
+                self.learner.warm_up()
+
+    def save_drafter(self, folder: str) -> Path:
+        with self._lock:
+            self._check_open()
+            if self.learner is None:
+                raise JspecError("This LLM's drafter is not learning. Set learning_share.")
+            return self.learner.save(folder)
 
     def forget(self) -> None:
         """Drop the caches, and earlier responses. Running sequences are prefilled again."""
@@ -180,6 +195,8 @@ class Engine:
             changes = plan_changes()
             self.stepper.start_over()
             weights.can_reload = False
+            if self.learner:
+                self.learner.make_way_for(change.weight for change in changes)
             try:
                 weights.change(changes)
             finally:
@@ -203,7 +220,7 @@ class Engine:
                 self.stepper.start_over()
                 if level == 2:
                     self.runner.weights.discard()
-                self.runner.weights.offload()
+                self._offload()
 
     def release_cache(self) -> None:
         with self._lock:
@@ -228,11 +245,11 @@ class Engine:
         if self._cluster is None and self._lock.acquire(blocking=False):
             try:
                 self._unloaded = not self._closed
-                if self.runner.weights.can_reload:
+                if self.runner.weights.can_reload and not self.learner:
                     self._free()
                 else:
                     self.stepper.start_over()
-                    self.runner.weights.offload()
+                    self._offload()
             finally:
                 self._lock.release()
 
@@ -241,6 +258,8 @@ class Engine:
             if not self._closed:
                 self._closed, self._unloaded = True, False
                 self._sleep.end(TAGS)
+                if self.learner:
+                    self.learner.close()
                 self._free()
                 for scheduler in self.schedulers:
                     while scheduler.waiting:
@@ -248,6 +267,11 @@ class Engine:
                 self.runner.close()
                 if self._cluster is not None:
                     self._cluster.leave()
+
+    def _offload(self) -> None:
+        self.runner.weights.offload()
+        if self.learner:
+            self.learner.offload()
 
     def _free(self) -> None:
         with uninterrupted():
@@ -269,6 +293,8 @@ class Engine:
             return
         if weights.can_reload:
             weights.load()
+            if self.learner:
+                self.learner.swap_in()
         else:
             weights.restore()
         self._unloaded, self._is_whole = False, weights.is_whole

@@ -13,6 +13,13 @@ from jspec.engine.request import Request
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _BY_POSITION = "spec_decode_num_accepted_tokens_per_pos"
+_LEARNING = {
+    "learning_steps": "Steps after which the drafter's weights were replaced.",
+    "learning_skipped_steps": "Steps that were not finite.",
+    "learning_tokens": "Tokens that the drafter has learnt from.",
+    "learning_loss": "The mean of recent steps.",
+    "learning_time_share": "Of the time spent in bursts and in learning.",
+}
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
@@ -21,7 +28,7 @@ class Metrics:
         self._engine, self._registry = engine, prometheus.CollectorRegistry()
         self._labels = {"model_name": model, "engine": "0"}
         self._begun, self._ended = weakref.WeakSet[Request](), weakref.WeakSet[Request]()
-        self._preemptions = 0
+        self._counted: dict[str, int] = {}
         self._metrics: dict[str, Any] = {}
         for name, text in {
             "num_requests_running": "Sequences in a slot.",
@@ -51,6 +58,9 @@ class Metrics:
         }.items():
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS
             self._define(prometheus.Histogram, name, text, buckets=buckets)
+        for name, text in _LEARNING.items() if engine.learner else ():
+            kind = prometheus.Gauge if name.endswith(("loss", "share")) else prometheus.Counter
+            self._define(kind, name, text, prefix="jspec")
 
     def render(self) -> tuple[bytes, str]:
         """The page, and its content type."""
@@ -92,7 +102,7 @@ class Metrics:
                 self._get(_BY_POSITION, position=position).inc(count)
 
     def refresh(self) -> None:
-        """Read the schedulers."""
+        """Read the schedulers, and the learner."""
         schedulers = self._engine.schedulers
         self._get("num_requests_running").set(sum(len(s.running) for s in schedulers))
         self._get("num_requests_waiting").set(
@@ -100,8 +110,16 @@ class Metrics:
         )
         free = sum(len(s.pool.free) / s.pool.num_pages for s in schedulers) / len(schedulers)
         self._get("kv_cache_usage_perc").set(1 - free)
-        before, self._preemptions = self._preemptions, sum(s.preemptions for s in schedulers)
-        self._get("num_preemptions").inc(self._preemptions - before)
+        self._count_up_to("num_preemptions", sum(s.preemptions for s in schedulers))
+        if learner := self._engine.learner:
+            for name in "steps", "skipped_steps", "tokens":
+                self._count_up_to(f"learning_{name}", getattr(learner.tally, name))
+            self._get("learning_loss").set(learner.tally.loss)
+            self._get("learning_time_share").set(learner.time.taken)
+
+    def _count_up_to(self, name: str, total: int) -> None:
+        before, self._counted[name] = self._counted.get(name, 0), total
+        self._get(name).inc(total - before)
 
     def _read(self, family: prometheus.Metric) -> Iterator[Metric]:
         def samples(suffix: str) -> list[Any]:
@@ -120,9 +138,13 @@ class Metrics:
             yield from (Gauge(*named, sample.value) for sample in samples(""))
             yield from (Counter(family.name, s.labels, int(s.value)) for s in samples("_total"))
 
-    def _define(self, kind: Any, name: str, text: str, *labels: str, **options: Any) -> None:
+    def _define(
+        self, kind: Any, name: str, text: str, *labels: str, prefix: str = "vllm", **options: Any
+    ) -> None:
         names = [*self._labels, *labels]
-        self._metrics[name] = kind(f"vllm:{name}", text, names, registry=self._registry, **options)
+        self._metrics[name] = kind(
+            f"{prefix}:{name}", text, names, registry=self._registry, **options
+        )
         if not labels:
             self._get(name)  # It shows as zero from the start.
 

@@ -15,6 +15,7 @@ from jspec.engine.dispatch import Dispatch, Dispatcher, Work
 from jspec.engine.output_processor import OutputProcessor
 from jspec.executor.compiler import ProgramKey
 from jspec.executor.runner import Runner
+from jspec.learning.learner import Learner
 from jspec.loader.adapters import Adapter
 from jspec.plan import Plan
 from jspec.scheduler.batch import Batch, Capacity, PrefillChunk, cut
@@ -68,6 +69,7 @@ class Stepper:
             scheduler.has_room_for = functools.partial(
                 _has_room, self.schedulers, plan.config.max_loras
             )
+        self.learner = memory.learning and Learner(plan, runner, self.schedulers)
         self._monitor = AcceptanceMonitor(plan)
         self._outputs = OutputProcessor(plan.text.tokenizer, self._monitor)
         self._pending: PendingBurst | None = None
@@ -83,8 +85,11 @@ class Stepper:
     def step(self) -> None:
         with uninterrupted():
             self.free_finished()
+        if self.learner and self._pending is None:
+            self.learner.learn()
         if (pending := self._pending or self._schedule()) is not None:
-            self._pending = self._launch_behind(pending)
+            pauses = self.learner and self.learner.is_due
+            self._pending = None if pauses else self._launch_behind(pending)
             self._record(pending)
 
     def free_finished(self) -> None:
@@ -101,6 +106,8 @@ class Stepper:
             self.runner.free()
             for scheduler in self.schedulers:
                 scheduler.start_over()
+            if self.learner:
+                self.learner.forget_states()
 
     def _schedule(self) -> PendingBurst | None:
         """With the device idle: admit, and launch a burst that also prefills if prompts remain."""
@@ -213,6 +220,8 @@ class Stepper:
                     scheduler.lend_pages(
                         batch.decoding, rounds, nodes, self.plan.memory.max_model_len
                     )
+        if self.learner:
+            self.learner.before_burst()
         result = self.runner.launch(dispatch.program, batches, rounds)
         pending = PendingBurst(batches, dispatch, rounds, catching_up, result)
         for sequence in pending.decoding:
@@ -248,6 +257,8 @@ class Stepper:
             for scheduler in self.schedulers if pending.prefills else ():
                 scheduler.make_snapshots()
         self._copy_slots()
+        if self.learner:
+            self.learner.after_burst(seconds)
         self._await_masks(rows, _MASK_WAIT, futures.ALL_COMPLETED)
 
     def _learn(self, pending: PendingBurst, outputs: list[BurstOutput], seconds: float) -> None:

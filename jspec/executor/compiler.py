@@ -156,8 +156,9 @@ class Compiler:
     def lower(self, program: ProgramKey) -> jax.stages.Lowered:
         (function, _, settings), memory = program, self._memory
         if function is allocate:
+            tape = memory.learning and memory.learning.tape
             sizes = {"layout": memory.layout, "max_length": memory.max_model_len}
-            return self._programs.lower(allocate, None, **sizes)
+            return self._programs.lower(allocate, None, tape=tape, **sizes)
         static: dict[str, Any] = {} if settings is None else {"settings": settings}
         return self._programs.lower(function, self.state, *self.blank_inputs(program), **static)
 

@@ -17,6 +17,7 @@ from jaxtyping import PyTree
 
 from jspec.decode.burst import BurstOutput, burst
 from jspec.decode.state import State
+from jspec.decode.tape import Tape
 from jspec.executor.blanks import Blanks
 from jspec.executor.cluster import Cluster
 from jspec.executor.compiler import Compiler, Executable, ProgramKey
@@ -119,6 +120,16 @@ class Runner:
     def close(self) -> None:
         self.compiler.close()
         self._reader.shutdown()
+
+    @property
+    def tape(self) -> Tape:
+        assert self._state is not None and self._state.tape is not None
+        return self._state.tape
+
+    @tape.setter
+    def tape(self, tape: Tape) -> None:
+        assert self._state is not None
+        self._state = self._state._replace(tape=tape)
 
     def start(self, sequence: Sequence, replica: int) -> None:
         """Put a sequence's tokens in its slot."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jspec.decode.state import State
+from jspec.decode.tape import Tape, TapeLayout
 from jspec.drafters import Drafter
 from jspec.drafters.combined import Combined
 from jspec.drafters.prediction import MAX_PREDICTED_TOKENS, PredictionLookup, Predictions
@@ -17,12 +18,19 @@ from jspec.models import Model
 
 
 def allocate(
-    target: Model, drafter: Drafter, _: None, *, layout: CacheLayout, max_length: int
+    target: Model,
+    drafter: Drafter,
+    _: None,
+    *,
+    layout: CacheLayout,
+    max_length: int,
+    tape: TapeLayout | None = None,
 ) -> tuple[State, None]:
     history = jnp.zeros((layout.num_slots, max_length), jnp.int32)
     progress = jnp.zeros((layout.num_slots, 2), jnp.int32)
     drafter = Combined(PredictionLookup(min(max_length, MAX_PREDICTED_TOKENS)), drafter)
-    return State(history, progress, target.init_cache(layout), drafter.init_state(layout)), None
+    caches = target.init_cache(layout), drafter.init_state(layout)
+    return State(history, progress, *caches, tape and Tape.empty(tape)), None
 
 
 class NewSequence(NamedTuple):

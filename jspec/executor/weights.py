@@ -53,6 +53,16 @@ class DeviceWeights:
         lost = (self.arrays[index] is None and index not in self._offloaded for index in places)
         return not self.is_whole and any(lost)
 
+    def value(self, weight: Weight) -> Any:
+        """What is held for one of the plan's. While it is offloaded, that is on the host."""
+        arrays = [self._offloaded.get(i, (self.arrays[i],))[0] for i in self._places[id(weight)]]
+        return jax.tree.unflatten(jax.tree.structure(weight.get_value()), arrays)
+
+    def swap(self, weight: Weight, value: Any) -> None:
+        """Programs that are in flight keep the old one."""
+        places = self._places[id(weight)]
+        self.arrays[places.start : places.stop] = jax.tree.leaves(value)
+
     def load(self) -> None:
         self.free()
         self.hold(load_weights(self._plan, self._lent))

@@ -35,6 +35,8 @@ class DrafterPlan:
     """The default: what it was made for, if its checkpoint or its method says."""
     suspects: str | None = None
     """Why hardly any of its drafts might be accepted. None where that is no fault, as in lookup."""
+    student: LearnedDrafter | None = None
+    """If it is to keep learning: `module` as it is trained, unfused and with plain kernels."""
 
     @property
     def window(self) -> int:

@@ -89,7 +89,11 @@ def plan_learned(
     num_drafts = min(
         stored.num_drafts or _CHAINED_DRAFTS, drafter.most_drafts or MAX_DRAFTS, MAX_DRAFTS
     )
-    return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects)
+    student = None
+    if speculative.learning_share and stored.method == method:
+        plain = replace(place, kernels="reference", dtype=training_dtype(place))
+        student = build_learned(name, stored, plain, target.model)
+    return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects, student)
 
 
 def _suspects(

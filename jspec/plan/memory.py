@@ -19,6 +19,7 @@ from jspec.methods.base import DrafterPlan, count_nodes
 from jspec.models import Model
 from jspec.pallas_kernels import Packed, is_addressable
 from jspec.plan.hardware import Hardware
+from jspec.plan.learning import Learning, plan_learning
 from jspec.plan.tables import TABLES, device_tables
 from jspec.sampling.state import MAX_LOGPROBS
 from jspec.utils.console import format_bytes, memory_table, notice
@@ -65,6 +66,7 @@ class Memory:
     """A batch that leaves each row fewer drafts chains."""
     tree_tokens: int
     """How many tokens the trees of a batch may have between them."""
+    learning: Learning | None = None
 
     def nodes_for(self, rows: int) -> int:
         nodes = min(self.max_nodes, self.tree_tokens // rows - 1)
@@ -125,6 +127,9 @@ class _Sizer:
         self.prefill_tokens = config.max_num_batched_tokens or usual
         self.tables = size_of(device_tables(target))
         self.weights = size_of(target) - self.tables, size_of(self.drafter)
+        self.learning = plan_learning(
+            config, hardware.platform, target, drafting, num_drafts, self.length
+        )
         self.widest, self.largest = _extremes([target.layers, self.drafter])
         self.activations = 4 * (self.widest * _ACTIVATION_COPIES + 2 * target.hidden_size)
         wider = max(config.most_logprobs(target.vocab_size) - MAX_LOGPROBS, 0)
@@ -184,6 +189,7 @@ class _Sizer:
             "target cache": paged,
             **({"target state": fixed} if fixed else {}),
             "drafter cache": size_of(drafter_state),
+            **({"learning": self.learning.size} if self.learning else {}),
             "token history": slots * _history_bytes(length),
             "temporaries": self._temporaries(slots),
         }
@@ -204,6 +210,7 @@ class _Sizer:
             max_nodes=self.max_nodes,
             least_nodes=min(self.max_nodes, self.num_drafts + 1),
             tree_tokens=min(self._working(slots) // self.node_bytes, _TREE_TOKENS),
+            learning=self.learning,
         )
 
     def cost_of(self, slots: int) -> int:
@@ -350,6 +357,8 @@ def _out_of_memory(
         remedies.append('set kv_cache_dtype="fp8"')
     if (size := memory.parts["drafter weights"]) and size + memory.parts["drafter cache"] >= excess:
         remedies.append("use a smaller drafter or method 'ngram'")
+    if memory.parts.get("learning", 0) >= excess:
+        remedies.append("leave out learning_share")
     if hardware.platform != "cpu":
         remedies.append("use more devices (tensor_parallel_size or pipeline_parallel_size)")
     if config.gpu_memory_utilization < 0.95:

@@ -50,12 +50,14 @@ def summarise(plan: Plan) -> PlanSummary:
     target = [type(plan.target).__name__, f"{count:,} parameters", plan.weights.quantization]
     adapts = config.speculative_config is not None and config.speculative_config.adapts
     drafts = settings.num_drafts
+    share = config.speculative_config and config.speculative_config.learning_share
     drafter = [
         plan.drafting.description,
         plan.drafting.weights and plan.drafting.weights.quantization,
         drafts and f"{'up to ' * adapts}{drafts} draft{'s' * (drafts > 1)} per round",
         memory.nodes_for(1) and f"trees of up to {memory.nodes_for(1)} nodes",
         settings.forced_length and f"synthetic acceptance length {settings.forced_length}",
+        share and f"learning in {100 * share:g}% of the time",
     ]
     cache = [
         f"{layout.num_pages:,} pages of {layout.page_size} tokens",

@@ -170,11 +170,15 @@ class Scheduler:
         """The device's state is gone, and every cached prefix with it."""
         while self.running:
             self.preempt()
+        self.forget_prefixes()
+        self.copies.clear()
+
+    def forget_prefixes(self) -> None:
+        """Running sequences keep their pages."""
         while self.prefixes.snapshots:
             self.free_slots.append(self.prefixes.evict())
         for page in range(self.pool.num_pages):
             self.pool.forget(page)
-        self.copies.clear()
 
     def free_finished(self) -> None:
         """Take back the slots of finished sequences, and every page that holds nothing."""

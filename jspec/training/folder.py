@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import safetensors.numpy
 
+from jspec.convert.drafters.writing import write_drafter
 from jspec.plan.identity import CHANGES
 from jspec.utils.errors import SetupError
 from jspec.utils.locks import lock
@@ -54,11 +54,7 @@ class Folder:
             ) from error
 
     def publish(self, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
-        """config.json comes last, so a folder that has one is whole."""
-        # `save_file` would leave it readable by its owner alone.
-        self._partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-        self._partial.replace(self._path / "model.safetensors")
-        self._write(self._path / "config.json", config)
+        write_drafter(self._path, config, tensors, self._partial)
 
     def _check(self, settings: RunRecord) -> None:
         try:

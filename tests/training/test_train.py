@@ -19,16 +19,12 @@ from jspec.__main__ import main
 from jspec.learning import objectives
 from tests import learned, quick, tiny
 from tests.drafters import spy
+from tests.training.teacher import prompt, save_teacher
 
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    """Attention is toned down, since what a random one does cannot be learnt in seconds."""
-    model, folder = tiny.build(vocab_size=48), tmp_path_factory.mktemp("teacher")
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight.data *= 0.04
-    model.save_pretrained(folder)
-    return folder
+    return save_teacher(tmp_path_factory.mktemp("teacher"))
 
 
 def command(model, folder, *flags, prompts=300):
@@ -38,10 +34,6 @@ def command(model, folder, *flags, prompts=300):
     words = "train --skip-tokenizer-init --max-model-len 96 --max-tokens 26 --drafts 3".split()
     paths = "--model", model, "--data", folder / "data.json", "--output", folder / "drafter"
     return [*words, *map(str, [*paths, *flags])]
-
-
-def prompt(seed):
-    return np.random.default_rng(seed).integers(1, 48, 4 + seed % 3).tolist()
 
 
 def tokens_per_round(model, **options):

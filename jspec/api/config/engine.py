@@ -165,11 +165,11 @@ class EngineConfig:
 
     @property
     def couples_samples(self) -> bool:
-        """For `seed` to repeat, text must not depend on numbers of drafts that timing chose."""
+        """For `seed` to repeat, text must not depend on drafts that timing chose."""
         speculative = self.speculative_config
         if self.seed is None or speculative is None:
             return False
-        varies = speculative.adapts or bool(speculative.tree_nodes)
+        varies = speculative.adapts or bool(speculative.tree_nodes or speculative.learning_share)
         return varies and speculative.rejection_sample_method is None
 
     def open(self, name: str, revision: str | None = None) -> Repository:

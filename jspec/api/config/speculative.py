@@ -8,15 +8,24 @@ from numbers import Integral
 from typing import Any, Literal, Self
 
 from jspec.api.config.methods import AUTO, LEARNED, LOOKUPS
-from jspec.api.config.options import Keys, at_least, between, check_fields, field_names, option
+from jspec.api.config.options import (
+    FRACTION,
+    Keys,
+    at_least,
+    between,
+    check_fields,
+    field_names,
+    option,
+)
 from jspec.drafters import Drafter
 from jspec.utils.errors import SetupError
 
-# Keyword of `LLM` -> key of `speculative_config`. All but the first three are from vLLM 0.7.
+# Keyword of `LLM` -> key of `speculative_config`. All but the first four are from vLLM 0.7.
 SPECULATIVE_KEYWORDS = {
     "spec_model": "model",
     "spec_method": "method",
     "spec_tokens": "num_speculative_tokens",
+    "spec_learning_share": "learning_share",
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
     "speculative_max_model_len": "max_model_len",
@@ -117,6 +126,13 @@ class SpeculativeConfig:
     synthetic_acceptance_length: float | None = option(
         None, "for timing random weights: force this many tokens per round", at_least(1)
     )
+    learning_share: float | None = option(
+        None, "let the drafter keep learning, in this share of the time", between(0, 0.9)
+    )
+    learning_rate: float | None = option(
+        None, "for that (default: lower, the more that the drafter has been trained)", FRACTION
+    )
+    learning_folder: str | None = option(None, "where to keep saving the drafter as it learns")
 
     @property
     def adapts(self) -> bool:
@@ -258,6 +274,10 @@ class SpeculativeConfig:
             return [
                 "confidence_threshold contradicts enable_adaptive_verification=False. Drop one."
             ]
+        if not self.learning_share and (self.learning_rate or self.learning_folder):
+            return [
+                "learning_rate and learning_folder need learning_share. Add it; 0.05 is typical."
+            ]
         return self._tree_conflicts() or self.inapplicable(*self._possible_methods)
 
     def _tree_conflicts(self) -> list[str]:
@@ -344,7 +364,9 @@ def gather_keys(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _LOADED = ("draft_model", "mtp", *LEARNED)  # What a model's name may turn out to mean.
-_UNSET = dict.fromkeys(["enable_adaptive_verification", "use_heterogeneous_vocab"], (None, False))
+_UNSET = dict.fromkeys(
+    ["enable_adaptive_verification", "use_heterogeneous_vocab", "learning_share"], (None, False)
+)
 _SUFFIX_KEYS = (
     "suffix_decoding_max_tree_depth",
     "suffix_decoding_max_cached_requests",
@@ -355,6 +377,7 @@ _KEY_METHODS = {
     **dict.fromkeys(["enable_adaptive_verification", "confidence_threshold"], ("dspark",)),
     "index_share_for_mtp_iteration": ("mtp",),
     "use_heterogeneous_vocab": ("draft_model",),
+    "learning_share": ("eagle3", "dflash", "dspark"),
 }
 _KEYS = Keys(
     "speculative_config",
