@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--spec-model", required=True, help="a drafter that can learn")
     parser.add_argument("--spec-tokens", type=int)
-    parser.add_argument("--spec-learning-share", type=float, default=0.1)
+    parser.add_argument("--spec-learning-share", type=float, default=0.2, help="default: 0.2")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--minutes", type=float, default=30, help="of serving (default: 30)")
     parser.add_argument("--held-out", type=int, default=32, help="prompts (default: 32)")

@@ -99,9 +99,12 @@ class Clips:
 
     @property
     def suffice(self) -> bool:
-        """For a step that is worth its time."""
-        anchors = sum(len(self._anchors(self._clips[number])) for number in self._chosen())
-        return 4 * anchors >= self._sizes.anchors
+        """For a step that is worth its time. Short answers may never fill one."""
+        clips = [self._clips[number] for number in self._chosen()]
+        grows = any(clip.sequence for clip in clips)
+        return sum(len(self._anchors(clip)) for clip in clips) >= self._sizes.anchors / (
+            1 if grows else 4
+        )
 
     def draw(self) -> tuple[Excerpt, int]:
         """The anchors that have been used least, and how many of them are new."""

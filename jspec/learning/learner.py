@@ -33,7 +33,7 @@ from jspec.utils.problems import as_setup_error
 
 _WARM_UP = 16  # Steps.
 # The default rate falls with the root of the tokens beyond these, to this much of a new drafter's.
-_FIRST_TOKENS, _LEAST_RATE = 5000, 0.05
+_FIRST_TOKENS, _LEAST_RATE = 10_000, 0.05
 _FIRST_RENEWAL = 64  # Steps. Cached prefixes hold the keys and values of the drafter that it was.
 _SAVE_SECONDS = 300
 _LOSS_FADING = 0.95
@@ -158,13 +158,12 @@ class Learner:
         return can_run and any(clips.suffice for clips in self._clips)
 
     def _is_compiled(self, *, wait: bool = False) -> bool:
-        """It compiles in the background, once the programs that requests need are done."""
-        runner, wait = self._runner, wait or self._runner.waits
-        if self._compiled is None and (wait or runner.compiler.is_idle):
-            held = runner.tape.states
+        """Asking starts that, in the background."""
+        if self._compiled is None:
+            held = self._runner.tape.states
             states = jax.ShapeDtypeStruct(held.shape, held.dtype, sharding=held.sharding)
             self._compiled = self._pool.submit(lambda: self._programs.compile(states))
-        if self._compiled is None or not (wait or self._compiled.done()):
+        if not (wait or self._runner.waits or self._compiled.done()):
             return False
         if error := self._compiled.exception():
             self._stop(error)

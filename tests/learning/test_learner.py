@@ -127,7 +127,7 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
     engine, texts = tiny.engine(llm), drawn(llm)
     before, answers = held_out(llm)
     assert metric(llm, "steps") == 0 and answers[:3] == expected
-    outputs, compiled = serve(llm, 8), []
+    outputs, compiled = serve(llm, 16), []
     check_states(
         teacher,
         engine.plan.drafting.drafter.taps,
@@ -140,10 +140,11 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
 
     jax.monitoring.register_event_duration_secs_listener(note)
     first_loss = metric(llm, "loss")
-    serve(llm, 100, 8)
+    serve(llm, 300, 16)
     after, again = held_out(llm)
+    print(after, first_loss, engine.learner.tally)
     assert before < 1.2 and after > 2 and again == answers and metric(llm, "loss") < first_loss / 2
-    assert 2000 < metric(llm, "tokens") <= 108 * 25 and metric(llm, "skipped_steps") == 0
+    assert 2000 < metric(llm, "tokens") <= 316 * 25 and metric(llm, "skipped_steps") == 0
 
     # The weights are read from their files again here, and the drafter's have not changed there.
     learnt = saved(llm, tmp_path)
@@ -166,13 +167,13 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
     steps, states = metric(llm, "steps"), load_file(teacher / "model.safetensors")
     llm.update_weights({"model.norm.weight": -states["model.norm.weight"]})
     assert held_out(llm)[0] < 1.2 and equal(saved(llm, tmp_path), learnt)
-    serve(llm, 100)
+    serve(llm, 200)
     assert held_out(llm)[0] > 2 and metric(llm, "steps") > steps
 
     llm.start_draft_weight_update()
     llm.update_weights(novice("dflash"))
     llm.finish_weight_update()
-    serve(llm, 1)
+    serve(llm, 8)
     assert held_out(llm)[0] < 1.2
     tiny.assert_idle(llm)
 
@@ -180,7 +181,7 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
 def test_a_step_that_is_not_finite_changes_nothing(teacher, novice, tmp_path, caplog):
     llm = start(teacher, novice("dflash"))
     engine, learner = tiny.engine(llm), tiny.engine(llm).learner
-    serve(llm, 4)
+    serve(llm, 8)
     tape, steps = engine.runner.tape, learner.tally.steps
     kept, weights = jax.tree.map(np.array, learner._progress), saved(llm, tmp_path)
     infinite = np.full(tape.states.shape, 0x7F80, np.uint16)
@@ -193,7 +194,7 @@ def test_a_step_that_is_not_finite_changes_nothing(teacher, novice, tmp_path, ca
     assert jax.tree.all(jax.tree.map(np.array_equal, learner._progress, kept))
     assert equal(saved(llm, tmp_path), weights)
     llm.reset_prefix_cache()
-    serve(llm, 4)
+    serve(llm, 8)
     assert metric(llm, "steps") > steps and np.isfinite(metric(llm, "loss"))
 
 
@@ -217,7 +218,7 @@ def test_each_method_learns(teacher, novice, drawn, method, vocab, keys, options
     outputs = serve(llm, 12, lead=lead)
     whole = [lead + prompt(n) + output.token_ids for n, output in enumerate(outputs)]
     check_states(teacher, tiny.engine(llm).plan.drafting.drafter.taps, texts, whole)
-    serve(llm, 200)
+    serve(llm, 300)
     after, again = held_out(llm)
     assert after > 1.8 and before < 1.3 and again == answers
     if "num_tree_nodes" in keys:
@@ -238,7 +239,7 @@ def test_a_mesh_learns_what_one_device_does(teacher, novice, tmp_path):
     weights = []
     for ways in 1, 4:
         with start(teacher, novice("dflash"), tensor_parallel_size=ways) as llm:
-            serve(llm, 4)
+            serve(llm, 8)
             weights.append(saved(llm, tmp_path))
     original = load_file(novice("dflash") / "model.safetensors")
     for name, first in original.items():
@@ -258,7 +259,7 @@ def test_a_published_layout_learns_and_is_saved_as_it_came(checkpoint, tmp_path,
     folder = checkpoint(num_hidden_layers=6)
     drafter = learned.save(tmp_path / "drafter", layout, folder)
     with start(folder, drafter, {"learning_rate": 0.03}, **options) as llm:
-        serve(llm, 2)
+        serve(llm, 8)
         learnt = saved(llm, tmp_path / "learnt")
         assert metric(llm, "steps") and not metric(llm, "skipped_steps")
     original = load_file(drafter / "model.safetensors")
@@ -274,7 +275,7 @@ def test_it_learns_while_no_drafts_are_made(teacher, novice, tmp_path):
     with start(
         teacher, novice("dflash"), {"num_speculative_tokens_per_batch_size": [[1, 4, 0]]}
     ) as llm:
-        assert not any(output.speculation.drafted for output in serve(llm, 60))
+        assert not any(output.speculation.drafted for output in serve(llm, 300))
         llm.save_drafter(tmp_path)
     with LLM(tmp_path, **SIZES) as reopened:
         assert held_out(reopened)[0] > 1.8
@@ -286,7 +287,7 @@ def test_cached_prefixes_are_renewed_as_the_drafter_changes(teacher, novice):
     serve(llm, 1, lead=lead)
     found = []
     for first in itertools.takewhile(lambda _: metric(llm, "steps") < 80, itertools.count()):
-        serve(llm, 1, first)
+        serve(llm, 4, 4 * first)
         [result] = llm.generate([lead + prompt(first)], tiny.params(1), use_tqdm=False)
         found.append(result.num_cached_tokens)
     assert found.count(0) == 1 and found.count(16) == len(found) - 1 > 2
@@ -307,11 +308,11 @@ def test_no_request_waits_for_learning_to_compile_or_ends_with_it(
     monkeypatch.setattr(Programs, "compile", compile_)
     llm = start(teacher, novice("dflash"))
     while not asked.is_set():
-        serve(llm, 4)
-    answers = [output.token_ids for output in serve(llm, 4)]
+        serve(llm, 8)
+    answers = [output.token_ids for output in serve(llm, 8)]
     allowed.set()
     tiny.engine(llm).learner._compiled.exception()
-    assert [output.token_ids for output in serve(llm, 4)] == answers
+    assert [output.token_ids for output in serve(llm, 8)] == answers
     assert caplog.text.count("stopped learning, and drafts on: no room") == 1
 
 
