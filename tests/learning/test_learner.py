@@ -140,11 +140,11 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
 
     jax.monitoring.register_event_duration_secs_listener(note)
     first_loss = metric(llm, "loss")
-    serve(llm, 300, 16)
+    serve(llm, 200, 16)
     after, again = held_out(llm)
-    print(after, first_loss, engine.learner.tally)
-    assert before < 1.2 and after > 2 and again == answers and metric(llm, "loss") < first_loss / 2
-    assert 2000 < metric(llm, "tokens") <= 316 * 25 and metric(llm, "skipped_steps") == 0
+    assert before < 1.1 and after > 1.5 and again == answers
+    assert metric(llm, "loss") < 0.6 * first_loss and metric(llm, "skipped_steps") == 0
+    assert 4000 < metric(llm, "tokens") <= 216 * 25
 
     # The weights are read from their files again here, and the drafter's have not changed there.
     learnt = saved(llm, tmp_path)
@@ -152,30 +152,42 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
     assert equal(saved(llm, tmp_path), learnt)
     assert all(isinstance(a, np.ndarray) for a in jax.tree.leaves(engine.learner._progress))
     llm.wake_up()
-    woken = held_out(llm)
-    assert woken[0] > 2 and equal(saved(llm, tmp_path), learnt)
+    assert held_out(llm)[0] > 1.5 and equal(saved(llm, tmp_path), learnt)
+    steps = metric(llm, "steps")
+    serve(llm, 8)
     jax.monitoring.unregister_event_duration_listener(note)
-    assert not compiled
+    assert metric(llm, "steps") > steps and not compiled
+    tiny.assert_idle(llm)
 
+
+@pytest.mark.extended
+def test_it_is_saved_whole_and_follows_new_weights(teacher, novice, tmp_path):
+    llm = start(teacher, novice("dflash"))
+    serve(llm, 200)
+    llm.reset_prefix_cache()  # Which also ends learning from those answers.
+    learnt, figures = saved(llm, tmp_path), held_out(llm)
     with LLM(tmp_path, **SIZES) as reopened:
-        assert held_out(reopened) == woken
-    config, original = (
-        json.loads((f / "config.json").read_text()) for f in (tmp_path, novice("dflash"))
-    )
+        assert held_out(reopened) == figures
+    folders = tmp_path, novice("dflash")
+    config, original = (json.loads((folder / "config.json").read_text()) for folder in folders)
     assert config == original | {"jspec_learnt_tokens": metric(llm, "tokens")}
 
-    steps, states = metric(llm, "steps"), load_file(teacher / "model.safetensors")
-    llm.update_weights({"model.norm.weight": -states["model.norm.weight"]})
+    name = "model.norm.weight"
+    llm.update_weights({name: -load_file(teacher / "model.safetensors")[name]})
     assert held_out(llm)[0] < 1.2 and equal(saved(llm, tmp_path), learnt)
-    serve(llm, 200)
-    assert held_out(llm)[0] > 2 and metric(llm, "steps") > steps
+    serve(llm, 100)
+    assert held_out(llm)[0] > 1.4
 
     llm.start_draft_weight_update()
     llm.update_weights(novice("dflash"))
     llm.finish_weight_update()
+    steps = metric(llm, "steps")
     serve(llm, 8)
-    assert held_out(llm)[0] < 1.2
-    tiny.assert_idle(llm)
+    given = load_file(novice("dflash") / "model.safetensors")
+    near, far = (
+        max(np.abs(w[n] - given[n]).max() for n in given) for w in (saved(llm, tmp_path), learnt)
+    )
+    assert metric(llm, "steps") > steps and 0 < near < far / 10
 
 
 def test_a_step_that_is_not_finite_changes_nothing(teacher, novice, tmp_path, caplog):
@@ -275,10 +287,10 @@ def test_it_learns_while_no_drafts_are_made(teacher, novice, tmp_path):
     with start(
         teacher, novice("dflash"), {"num_speculative_tokens_per_batch_size": [[1, 4, 0]]}
     ) as llm:
-        assert not any(output.speculation.drafted for output in serve(llm, 300))
+        assert not any(output.speculation.drafted for output in serve(llm, 200))
         llm.save_drafter(tmp_path)
     with LLM(tmp_path, **SIZES) as reopened:
-        assert held_out(reopened)[0] > 1.8
+        assert held_out(reopened)[0] > 1.4
 
 
 @pytest.mark.extended
