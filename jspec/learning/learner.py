@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jspec.convert.drafters.description import DrafterConfig
 from jspec.convert.drafters.speculators import LEARNT_TOKENS, TRAINED_TOKENS
 from jspec.convert.drafters.writing import check_folder, write_learnt
 from jspec.executor.runner import Runner
@@ -56,11 +57,14 @@ class Learner:
         options, stored = plan.config.speculative_config, plan.drafting.weights
         assert options and options.learning_share and stored
         self._plan, self._runner, self._schedulers = plan, runner, schedulers
-        self._given_rate, self.folder = options.learning_rate, options.learning_folder
-        self._original = original = stored.checkpoint
-        config = (original and original.repository.read_json("config.json")) or {}
-        self._learnt_before = config.get(LEARNT_TOKENS, 0)
-        self._trained = config.get(TRAINED_TOKENS, math.inf if original else 0)
+        self._given_rate, self._original = options.learning_rate, (original := stored.checkpoint)
+        with as_setup_error():
+            folder = options.learning_folder
+            self.folder = None if folder is None else check_folder(folder, original)
+            config = original and original.repository.read_json("config.json")
+            counts = DrafterConfig(str(options.model), config or {})
+            self._learnt_before = counts.get(LEARNT_TOKENS, int, 0)
+            self._trained = counts.get(TRAINED_TOKENS, int, math.inf)
         self.tally, self.time = Tally(), TimeShare(options.learning_share)
         self._programs, self._pool = Programs(plan), Background(1, "jspec-learn")
         self._compiled: futures.Future[Compiled] | None = None
@@ -174,10 +178,8 @@ class Learner:
         compiled, programs, tally = self._compiled.result(), self._programs, self.tally
         with self.time.spending():
             if self._progress is None:
-                self._progress, self._begun_at = (
-                    compiled.begin(self._values(programs.held)),
-                    tally.steps,
-                )
+                self._progress = compiled.begin(self._values(programs.held))
+                self._begun_at = tally.steps
             self._progress = jax.block_until_ready(jax.device_put(self._progress, programs.layout))
         with self.time.spending(on_a_step=True):
             excerpts, new = zip(*(clips.draw() for clips in self._clips), strict=True)
@@ -193,7 +195,7 @@ class Learner:
         fading = min(_LOSS_FADING, tally.steps / (tally.steps + 1))
         tally.loss = fading * tally.loss + (1 - fading) * value
         tally.steps, tally.tokens = tally.steps + 1, tally.tokens + sum(new)
-        if tally.steps >= _FIRST_RENEWAL and tally.steps.bit_count() == 1:
+        if tally.steps >= _FIRST_RENEWAL and tally.steps.bit_count() == 1:  # At each doubling.
             with uninterrupted():
                 for scheduler in self._schedulers:
                     scheduler.forget_prefixes()

@@ -19,7 +19,9 @@ from jspec.convert import (
 )
 from jspec.convert.drafters.built_in import BUILT_IN
 from jspec.drafters.deepseek_dspark import DeepSeekDSpark
+from jspec.drafters.dflash import DFlash
 from jspec.drafters.dspark import DSpark
+from jspec.drafters.eagle3 import Eagle3
 from jspec.drafters.learned import Blueprint, LearnedDrafter
 from jspec.layers import Placement
 from jspec.loader.adapters import with_base
@@ -90,7 +92,7 @@ def plan_learned(
         stored.num_drafts or _CHAINED_DRAFTS, drafter.most_drafts or MAX_DRAFTS, MAX_DRAFTS
     )
     student = None
-    if speculative.learning_share and stored.method == method:
+    if speculative.learning_share and type(drafter) in (Eagle3, DFlash, DSpark):
         plain = replace(place, kernels="reference", dtype=training_dtype(place))
         student = build_learned(name, stored, plain, target.model)
     return DrafterPlan(description, drafter, drafter, weights, num_drafts, suspects, student)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import threading
 
 import jax
@@ -157,6 +158,10 @@ def test_it_learns_and_keeps_what_it_has_learnt(teacher, novice, tmp_path, drawn
     serve(llm, 8)
     jax.monitoring.unregister_event_duration_listener(note)
     assert metric(llm, "steps") > steps and not compiled
+    shape = ",".join(map(str, engine.runner.tape.states.shape))
+    for program in tiny.bursts(llm).values():
+        made = re.findall(rf"\[{shape}\]\S* ([\w-]+)\(", program.as_text())
+        assert made and "copy" not in made
     tiny.assert_idle(llm)
 
 
@@ -246,14 +251,15 @@ def test_each_method_learns(teacher, novice, drawn, method, vocab, keys, options
 
 
 @pytest.mark.extended
-def test_a_mesh_learns_what_one_device_does(teacher, novice, tmp_path):
+def test_a_mesh_learns_what_one_device_does(checkpoint, tmp_path):
     """Four devices share two key heads, so each of those has gradients from two."""
-    weights = []
+    folder, weights = checkpoint(num_hidden_layers=6), []
+    drafter = learned.save(tmp_path / "drafter", "dflash", folder, kv_heads=2)
     for ways in 1, 4:
-        with start(teacher, novice("dflash"), tensor_parallel_size=ways) as llm:
+        with start(folder, drafter, {"learning_rate": 0.01}, tensor_parallel_size=ways) as llm:
             serve(llm, 8)
-            weights.append(saved(llm, tmp_path))
-    original = load_file(novice("dflash") / "model.safetensors")
+            weights.append(saved(llm, tmp_path / "learnt"))
+    original = load_file(drafter / "model.safetensors")
     for name, first in original.items():
         alone, divided = (each[name] - first for each in weights)
         assert np.linalg.norm(divided - alone) < 0.02 * np.linalg.norm(alone), name
