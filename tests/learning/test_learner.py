@@ -257,6 +257,8 @@ def test_a_mesh_learns_what_one_device_does(checkpoint, tmp_path):
     drafter = learned.save(tmp_path / "drafter", "dflash", folder, kv_heads=2)
     for ways in 1, 4:
         with start(folder, drafter, {"learning_rate": 0.01}, tensor_parallel_size=ways) as llm:
+            stepper = tiny.engine(llm).stepper
+            stepper.max_rounds, stepper.overlap = 1, False  # So both take the same steps.
             serve(llm, 8)
             weights.append(saved(llm, tmp_path / "learnt"))
     original = load_file(drafter / "model.safetensors")
