@@ -8,6 +8,7 @@ import torch
 from jspec.api.config import EngineConfig
 from jspec.learning import objectives
 from jspec.learning.rows import lay_out
+from jspec.learning.unpaged import RowCache
 from jspec.plan import make_plan
 from jspec.plan.load import load_weights
 from jspec.training.options import TrainConfig
@@ -48,3 +49,14 @@ def test_the_loss_follows_the_targets_own_logits(checkpoint, monkeypatch, model_
     monkeypatch.setattr(objectives, "_chain", echo)
     lesson = objectives.Lesson(lay_out([(tokens[:2], tokens[2:])], 12), (), hidden.numpy())
     assert jax.jit(loss)(values, lesson) == pytest.approx(float(losses[counted].mean()), rel=1e-4)
+
+
+def test_a_causal_block_is_trained_without_its_later_slots():
+    """One round of three slots, after a row of two positions."""
+    queries, keys, values = np.random.default_rng(0).normal(size=(3, 1, 5, 2, 4)).astype("f4")
+    cache = RowCache(np.ones((1, 2), bool), np.stack([keys[0, :2], values[0, :2]]), causal=True)
+    mixed = jax.jit(lambda *own: cache.attend(*own, 0.5)[0])(
+        queries[:, 2:], keys[:, 2:], values[:, 2:]
+    )
+    expected = jax.nn.dot_product_attention(queries, keys, values, scale=0.5, is_causal=True)
+    np.testing.assert_allclose(mixed, expected[:, 2:], atol=1e-5)
