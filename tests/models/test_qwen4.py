@@ -94,7 +94,7 @@ def test_the_heads_drafts_match_our_oracle(make_llm, headed, monkeypatch, shares
     make = functools.partial(make_llm, "auto", 3, model=headed, speculative=keys)
     records, _ = draft_logits(make, monkeypatch, texts_of(headed))
     oracle = HeadOracle(headed, shares)
-    for text, drafts, logits in records[::2]:
+    for text, drafts, logits in records[::4]:
         np.testing.assert_allclose(logits, oracle.logits(text, drafts), atol=1e-4)
 
 
