@@ -193,3 +193,14 @@ def test_each_of_nemotrons_modules_is_two_layers(headed, tmp_path, stored, draft
     keys = {"model": folder, "spec_method": "mtp", "spec_tokens": drafts}
     read = make_plan(EngineConfig.from_keywords(keys)).drafting.weights.checkpoint.tensors
     assert {name.split(".")[2] for name in read} == set("0123"[: 2 * used])
+
+
+@pytest.mark.slow
+def test_glms_head_can_be_told_to_share_its_selection(checkpoint, tmp_path):
+    """The key belongs in `text_config`."""
+    text = json.loads((checkpoint(GLM) / "config.json").read_text())
+    config = {"model_type": "glm5_next", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    keys = {"method": "mtp", "num_speculative_tokens": 2, "index_share_for_mtp_iteration": True}
+    options = {"model": tmp_path, "load_format": "dummy", "speculative_config": keys}
+    assert make_plan(EngineConfig.from_keywords(options)).drafting.drafter.selected == 12 + 4
