@@ -215,9 +215,10 @@ class Compiler:
         (rows, drafts, prefills, *_), parts = program.capacity, self._memory.parts
         work = parts["target weights"] * max(rows * (drafts + 1) / _FREE_TOKENS, 1)
         layers = self._plan.target.num_layers
-        if isinstance(drafter := self._plan.drafting.module, Model):
-            work += drafts * parts["drafter weights"] * max(2 * rows / _FREE_TOKENS, 1)
-            layers += drafts * drafter.num_layers
+        if isinstance(drafter := self._plan.drafting.module, Model) and program.settings:
+            passes, width = program.settings.num_drafts, drafts + 1 if program.is_tree else 2
+            work += passes * parts["drafter weights"] * max(width * rows / _FREE_TOKENS, 1)
+            layers += passes * drafter.num_layers
         return not prefills and work < _HEAVY_LAYER * layers
 
     def _submit(
