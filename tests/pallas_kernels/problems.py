@@ -5,7 +5,7 @@ from dataclasses import replace
 from jspec.pallas_kernels import RoutingRule
 from jspec.pallas_kernels.acceptance.passes import Sweep
 from jspec.pallas_kernels.attention.problem import Attention
-from jspec.pallas_kernels.delta_rule.problem import DeltaRule
+from jspec.pallas_kernels.delta_rule.problem import DeltaRule, KimiDelta, StateSpace
 from jspec.pallas_kernels.heads import CacheHeads
 from jspec.pallas_kernels.matmul.problems import Format, GroupedMatmul, Matmul
 from jspec.pallas_kernels.norm import AddAndNorm
@@ -26,6 +26,8 @@ SMALL = [
     Routing("interpret", RoutingRule(2), 6, 6, 4),
     Routing("interpret", RoutingRule(2, "sigmoid", groups=3, kept_groups=2), 12, 6, 20),
     DeltaRule("interpret", "float32", 1, 2, 16, 80, rows=2, tokens=16),
+    KimiDelta("interpret", "float32", 2, 2, 16, 80, rows=2, tokens=16),
+    StateSpace("interpret", "float32", 1, 2, 16, 80, rows=2, tokens=16),
     AddAndNorm("interpret", "float16", True, 72, 4),
     CacheHeads("interpret", "float16", "float16", 4, 2, 12, pairs=3, normed=True, tokens=64),
 ]
@@ -52,6 +54,8 @@ MORE = [
     GroupedMatmul("pallas", "bfloat16", PLAIN, 1536, 2048, 4096, 64),
     Routing("pallas", RoutingRule(8, "sigmoid", groups=8, kept_groups=4), 256, 256, 64),
     DeltaRule("pallas", "bfloat16", 16, 32, 128, 128, rows=16, tokens=64),
+    KimiDelta("pallas", "bfloat16", 16, 16, 128, 128, rows=2, tokens=17),
+    StateSpace("pallas", "bfloat16", 8, 128, 128, 64, rows=2, tokens=64),
 ]
 """Those that take the most shared memory, or that are slow to compile."""
 

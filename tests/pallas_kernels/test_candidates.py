@@ -1,5 +1,7 @@
 """Each operation's own tests hold its default to an oracle. Here every candidate matches that."""
 
+import inspect
+
 import jax
 import pytest
 
@@ -13,7 +15,8 @@ from tests.pallas_kernels.problems import MORE, REAL, SMALL, every_kernel
 
 def operations(base=Problem):
     own = [kind for kind in base.__subclasses__() if kind.__module__.startswith("jspec")]
-    return {leaf for kind in own for leaf in operations(kind)} or {base}
+    below = {each for kind in own for each in operations(kind)}
+    return below if inspect.isabstract(base) else {base, *below}
 
 
 def test_every_operation_and_every_tile_of_a_product_is_covered():
