@@ -126,9 +126,19 @@ def output_axis(weight: Weight) -> int:
     return int(weight.axes[0] == "experts")
 
 
-def join_members(arrays: Sequence[Any], like: ShapeDtypeStruct, axis: int) -> Array:
-    """A joined parameter's array, from those that its members would be by themselves."""
-    return _joiner(like.sharding, tuple(a.sharding.spec for a in arrays), axis)(*arrays)
+@functools.cache
+def member_arrays(
+    like: ShapeDtypeStruct, members: tuple[Member, ...], axis: int
+) -> list[ShapeDtypeStruct]:
+    """What each would be by itself. A parameter that was never joined is its own only member."""
+    return [member.within(like, axis) for member in members] or [like]
+
+
+def join_members(
+    arrays: Sequence[Any], like: ShapeDtypeStruct, members: tuple[Member, ...], axis: int
+) -> Array:
+    """A parameter's array from its members', with which it shares no memory."""
+    return _joiner(like, members, axis)(*arrays)
 
 
 def split_members(array: Array, members: tuple[Member, ...], axis: int) -> list[Array]:
@@ -138,21 +148,25 @@ def split_members(array: Array, members: tuple[Member, ...], axis: int) -> list[
 
 
 @functools.cache
-def _joiner(sharding: Any, specs: tuple[Any, ...], axis: int) -> Any:
+def _joiner(like: ShapeDtypeStruct, members: tuple[Member, ...], axis: int) -> Any:
+    def join(*arrays: Array) -> Array:
+        bits = [array.view(f"u{array.itemsize}") for array in arrays]  # A CPU would widen numbers.
+        return jnp.concatenate(bits, axis).view(like.dtype).copy()
+
     on_each = jax.shard_map(
-        lambda *arrays: jnp.concatenate(arrays, axis),
-        mesh=sharding.mesh,
-        in_specs=specs,
-        out_specs=sharding.spec,
+        join,
+        mesh=like.sharding.mesh,
+        in_specs=tuple(own.sharding.spec for own in member_arrays(like, members, axis)),
+        out_specs=like.sharding.spec,
         check_vma=False,
     )
-    return jax.jit(on_each, out_shardings=sharding)
+    return jax.jit(on_each, out_shardings=like.sharding)
 
 
 @functools.cache
 def _splitter(like: ShapeDtypeStruct, members: tuple[Member, ...], axis: int) -> Any:
     *ends, _ = itertools.accumulate(member.outputs for member in members)
-    shardings = [member.within(like, axis).sharding for member in members]
+    shardings = [own.sharding for own in member_arrays(like, members, axis)]
     on_each = jax.shard_map(
         lambda array: jnp.split(array, ends, axis),
         mesh=like.sharding.mesh,

@@ -12,7 +12,7 @@ from jspec.convert import CheckpointError, Repository, Tensor
 from jspec.convert.peft import CONFIG, MERGE, Factors, adapter_digest, read_adapter
 from jspec.layers import Linear
 from jspec.layers.lora import LowRank
-from jspec.loader.update import Change
+from jspec.loader.update import Change, planned_parameters
 from jspec.loader.weight_mapping import list_examples, parameters, without_wrappers
 from jspec.loader.weights import Weights
 from jspec.models import Model
@@ -125,7 +125,7 @@ def place_adapters(
         return Tensor(shape, np.dtype(np.float32), view)
 
     changes = []
-    for name, weight in parameters(model).items():
+    for name, weight in planned_parameters(model).items():
         if name.endswith((".lora.a", ".lora.b")):
             held = weights.staged.get(name, (name,))
             stages = tuple((joined(own, weight.stored_shape),) if own else () for own in held)

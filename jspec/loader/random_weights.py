@@ -29,7 +29,9 @@ def random_weight(name: str, weight: Weight) -> Array | Packed:
         for declared, member in zip(declared_names(name, weight), weight.members, strict=True)
     ]
 
-    return jax.tree.map(lambda like, *arrays: join_members(arrays, like, axis), like, *drawn)
+    return jax.tree.map(
+        lambda like, *arrays: join_members(arrays, like, weight.members, axis), like, *drawn
+    )
 
 
 def _draw(name: str, like: Any) -> Array | Packed:

@@ -1,5 +1,6 @@
 """Checks new weights against those that an engine was planned with, before anything changes."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -23,6 +24,9 @@ from jspec.pallas_kernels import Packed, storage_dtype
 from jspec.utils.errors import SetupError
 
 Stages = tuple[ParameterTensors, ...]
+
+planned_parameters = functools.lru_cache(2)(parameters)
+"""Of a target or a drafter that has been planned. Walking it again would outlast a small update."""
 
 
 class Change(NamedTuple):
@@ -64,7 +68,7 @@ def plan_update(
             found[name] = match.tensors
 
     changes = []
-    for name, weight in parameters(module).items():
+    for name, weight in planned_parameters(module).items():
         members: list[Stages | None] = []
         for held in _holdings(name, weight, weights):
             given = [own for own in held if own in found]
@@ -93,7 +97,7 @@ def plan_update(
 
 def replaceable(module: StoredModule, weights: Weights) -> Iterator[Weight]:
     """Those that a complete update replaces."""
-    for name, weight in parameters(module).items():
+    for name, weight in planned_parameters(module).items():
         if any(own in weights.declared for own in _holdings(name, weight, weights)[0]):
             yield weight
 

@@ -14,7 +14,13 @@ from jaxtyping import Array
 from jspec.convert import Quantized, Stored, Tensor
 from jspec.drafters import Drafter
 from jspec.layers import Weight
-from jspec.layers.fusion import declared_names, join_members, output_axis, split_members
+from jspec.layers.fusion import (
+    declared_names,
+    join_members,
+    member_arrays,
+    output_axis,
+    split_members,
+)
 from jspec.loader.random_weights import random_weight
 from jspec.loader.weight_mapping import ParameterTensors, parameters
 from jspec.loader.weights import Weights
@@ -26,7 +32,7 @@ from jspec.utils.console import progress
 from jspec.utils.problems import as_setup_error
 
 _ALIGNMENT = 64
-_READERS = 8
+_READERS, _THREADED_BYTES = 8, 2**22
 
 Stages = Sequence[Sequence[Tensor]]
 """For each stage that has its own values: one tensor, or one for each expert."""
@@ -47,7 +53,7 @@ def load_weights(plan: Plan, target: Model | None = None) -> Modules:
         parts.append((plan.drafting.module, plan.drafting.weights))
     loaded: dict[int, Any] = {}
     try:
-        with as_setup_error():
+        with as_setup_error(), jax.set_mesh(None):
             for weight, value in _values(parts):
                 loaded[id(weight)] = weight.replace(value)
     except BaseException:
@@ -84,19 +90,16 @@ def read_weight(
     def place(like: jax.ShapeDtypeStruct, pick: Callable[[Any], Tensor], old: Any) -> Array:
         tensors = [[list(map(pick, pieces)) for pieces in stages or ()] for stages in stored]
         axis = output_axis(weight)
-        likes = [member.within(like, axis) for member in weight.members] or [like]
-        members = list(zip(tensors, likes, strict=True))
+        members = list(zip(tensors, member_arrays(like, weight.members, axis), strict=True))
         if all(tensors) and not any(map(_is_on_device, tensors)):
             return _place(members, like, axis)
-        if not weight.members:
-            return _move(tensors[0], like, may_alias=False)
         arrays = [old] * len(members) if all(tensors) else split_members(old, weight.members, axis)
         for index, (stages, own) in enumerate(members):
             if _is_on_device(stages):
-                arrays[index] = _move(stages, own, may_alias=None)
+                arrays[index] = _move(stages, own)
             elif stages:
                 arrays[index] = _place([(stages, own)], own, axis)
-        return join_members(arrays, like, axis)
+        return join_members(arrays, like, weight.members, axis)
 
     if not isinstance(like := weight.get_value(), Packed):
         return place(like, _as_floats, old)
@@ -112,23 +115,26 @@ def _is_on_device(stages: Stages) -> bool:
     return any(tensor.on_device for tensors in stages for tensor in tensors)
 
 
-def _move(stages: Stages, like: jax.ShapeDtypeStruct, *, may_alias: bool | None) -> Array:
-    """From device to device. A trainer may donate its own array, so the engine cannot share it."""
+def _move(stages: Stages, like: jax.ShapeDtypeStruct) -> Array:
+    """From device to device. The result may be the trainer's own array, which it may donate."""
     shape, dtype = (like.shape[0] // len(stages), *like.shape[1:]), _number_type(like)
 
     def of_stage(tensors: Sequence[Tensor]) -> Array:
         if not tensors:
             return jnp.zeros(shape, dtype)
-        arrays = [jnp.asarray(tensor.view(), dtype) for tensor in tensors]
+        views = (tensor.view() for tensor in tensors)
+        arrays = [
+            view if isinstance(view, Array) and view.dtype == dtype else jnp.asarray(view, dtype)
+            for view in views
+        ]
         array = arrays[0] if arrays[0].ndim == like.ndim else jnp.stack(arrays)
         padding = [(0, size - filled) for size, filled in zip(shape, array.shape, strict=True)]
         return array if array.shape == shape else jnp.pad(array, padding)
 
     first, *rest = map(of_stage, stages)
     array = jnp.concatenate([first, *rest]) if rest else first
-    if dtype != like.dtype:
-        array, may_alias = array.view(like.dtype), None
-    return jax.device_put(array, like.sharding, may_alias=may_alias)
+    is_there = array.sharding.is_equivalent_to(like.sharding, like.ndim)
+    return array if is_there else jax.device_put(array, like.sharding)  # Slow even if it is there.
 
 
 def _packed_part(name: str, stored: Quantized) -> Tensor:
@@ -172,8 +178,9 @@ def _place(
         for target, index in targets:
             np.copyto(target, read(index), "unsafe")
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        list(pool.map(lambda job: fill(*job), copies.values()))
+    with ThreadPoolExecutor(_READERS) as pool:  # A small matrix is copied before a thread starts.
+        is_large = like.size * like.dtype.itemsize > _THREADED_BYTES and len(copies) > 1
+        list((pool.map if is_large else map)(lambda job: fill(*job), copies.values()))
     array = jax.make_array_from_callback(
         like.shape, like.sharding, lambda index: shards[_corner(index)].view(like.dtype)
     )
