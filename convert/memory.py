@@ -1,6 +1,7 @@
 """Weights that are in memory: a trainer's arrays, or a model of transformers."""
 
 import functools
+import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -64,10 +65,12 @@ def _leaves(pairs: Iterable[Any], prefix: str, copy: bool) -> Iterator[tuple[str
 
 
 def _tensor(name: str, array: Any, copy: bool) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
     if isinstance(array, jax.Array):
         if array.is_deleted():
             raise CheckpointError(f"{name} has been deleted or donated. Give the newest arrays.")
-        return Tensor(array.shape, array.dtype, lambda: array, on_device=True)
+        return Tensor(array.shape, array.dtype, lambda: workable(array), on_device=True)
     if isinstance(array, np.ndarray):
         values = array.copy() if copy else array
         return Tensor(values.shape, values.dtype, lambda: values)
@@ -81,6 +84,18 @@ def _tensor(name: str, array: Any, copy: bool) -> Tensor:
     return Tensor(tuple(array.shape), dtype, functools.partial(_from_torch, array, dtype))
 
 
+def workable(array: Any) -> Any:
+    """One that can be rearranged freely: not offloaded to the host, and with no explicit axes."""
+    wanted = held = array.sharding
+    if held.memory_kind != "device":
+        wanted = wanted.with_memory_kind("device")
+    if isinstance(held, jax.NamedSharding) and held.mesh.explicit_axes:
+        wanted = wanted.update(
+            mesh=jax.sharding.Mesh(array.sharding.mesh.devices, held.mesh.axis_names)
+        )
+    return array if wanted is held else jax.device_put(array, wanted)
+
+
 def _from_torch(array: Any, dtype: np.dtype) -> np.ndarray:
     import torch
 
@@ -91,26 +106,37 @@ def _from_torch(array: Any, dtype: np.dtype) -> np.ndarray:
 
 
 class HeldModel(str):
-    """The name of a model of transformers that is in memory, with the way to its weights."""
+    """The name of a model or an adapter that is in memory, with the way to its weights."""
 
     repository: Repository
     _folder: tempfile.TemporaryDirectory[str]
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any = None) -> "HeldModel":
-        """Only the configs and the tokenizer are written, to a folder that lasts as this does."""
-        held, tensors = cls(f"{type(model).__name__} in memory"), named_tensors(model)
+    def named(
+        cls, name: str, files: Mapping[str, dict[str, Any]], tensors: Mapping[str, Tensor]
+    ) -> "HeldModel":
+        """Only the `files` are written, as JSON, to a folder that lasts as this does."""
+        held = cls(f"{name} in memory")
         held._folder = tempfile.TemporaryDirectory(prefix="jspec-model-")
-        folder = Path(held._folder.name)
-        for part in model.config, getattr(model, "generation_config", None):
-            if part is not None:
-                name = "config.json" if part is model.config else "generation_config.json"
-                part.to_json_file(folder / name)
+        held.repository = Repository(str(held), Path(held._folder.name), tensors=tensors)
+        for file, content in files.items():
+            (held.repository.folder / file).write_text(json.dumps(content))
+        return held
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any = None) -> "HeldModel":
+        """A model of transformers."""
+        configs = {
+            "config": model.config,
+            "generation_config": getattr(model, "generation_config", None),
+        }
+        files = {
+            f"{name}.json": json.loads(c.to_json_string())
+            for name, c in configs.items()
+            if c is not None
+        }
+        files["config.json"]["dtype"] = str(model.dtype).removeprefix("torch.")
+        held = cls.named(type(model).__name__, files, named_tensors(model))
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        config = Repository(str(held), folder).read_json("config.json") or {}
-        config["dtype"] = str(model.dtype).removeprefix("torch.")
-        held.repository = Repository(
-            str(held), folder, replaced={"config.json": config}, tensors=tensors
-        )
+            tokenizer.save_pretrained(held.repository.folder)
         return held

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +79,9 @@ def adapter_digest(factors: dict[str, Factors]) -> bytes:
     return digest.digest()
 
 
-def _tensors(repository: Repository) -> dict[str, Tensor]:
+def _tensors(repository: Repository) -> Mapping[str, Tensor]:
+    if repository.tensors is not None:
+        return repository.tensors
     for present in repository.has, lambda file: file in repository.sizes:
         for file in filter(present, _FILES):
             repository.fetch([file])

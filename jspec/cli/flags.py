@@ -38,7 +38,10 @@ _SWITCHES = (
     "skip_",
     "use_",
 )
-_OWN_PARSING = {"lora_modules": {"action": "extend", "nargs": "+", "metavar": "NAME=FOLDER"}}
+_OWN_PARSING: dict[str, dict[str, Any]] = {
+    "lora_modules": {"action": "extend", "nargs": "+", "metavar": "NAME=FOLDER"},
+    "device_ids": {"type": lambda ids: [*map(_number_or_text, ids.split(","))], "metavar": "0,1"},
+}
 _SPECULATIVE_HELP = {
     "spec_model": "a drafter's name or folder",
     "spec_method": "ngram, suffix, mtp or custom_class; others are inferred from --spec-model",

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import jax
+
 from jspec.convert.peft import MERGE
 from jspec.engine.dispatch import Dispatcher
 from jspec.engine.round_costs import RoundCosts
@@ -187,7 +189,7 @@ class Engine:
 
     def change_weights(self, plan_changes: Callable[[], list[Change]], version: str | None) -> None:
         """Running sequences are prefilled again. Earlier responses stay, to be drafted from."""
-        with self._lock:
+        with self._lock, jax.set_mesh(None):  # A trainer may have set a mesh of its own.
             self._check_alone("Weights cannot be replaced")
             weights = self.runner.weights
             if self._unloaded:
@@ -282,9 +284,7 @@ class Engine:
         """What was given up, as far as it can be had again."""
         weights = self.runner.weights
         if self._unloaded:
-            config, memory = self.plan.config, self.plan.memory
-            room = Hardware.find(config.gpu_memory_utilization, config.num_devices).budget
-            if room < memory.total - _SLACK:
+            if Hardware.of(self.plan.config).budget < self.plan.memory.total - _SLACK:
                 raise SetupError(
                     "This LLM gave up its memory when the cell that made it ran again, and no "
                     "longer fits. Use the newer LLM, or close() that first."

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -51,6 +52,18 @@ def claim_memory(utilization: float, cpu_devices: int) -> float | None:
     return share or utilization
 
 
+def _local_devices(ids: Sequence[int] | None, wanted: int) -> list[Any]:
+    local = jax.local_devices()
+    if ids is None:
+        return local
+    if not (all(i in range(len(local)) for i in ids) and len(set(ids)) == len(ids) == wanted):
+        raise SetupError(
+            f"device_ids is {ids!r:.80}, and the parallel sizes come to {wanted}. Give so many "
+            f"different numbers from 0 to {len(local) - 1}."
+        )
+    return [local[int(i)] for i in ids]
+
+
 @dataclass(frozen=True)
 class Hardware:
     device: Any
@@ -69,13 +82,20 @@ class Hardware:
         return cls(model, int(model.gibibytes * 2**30 * utilization), count=count)
 
     @classmethod
-    def find(cls, utilization: float, wanted: int = 1, *, everywhere: bool = False) -> Self:
+    def find(
+        cls,
+        utilization: float,
+        wanted: int = 1,
+        ids: Sequence[int] | None = None,
+        *,
+        everywhere: bool = False,
+    ) -> Self:
         """JAX's default devices: this host's, or those of `everywhere` that it has joined."""
         platforms = jax.config.values["jax_platforms"]
         accelerators = {} if platforms == "cpu" else count_accelerators()
         for kind in accelerators:
             check_plugin(kind)
-        share, local = claim_memory(utilization, wanted), jax.local_devices()
+        share, local = claim_memory(utilization, wanted), _local_devices(ids, wanted)
         for kind in accelerators if local[0].platform == "cpu" and not platforms else ():
             notice(f"JAX cannot use this machine's accelerator, only its CPU. {advise(kind)}")
         devices = tuple(jax.devices() if everywhere else local)
@@ -88,6 +108,10 @@ class Hardware:
         least = min(used, key=lambda hardware: hardware.budget)
         budget = least.budget // len(used) if devices[0].platform == "cpu" else least.budget
         return cls(local[0], budget, least.held, len(devices), devices)
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> Self:
+        return cls.find(config.gpu_memory_utilization, config.num_devices, config.device_ids)
 
     @classmethod
     def _measure(cls, device: Any, utilization: float, share: float | None) -> Self:

@@ -53,7 +53,7 @@ class Plan:
 
 def make_plan(config: EngineConfig, hardware: Hardware | None = None) -> Plan:
     """Check a set-up. Raises one `SetupError` with every problem that could be found."""
-    hardware = hardware or Hardware.find(config.gpu_memory_utilization, config.num_devices)
+    hardware = hardware or Hardware.of(config)
     problems = Problems()
 
     # Each step runs if the ones that it needs succeeded. The drafter is checked in any case.

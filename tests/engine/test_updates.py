@@ -198,6 +198,47 @@ def test_a_model_in_memory(other):
         assert_follows(llm, other)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ids", [[2, 3], tiny.extended([7])])
+def test_beside_a_trainer_that_has_a_mesh_of_its_own(make_llm, sibling, other, ids, caplog):
+    def held():
+        runner._reader.submit(int).result()  # A burst that was launched ahead may be on its way.
+        return sum(array.nbytes for array in jax.live_arrays() if id(array) not in others)
+
+    def answers(llm):
+        outputs = tiny.run(llm, [PROMPT] * 2, [PARAMS, tiny.params(8, temperature=1, seed=0)])
+        return [(output.token_ids, output.logprobs) for output in outputs]
+
+    trainer = jax.make_mesh((4,), ("fsdp",))
+    arrays = jax.device_put(arrays_of(sibling), jax.NamedSharding(trainer, jax.P("fsdp")))
+    others = {id(array): array for array in jax.live_arrays()}
+    options = {"tensor_parallel_size": len(ids), "device_ids": ids}
+    with jax.set_mesh(trainer), make_llm(**options) as llm:
+        before, runner = answers(llm), tiny.engine(llm).runner
+        programs = dict(runner.ready)
+        llm.update_weights(arrays)  # The first compiles its copies.
+        after, awake = answers(llm), held()
+        llm.sleep(2)
+        assert held() < 0.05 * awake
+        with jax.log_compiles():
+            llm.wake_up()
+            llm.update_weights(arrays)
+            assert answers(llm) == after != before
+        assert "Compiling" not in caplog.text and runner.ready == programs
+        assert_follows(llm, other)
+        assert {device.id for array in runner.weights.arrays for device in array.devices()} == {
+            *ids
+        }
+    with make_llm(model=sibling, **options) as fresh:
+        assert answers(fresh) == after
+
+
+def test_devices_that_do_not_fit_are_refused(make_llm):
+    for ids in [0], [1, 1], [0, 99], ["a", "b"]:
+        with pytest.raises(SetupError, match=r"device_ids is .* from 0 to"):
+            make_llm(tensor_parallel_size=2, device_ids=ids)
+
+
 def loaded(model, **options):
     plan = make_plan(EngineConfig.from_keywords({"model": model, **options}))
     weights = DeviceWeights(plan)
@@ -230,7 +271,13 @@ def assert_same(weights, fresh):
 def test_arrays_from_devices_land_as_a_fresh_engine_holds_them(checkpoint, kind, options):
     plan, weights = loaded(checkpoint(kind), **options)
     new = checkpoint(kind, noise=0.15)
-    update(plan, weights, jax.device_put(arrays_of(new), jax.devices()[5]))
+    trainer = jax.make_mesh((2,), ("fsdp",), devices=jax.devices()[5:7])
+
+    def shard(values):
+        axis = None if len(values) % 2 else "fsdp"
+        return jax.device_put(values, jax.NamedSharding(trainer, jax.P(axis)))
+
+    update(plan, weights, jax.tree.map(shard, arrays_of(new)))
     assert_same(weights, loaded(new, **options)[1])
 
 

@@ -100,6 +100,9 @@ class EngineConfig:
         1, "replicas, each with its own requests and cache", between(1, 4096)
     )
     enable_expert_parallel: bool = option(False, "give devices whole experts, not slices of each")
+    device_ids: Sequence[int] | None = option(
+        None, "which of this host's devices to use, counted from 0 (default: the first)"
+    )
     engram_config: Mapping[str, Any] | None = option(
         None,
         '{"cpu_offload": true} or {"disk_offload": true} leaves n-gram tables on the host',
@@ -225,6 +228,8 @@ class EngineConfig:
             return problems
         if (self.named_adapters or self.default_lora) and not self.enable_lora:
             return ["lora_modules and default_lora need room for adapters. Set enable_lora too."]
+        if self.device_ids is not None and self.asks_for_hosts:
+            return ["device_ids is for one host. Hide the others' devices, or leave it out."]
         if self.node_rank >= self.nnodes:
             return [f"node_rank={self.node_rank} must be below nnodes={self.nnodes}. Count from 0."]
         if self.num_devices % self.nnodes:

@@ -53,7 +53,7 @@ def time_compiling(
         own: dict[str, Any] = {"model": folder, "load_format": "dummy", "speculative_config": None}
         own |= {"revision": None, "max_model_len": None, "num_gpu_blocks_override": 1024}
         engine = EngineConfig.from_keywords(keywords | own)
-        found = hardware or Hardware.find(engine.gpu_memory_utilization, engine.num_devices)
+        found = hardware or Hardware.of(engine)
         plan = make_plan(engine, replace(found, budget=2**50))
     runner = Runner(plan)
     first = Dispatcher(plan, runner.compiler).first_programs()[0]
