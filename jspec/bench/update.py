@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jspec import LLM
+from jspec.bench.settling import await_compiler
 from jspec.convert import Tensor
 from jspec.llm import engine_of
 from jspec.utils.console import format_bytes
@@ -33,6 +34,7 @@ def _device_bytes() -> int:
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     llm = LLM(model, max_model_len=1024, max_num_seqs=8)
     llm.generate([[1]], use_tqdm=False)
+    await_compiler(llm)
     awake = _device_bytes()
     llm.sleep(level=2)
     print(f"Asleep at level 2: {format_bytes(_device_bytes())} of {format_bytes(awake)}")

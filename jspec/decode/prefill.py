@@ -80,6 +80,8 @@ def commit_chunks(
 
     def of_row(row: Array | int) -> Logprobs:
         logits = target.logits(output.hidden[row])
+        if chunks.temperatures is not None:
+            logits /= chunks.temperatures[row]
         return logprobs_of(next_tokens[row], logits, flags.sampling.max_logprobs)
 
     def fill(index: Array, held: Logprobs) -> Logprobs:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jspec.decode.tape import Tape
 from jspec.drafters import Drafter, Observation, Proposal
@@ -75,6 +75,8 @@ class PrefillBatch:
     num_tokens: int = field(metadata={"static": True})
     """The size of the whole pass, which the rows that decode share."""
     adapters: Int[Array, " chunks"] | None = None
+    temperatures: Float[Array, " chunks"] | None = None
+    """At which the rows are scored, in an engine whose logprobs are processed."""
 
 
 class DecodeBatch(NamedTuple):

@@ -167,6 +167,7 @@ def make_sequences(
             restrictions=restrictions,
             arguments=arguments,
             reports_logits=reports_logits,
+            scoring_temperature=(prompt.scored_from and params.temperature) or 1.0,
             key=tuple(np.random.SeedSequence(seed, spawn_key=(index,)).generate_state(2).tolist()),
             coupled=params.seed is not None
             or plan.config.couples_samples

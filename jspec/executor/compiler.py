@@ -73,7 +73,8 @@ class Compiler:
 
     def __init__(self, plan: Plan, threads: int = 1) -> None:
         self._memory, self._replicas = plan.memory, plan.config.data_parallel_size
-        self.inputs = InputBuilder(plan.memory, plan.target.vocab_size, plan.config.enable_lora)
+        optional = plan.config.enable_lora, plan.settings.sampling.processed_logprobs
+        self.inputs = InputBuilder(plan.memory, plan.target.vocab_size, *optional)
         self._programs = Programs(plan.target, plan.drafting.drafter, plan.place, plan.choices)
         self._plan = plan
         self._pool, self._most_wished = Background(threads, "jspec-compile"), max(threads // 2, 1)

@@ -39,6 +39,7 @@ class InputBuilder:
     memory: Memory
     vocab_size: int
     has_adapters: bool = False
+    has_temperatures: bool = False
 
     def new_sequence(self, sequence: Sequence | None) -> NewSequence:
         """For None, a write that is dropped."""
@@ -64,12 +65,14 @@ class InputBuilder:
 
     def prefill(self, chunks: list[PrefillChunk], capacity: Capacity) -> PrefillBatch:
         pad, sequences = Padding(capacity.chunks), [chunk.sequence for chunk in chunks]
+        temperatures = pad.column((s.scoring_temperature for s in sequences), 1.0)
         return PrefillBatch(
             starts=pad.column((chunk.start for chunk in chunks), 0),
             counts=pad.column((chunk.size for chunk in chunks), 0),
             scored=pad.column((s.unscored <= start + size for s, start, size in chunks), False),
             width=capacity.width,
             num_tokens=capacity.tokens,
+            temperatures=temperatures if self.has_temperatures else None,
             **self._places(pad, sequences),
         )
 

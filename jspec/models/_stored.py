@@ -70,11 +70,12 @@ class StoredModule(nnx.Module):
         if not (match := _IN_EXPERTS.fullmatch(name)):
             return [Source(name)]
         experts, projection = match.groups()
-        fused = Source(f"{experts}.down_proj")
+        stacked = [Source(f"{experts}.down_proj")]
         if not parameter.endswith("down_proj.weight"):
             half = parameter.endswith("up_proj.weight")
             fused = Source(f"{experts}.gate_up_proj").part(half, 2, outputs)
-        return [Source(f"{experts}.{EXPERT}.{projection}.weight"), fused]
+            stacked = [Source(f"{experts}.{projection}"), fused]
+        return [Source(f"{experts}.{EXPERT}.{projection}.weight"), *stacked]
 
     def owns(self, tensor: str) -> bool:
         """False for a tensor that belongs to another part of the checkpoint, and is not read."""

@@ -36,6 +36,8 @@ class Sequence:
     """For the engine's logits processors."""
     reports_logits: bool = False
     """In place of logprobs."""
+    scoring_temperature: float = 1.0
+    """Of its prompt's logprobs."""
     prediction: "array[int]" = field(default_factory=lambda: array("i"))
     cursor: int = 0
     """How far into `prediction` the output has come. It is kept here to outlast preemption."""

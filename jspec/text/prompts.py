@@ -38,7 +38,8 @@ class Prompt(NamedTuple):
     """Only prompts with one salt share their prefixes."""
     marks: Marks = THINK
     scored_from: int | None = None
-    """For jspec's own scoring: it gets logprobs in any `logprobs_mode`, from this token on."""
+    """For jspec's own scoring: it gets logprobs in any `logprobs_mode`, from this token on. In a
+    processed mode, they are at the request's temperature."""
     adapter: Adapter | None = None
 
 

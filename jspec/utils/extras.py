@@ -16,12 +16,26 @@ EXTRAS = {
     "ray": ("ray>=2.40",),
     "serve": ("fastapi>=0.115", "uvicorn>=0.30"),
     "tpu": ("jax[tpu]<0.12.2",),
+    "tunix": (
+        "cloudpickle",
+        "einops",
+        "google-metrax>=0.2.3",
+        "pandas",
+        "perfetto",
+        "pillow",
+        "pydantic",
+        "qwix>=0.1.6",
+        "sentencepiece",
+        "sqlalchemy",
+    ),
 }
+# Tunix asks for an older safetensors than transformers allows, so no extra can name it.
+_AFTERWARDS = {"tunix": ' && pip install --no-deps "google-tunix>=0.1.7"'}
 
 
 def advice(extra: str) -> str:
     packages = " ".join(f'"{package}"' for package in EXTRAS[extra])
-    return f"Install jspec's {extra} extra: pip install {packages}"
+    return f"Install jspec's {extra} extra: pip install {packages}{_AFTERWARDS.get(extra, '')}"
 
 
 def require(extra: str, *modules: str, purpose: str) -> None:
