@@ -14,10 +14,11 @@ import nbformat
 
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, 4)
-    install = notebook.cells.pop(1)  # jspec is installed already.
+    cells = notebook.cells
+    notebook.cells = [cell for cell in cells if "%pip" not in cell.source]  # All is installed.
     with tempfile.TemporaryDirectory() as folder:
         nbclient.execute(notebook, folder, record_timing=False, coalesce_streams=True)
-    notebook.cells.insert(1, install)
+    notebook.cells = cells
     notebook.metadata.language_info = {"name": "python"}
     notebook.metadata.pop("widgets", None)
     # Paths in the scratch folder are shown as they would be from the notebook's own.

@@ -1,5 +1,6 @@
 """The notebooks, unchanged and in a real kernel, where their Hub names find tiny checkpoints."""
 
+import os
 import re
 from pathlib import Path
 
@@ -21,6 +22,7 @@ SHOWN = {
     "4-your-own-drafter": (["x3 =", "wolves", "drafts accepted"], 1),
     "5-sharding-and-planning": (["on each of 6 devices", "on each of 16 devices"], 0),
     "6-trees": (["drafts accepted", "└─", "✓"], 0),
+    "7-grpo": (["drafts accepted"], 1),
 }
 IMPORT = "(?m)^(import|from) jspec"
 QUICK = "import sys; sys.modules['torch'] = None; from tests import quick; quick.simplify()"
@@ -28,19 +30,24 @@ QUICK = "import sys; sys.modules['torch'] = None; from tests import quick; quick
 
 @pytest.fixture
 def run(smol, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.delenv("TQDM_DISABLE")
 
     return lambda notebook: nbclient.execute(notebook, str(tmp_path), kernel_name="python3")
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [tiny.extended(p) if p.stem == "7-grpo" else p for p in NOTEBOOKS], ids=lambda p: p.stem
+)
 def test_it_runs_from_top_to_bottom(run, hub, path):
     """All but its install cell, which test_stored.py runs. The first is as shipped."""
     hub("deepseek-ai/DeepSeek-R1", tiny.CONFIGS / "deepseek-ai--DeepSeek-R1")
     notebook = nbformat.read(path, 4)
     assert "%pip install" in notebook.cells.pop(1).source
+    if "google-tunix" in notebook.cells[1].source:
+        pytest.importorskip("tunix")
+        del notebook.cells[1]
     if path != NOTEBOOKS[0]:
         first = next(i for i, c in enumerate(notebook.cells) if re.search(IMPORT, c.source))
         notebook.cells.insert(first, nbformat.v4.new_code_cell(QUICK))

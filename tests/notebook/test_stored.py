@@ -52,7 +52,8 @@ def test_the_first_cell_upgrades_the_plugin_and_says_when_to_restart(
 
 @pytest.mark.parametrize("path", [PATHS[0], *PATHS[2:]], ids=lambda path: path.stem)
 def test_it_is_stored_with_the_outputs_of_one_whole_run(path):
-    _, *cells = (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    cells = [cell for cell in cells if "%pip" not in cell.source]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]
     assert any("text/html" in output.get("data", ()) for output in outputs)
