@@ -11,6 +11,8 @@ from pathlib import Path
 import nbclient
 import nbformat
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"  # Stored, it shows nothing.
+
 
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, 4)
@@ -18,6 +20,8 @@ def refresh(path: Path) -> None:
     notebook.cells = [cell for cell in cells if "%pip" not in cell.source]  # All is installed.
     with tempfile.TemporaryDirectory() as folder:
         nbclient.execute(notebook, folder, record_timing=False, coalesce_streams=True)
+    for cell in (cell for cell in notebook.cells if "outputs" in cell):
+        cell.outputs = [out for out in cell.outputs if _WIDGET not in out.get("data", ())]
     notebook.cells = cells
     notebook.metadata.language_info = {"name": "python"}
     notebook.metadata.pop("widgets", None)

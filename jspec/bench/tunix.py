@@ -68,10 +68,10 @@ def _run(argv: Sequence[str] | None) -> int:
     parser = Parser("python -m jspec.bench.tunix", __doc__)
     parser.add_argument("--num-prompts", type=int, default=2, help="(default: 2)")
     parser.add_argument("--group", type=int, default=4, help="answers to each (default: 4)")
-    parser.add_argument("--max-tokens", type=int, default=128, help="(default: 128)")
+    parser.add_argument("--max-tokens", type=int, default=64, help="(default: 64)")
     parser.add_argument("--turns", type=int, default=3, help="after the first (default: 3)")
     parser.add_engine_flags()
-    flags = {"model": DEFAULT_DRAFTER, "dtype": "float32"} | parser.read(argv)
+    flags: dict[str, Any] = {"model": DEFAULT_DRAFTER, "dtype": "float32"} | parser.read(argv)
 
     from jspec.tunix import Rollout  # isort: skip  # It says how to install Tunix.
     from tunix.rl.rollout import base_rollout, vanilla_rollout
