@@ -65,10 +65,11 @@ def _run(argv: Sequence[str] | None) -> int:
         for number in range(1, count + 1):
             save_adapter(path := Path(folder, str(number)), engine_of(adapted).plan, number)
             requests.append(LoRARequest(str(number), number, path))
-        turns = [
-            (_measure(base, [None] * len(requests), tokens), _measure(adapted, requests, tokens))
-            for _ in range(flags["turns"])
-        ]
+        turns = []
+        for _ in range(flags["turns"]):
+            plain = _measure(base, [None] * len(requests), tokens)
+            turns.append((plain, mixed := _measure(adapted, requests, tokens)))
+            print(f"{plain[0]:.1f} and {mixed[0]:.1f} tokens/s", file=sys.stderr)
     plain, mixed = map(max, zip(*turns, strict=True))
     for name, (speed, per_round) in ("The base", plain), (f"With {count} adapters", mixed):
         print(f"{name}: {speed:.1f} tokens/s, {per_round:.2f} tokens per round")

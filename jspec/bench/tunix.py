@@ -98,6 +98,7 @@ def _run(argv: Sequence[str] | None) -> int:
     turns = []
     for config.seed in range(1 + flags["turns"]):
         turns.append([_measure(rollout, actor, prompts, config) for rollout in (theirs, ours)])
+        print(*(f"{n} tokens in {s:.2f} s" for n, s in turns[-1]), sep=" and ", file=sys.stderr)
         await_compiler(ours.llm)
     totals = np.sum(turns[1:], 0)
     speeds = totals[:, 0] / totals[:, 1]
