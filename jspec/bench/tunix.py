@@ -1,7 +1,7 @@
 """A step's rollouts from jspec and from Tunix's own sampler: `python -m jspec.bench.tunix`.
 
 Each takes the trainer's weights, and samples a group of answers to each prompt, with logprobs.
-The model has to be a Llama. Turns alternate, and the first, which compiles, is left out.
+The model has to be a Llama. They take turns, once both have finished compiling.
 """
 
 import functools
@@ -21,6 +21,8 @@ from jspec.cli.flags import DEFAULT_DRAFTER, Parser, engine_keywords, run_comman
 from jspec.convert import open_checkpoint, open_repository
 from jspec.loader.hf import parse_config, read_tokenizer
 from jspec.utils.problems import as_setup_error
+
+_MOST_WARM_UPS = 8
 
 
 def _load(name: str, dtype: str) -> tuple[Any, Any]:
@@ -69,7 +71,7 @@ def _run(argv: Sequence[str] | None) -> int:
     parser.add_argument("--num-prompts", type=int, default=2, help="(default: 2)")
     parser.add_argument("--group", type=int, default=4, help="answers to each (default: 4)")
     parser.add_argument("--max-tokens", type=int, default=64, help="(default: 64)")
-    parser.add_argument("--turns", type=int, default=3, help="after the first (default: 3)")
+    parser.add_argument("--turns", type=int, default=3, help="(default: 3)")
     parser.add_engine_flags()
     flags: dict[str, Any] = {"model": DEFAULT_DRAFTER, "dtype": "float32"} | parser.read(argv)
 
@@ -95,12 +97,17 @@ def _run(argv: Sequence[str] | None) -> int:
     ours = Rollout(
         rollout_actor=actor, tokenizer=tokenizer, mesh=mesh, rollout_config=config, **options
     )
+    _measure(theirs, actor, prompts, config)
+    for _ in range(_MOST_WARM_UPS):  # A program is compiled whole only once it has run for a while.
+        _measure(ours, actor, prompts, config)
+        if not await_compiler(ours.llm):
+            break
     turns = []
-    for config.seed in range(1 + flags["turns"]):
+    for config.seed in range(1, 1 + flags["turns"]):
         turns.append([_measure(rollout, actor, prompts, config) for rollout in (theirs, ours)])
         print(*(f"{n} tokens in {s:.2f} s" for n, s in turns[-1]), sep=" and ", file=sys.stderr)
         await_compiler(ours.llm)
-    totals = np.sum(turns[1:], 0)
+    totals = np.sum(turns, 0)
     speeds = totals[:, 0] / totals[:, 1]
     for name, (tokens, seconds), speed in zip(("Tunix", "jspec"), totals, speeds, strict=True):
         print(f"{name}: {tokens:.0f} tokens in {seconds:.1f} s, {speed:.1f} tokens/s")
