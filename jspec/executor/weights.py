@@ -77,19 +77,19 @@ class DeviceWeights:
         If it fails midway, those still to come are dropped: a mixture must not pass for a model.
         """
         self.restore()
-        for done, (weight, members) in enumerate(changes):
-            places = self._places[id(weight)]
-            try:
-                structure = jax.tree.structure(weight.get_value())
-                old = jax.tree.unflatten(structure, [self.arrays[index] for index in places])
+        done = 0
+        try:
+            for weight, members in changes:
                 with as_setup_error():
-                    new = read_weight(members, weight, old)
+                    new = read_weight(members, weight, self.value(weight))
                 with uninterrupted():
                     self._drop([weight])
-                    self.arrays[places.start : places.stop] = jax.tree.leaves(new)
-            except BaseException:
+                    self.swap(weight, new)
+                    done += 1
+        except BaseException:
+            with uninterrupted():
                 self._drop(change.weight for change in changes[done:] if done)
-                raise
+            raise
         jax.block_until_ready(self.arrays)
 
     def hold_adapters(self, needed: set[Adapter]) -> list[Adapter | None]:

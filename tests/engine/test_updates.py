@@ -1,5 +1,6 @@
 """Weights replaced in a running engine, and sleep. transformers is the oracle."""
 
+import signal
 import threading
 
 import jax
@@ -314,3 +315,12 @@ def test_an_update_that_fails_midway_leaves_no_mixture(target, sibling):
     assert not weights.is_whole
     update(plan, weights, arrays)
     assert_same(weights, loaded(sibling, quantization="int8")[1])
+
+
+def test_ctrl_c_during_the_first_swap_leaves_no_mixture(target, sibling, monkeypatch):
+    plan, weights = loaded(target)
+    swap = weights.swap
+    monkeypatch.setattr(weights, "swap", lambda *a: (swap(*a), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        update(plan, weights, arrays_of(sibling))
+    assert not weights.is_whole
