@@ -70,6 +70,8 @@ class Learner:
         self._compiled: futures.Future[Compiled] | None = None
         self._progress: Progress | None = None
         """On the device, or on the host while the engine sleeps."""
+        self._final: Values = {}
+        """On the host: the weights that were drafting when learning stopped."""
         self._begun_at = self._saved_at = 0  # In steps.
         self._next_save = time.monotonic() + _SAVE_SECONDS
         self._saving: list[futures.Future[Any]] = []
@@ -131,9 +133,12 @@ class Learner:
         if self._progress is not None and self._compiled is not None:
             values = jax.device_put(self._progress.values, self._programs.layout.values)
             held = jax.block_until_ready(self._compiled.result().publish(values))
-            with uninterrupted():
-                for name, weight in self._programs.held.items():
-                    self._runner.weights.swap(weight, held[name])
+        else:
+            likes = {name: weight.get_value() for name, weight in self._programs.held.items()}
+            held = {n: jax.device_put(own, likes[n].sharding) for n, own in self._final.items()}
+        with uninterrupted():
+            for name, value in held.items():
+                self._runner.weights.swap(self._programs.held[name], value)
 
     def make_way_for(self, replaced: Iterable[Weight]) -> None:
         """If a user replaces some of the drafter's weights, learning goes on from those."""
@@ -151,7 +156,7 @@ class Learner:
         if self.folder and self._has_news:
             self._save_in_folder()()
         self._pool.cancel()
-        self._progress, self._has_stopped = None, True
+        self._progress, self._final, self._has_stopped = None, {}, True
 
     def _update_clips(self) -> None:
         for clips in self._clips:
@@ -213,6 +218,8 @@ class Learner:
     def _stop(self, error: BaseException) -> None:
         if not self._has_stopped:
             logger.warning(f"The drafter has stopped learning, and drafts on: {str(error)[:300]}")
+            if self.tally.steps:  # The checkpoint may be read again, and has the old ones.
+                self._final = jax.tree.map(np.array, self._values(self._programs.held))
         self._progress, self._has_stopped, self.is_due = None, True, False
 
     @property

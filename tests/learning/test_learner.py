@@ -195,6 +195,20 @@ def test_it_is_saved_whole_and_follows_new_weights(teacher, novice, tmp_path):
     assert metric(llm, "steps") > steps and 0 < near < far / 10
 
 
+@pytest.mark.extended
+def test_what_was_learnt_outlasts_the_end_of_learning(teacher, novice, tmp_path):
+    keys = {"learning_folder": str(tmp_path / "live")}
+    with start(teacher, novice("dflash"), keys) as llm:
+        serve(llm, 8)
+        learnt = saved(llm, tmp_path / "before")
+        assert metric(llm, "steps")
+        tiny.engine(llm).learner._stop(MemoryError("no room"))
+        llm.sleep(level=2)
+        llm.wake_up()
+        serve(llm, 1)
+    assert equal(load_file(tmp_path / "live" / "model.safetensors"), learnt)
+
+
 def test_a_step_that_is_not_finite_changes_nothing(teacher, novice, tmp_path, caplog):
     llm = start(teacher, novice("dflash"))
     engine, learner = tiny.engine(llm), tiny.engine(llm).learner
