@@ -62,6 +62,8 @@ class Rollout:
             "logprobs_mode": "processed_logprobs",
             "seed": trainer.args.seed + trainer.accelerator.process_index,
         }
+        if trainer.accelerator.num_processes > 1 and trainer.accelerator.device.type == "cuda":
+            options["device_ids"] = [trainer.accelerator.device.index]
         if hasattr(model, "peft_config"):
             config = model.peft_config["default"]
             rank = max([config.r, *config.rank_pattern.values()])

@@ -1,5 +1,6 @@
 """Writes a drafter's folder: one that has been trained, or one that has learnt while it served."""
 
+import contextlib
 import json
 import secrets
 from collections.abc import Mapping
@@ -20,12 +21,12 @@ _CONFIG, _TENSORS, _PARTIAL = "config.json", "model.safetensors", ".partial-"
 def write_drafter(
     folder: Path, config: Mapping[str, Any], tensors: dict[str, np.ndarray], partial: Path
 ) -> None:
-    """Each file is `partial` until it is whole. A folder that has config.json has both."""
+    """The files' names begin with `partial` until both are whole. config.json comes last."""
     # `save_file` would leave it readable by its owner alone.
     partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+    (second := Path(f"{partial}.json")).write_text(json.dumps(config, indent=2) + "\n")
     partial.replace(folder / _TENSORS)
-    partial.write_text(json.dumps(config, indent=2) + "\n")
-    partial.replace(folder / _CONFIG)
+    second.replace(folder / _CONFIG)
 
 
 def check_folder(name: str, original: Checkpoint | None) -> Path:
@@ -48,6 +49,13 @@ def check_folder(name: str, original: Checkpoint | None) -> Path:
     )
 
 
+def tokens_learnt_in(folder: Path) -> int:
+    """By the drafter that is saved there, if there is one."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return int(json.loads((folder / _CONFIG).read_bytes())[LEARNT_TOKENS])
+    return 0
+
+
 def write_learnt(
     name: str, original: Checkpoint | None, new: Mapping[str, np.ndarray], tokens: int
 ) -> Path:
@@ -66,8 +74,8 @@ def write_learnt(
         folder.mkdir(parents=True, exist_ok=True)
         write_drafter(folder, config, tensors, partial)
     except OSError as error:
-        if partial.exists():
-            partial.unlink()
+        for left in folder.glob(f"{partial.name}*"):
+            left.unlink()
         raise CheckpointError(
             f"Cannot save the drafter in {folder} ({error}). Make room, or name another folder."
         ) from error

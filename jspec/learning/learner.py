@@ -16,7 +16,7 @@ import numpy as np
 
 from jspec.convert.drafters.description import DrafterConfig
 from jspec.convert.drafters.speculators import LEARNT_TOKENS, TRAINED_TOKENS
-from jspec.convert.drafters.writing import check_folder, write_learnt
+from jspec.convert.drafters.writing import check_folder, tokens_learnt_in, write_learnt
 from jspec.executor.runner import Runner
 from jspec.layers import Weight
 from jspec.learning.clips import Clips, Excerpt
@@ -234,10 +234,19 @@ class Learner:
 
     def _save_in_folder(self) -> Callable[[], None]:
         """One that fails is tried again, the next time."""
-        steps, write = self.tally.steps, self._writer(str(self.folder))
+        folder = self.folder
+        assert folder is not None
+        steps, write = self.tally.steps, self._writer(str(folder))
+        tokens = self._learnt_before + self.tally.tokens
         self._next_save = time.monotonic() + _SAVE_SECONDS
 
         def save() -> None:
+            if tokens_learnt_in(folder) > tokens:
+                notice(
+                    f"The drafter in {folder} has learnt from more tokens than this one, and is "
+                    "kept until that changes. To carry on from it, name that folder as the drafter."
+                )
+                return
             try:
                 write()
                 self._saved_at = steps

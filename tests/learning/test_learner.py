@@ -209,6 +209,19 @@ def test_what_was_learnt_outlasts_the_end_of_learning(teacher, novice, tmp_path)
     assert equal(load_file(tmp_path / "live" / "model.safetensors"), learnt)
 
 
+@pytest.mark.extended
+def test_a_run_from_the_original_keeps_a_saved_drafter_that_has_learnt_more(
+    teacher, novice, tmp_path, caplog
+):
+    kept = []
+    for prompts in 12, 4:
+        with start(teacher, novice("dflash"), {"learning_folder": str(tmp_path)}) as llm:
+            serve(llm, prompts)
+            assert metric(llm, "steps")
+        kept.append(load_file(tmp_path / "model.safetensors"))
+    assert equal(*kept) and "has learnt from more tokens" in caplog.text
+
+
 def test_a_step_that_is_not_finite_changes_nothing(teacher, novice, tmp_path, caplog):
     llm = start(teacher, novice("dflash"))
     engine, learner = tiny.engine(llm), tiny.engine(llm).learner
