@@ -15,7 +15,18 @@ from jspec.utils.shell import kernel_shell
 def parse_config(config: dict[str, Any]) -> Any:
     """With defaults filled in and older keys translated. No code of the checkpoint's is run."""
     kind = _transformers().CONFIG_MAPPING[config["model_type"]]
-    return kind.from_dict(kind._decode_special_floats(config))  # It saves infinity as an object.
+    return kind.from_dict(_with_floats(config))
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers saves it as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_floats(item) for key, item in value.items()}
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
