@@ -68,9 +68,9 @@ def make_room(model: Model, weights: Weights, count: int, rank: int) -> Weights:
 
 
 def _projections(model: Model) -> Iterator[tuple[str, Linear]]:
-    """Those that are called on a block's tokens. Routers and an indexer's weights are not."""
+    """Those that are called on a block's tokens. Routers are not."""
     for path, module in nnx.iter_modules(model):
-        if path[:1] == ("layers",) and type(module) is Linear and path[-1] != "weights_proj":
+        if path[:1] == ("layers",) and type(module) is Linear:
             yield ".".join(map(str, path)), module
 
 
