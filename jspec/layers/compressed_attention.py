@@ -280,14 +280,12 @@ class CompressedAttention(WindowAttention):
         if block.branches:
             return groups, made, cache
 
-        # Their places serve as a table of pages that hold one entry.
-        places = self._entry_table(block, cache).places(groups.ends // rate)
-        where = places, jnp.zeros_like(starts), (starts + counts) // rate - starts // rate
-        entries, keys = jax.tree.map(lambda a: a.reshape(-1, 1, *a.shape[2:]), cache[2:])
-        entries = shared.write_shared(entries, made[0], *where)
-        keys = None if keys is None else write_entries(keys, made[1], *where)
-        held = jax.tree.map(lambda new, old: new.reshape(old.shape), (entries, keys), cache[2:])
-        return groups, made, CompressedCache(cache.window, cache.inputs, *held)
+        is_whole = groups.ends < (starts + counts)[:, None]
+        where = self._entry_table(block, cache).as_rows(groups.ends // rate, is_whole)
+        new = [compression.row_each(entries) for entries in made]
+        entries, keys = shared.write_shared(cache.entries, new[0], *where), cache.index_keys
+        keys = None if keys is None else write_entries(keys, new[1], *where)
+        return groups, made, cache._replace(entries=entries, index_keys=keys)
 
     def _entry_table(self, block: Block, cache: CompressedCache) -> compression.EntryTable:
         return compression.EntryTable(block.page_table, cache.inputs.shape[1], self.compressor.rate)

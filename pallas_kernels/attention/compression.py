@@ -73,6 +73,12 @@ def entries_per_page(page_size: int, rate: int) -> int:
     return -(-page_size // rate)
 
 
+def row_each(values: Shaped[Array, "rows n *entry"]) -> Shaped[Array, "each 1 *entry"]:
+    """With a row to spare, since XLA's CPU backend copies the pages to write a lone entry."""
+    flat = values.reshape(-1, 1, *values.shape[2:])
+    return jnp.concatenate([flat, jnp.zeros_like(flat[:1])])
+
+
 class EntryTable(NamedTuple):
     """Finds entries by their numbers. A place is counted through all the pages."""
 
@@ -84,6 +90,14 @@ class EntryTable(NamedTuple):
         index, offset = jnp.divmod((entries + 1) * self.rate - 1, self.page_size)
         pages = jnp.take_along_axis(self.page_table, index, -1, mode="clip")
         return pages * entries_per_page(self.page_size, self.rate) + offset // self.rate
+
+    def as_rows(
+        self, entries: Int[Array, "rows n"], wanted: Bool[Array, "rows n"]
+    ) -> tuple[Int[Array, "each 1"], Int[Array, " each"], Int[Array, " each"]]:
+        """The page table, starts and counts for writing them, as `row_each` lays them out."""
+        per_page = entries_per_page(self.page_size, self.rate)
+        pages, offsets = jnp.divmod(self.places(entries), per_page)
+        return row_each(pages), row_each(offsets)[:, 0], row_each(wanted.astype(jnp.int32))[:, 0]
 
     def all_places(self) -> Int[Array, "rows entries"]:
         count = -(-self.page_table.shape[1] * self.page_size // self.rate)

@@ -74,9 +74,9 @@ def attend_to_places(
     if places.shape[1] > 1:
         counts = (jnp.arange(width)[None] < counts[:, None]).ravel().astype(jnp.int32)
     grouped = queries.reshape(sizes.size, -1, *queries.shape[2:])
-    single = KVPages(*(part.reshape(-1, 1, *part.shape[2:]) for part in pages))
-    where = single, places.reshape(sizes.size, -1), sizes.ravel(), counts
-    mixed, lse = attend(_flags(grouped), grouped, *where, _scale(queries), None, kernels, past=True)
+    where = pages, places.reshape(sizes.size, -1), sizes.ravel(), counts
+    options = _scale(queries), None, kernels
+    mixed, lse = attend(_flags(grouped), grouped, *where, *options, past=True, sparse=True)
     return Part(mixed.reshape(queries.shape), lse.reshape(rows, width, heads))
 
 

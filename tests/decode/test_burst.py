@@ -69,6 +69,9 @@ def test_no_program_copies_a_cache_or_a_weight(make_llm, checkpoint):
         tiny.slow("qwen3_next", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
         tiny.extended("glm_moe_dsa", {}),
         tiny.extended("qwen4_moe_text", {}),
+        tiny.extended("deepseek_v4", {}),
+        tiny.extended("glm5_next_text", {}),
+        tiny.extended("nemotron_h", {}),
         tiny.slow("gpt_oss", {"quantization": "fp8"}),
     ],
 )

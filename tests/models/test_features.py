@@ -74,10 +74,8 @@ def test_int8_weights_and_an_fp8_cache_change_most_logits_little(checkpoint, fam
 
 
 def test_training_reads_the_targets_own_states(checkpoint, family):
-    oracle, target = (
-        tiny.Oracle(checkpoint(family)),
-        load_weights(planned(checkpoint(family))).target,
-    )
+    oracle = tiny.Oracle(folder := checkpoint(family))
+    target = load_weights(planned(folder)).target
     texts = np.array(TOKENS), np.array(tiny.prompt(9))
     row = lay_out([(text[:4], text[4:]) for text in texts], 128)
     read = functools.partial(_read_states, taps=(1,), kernels="reference")
