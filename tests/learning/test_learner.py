@@ -214,7 +214,7 @@ def test_a_run_from_the_original_keeps_a_saved_drafter_that_has_learnt_more(
     teacher, novice, tmp_path, caplog
 ):
     kept = []
-    for prompts in 12, 4:
+    for prompts in 24, 8:
         with start(teacher, novice("dflash"), {"learning_folder": str(tmp_path)}) as llm:
             serve(llm, prompts)
             assert metric(llm, "steps")
