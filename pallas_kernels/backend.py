@@ -123,4 +123,5 @@ def hasty_options(platform: str) -> dict[str, Any]:
     The CPU's older code generator takes half the time, and its loops run up to a third slower.
     """
     has_choice = platform == "cpu" and jax.__version_info__ < (0, 11)
-    return {"xla_cpu_use_fusion_emitters": False} if has_choice else {}
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    return options if has_choice else {}

@@ -65,11 +65,19 @@ class Buckets:
             for size, width in zip(sizes, widths, strict=True)
         ]
 
-    def prefill_cost(self, capacity: Capacity, lacking: list[int], decoding: int) -> float:
-        """Of all that is lacking, if the first pass has this capacity and the rest are as full."""
+    def prefill_cost(
+        self, capacity: Capacity, sizes: list[int], lacking: list[int], decoding: int
+    ) -> float:
+        """Of all that is lacking, if the first pass has this capacity and the rest are as full.
+
+        A short rest is padded to one of the `sizes`.
+        """
         taken = sum(capacity.share(lacking, decoding, self._memory.max_prefill_tokens))
         first, rest = capacity.tokens + self.free_tokens, sum(lacking) - taken
-        return first + (rest and max(rest * first / taken, self.least_pass + self.free_tokens))
+        if rest > 2 * self.least_pass:
+            return first + rest * first / taken
+        padded = min(math.ceil(rest / size) * (size + self.free_tokens) for size in sizes)
+        return first + (rest and max(rest * first / taken, padded))
 
     def round_cost(self, capacity: Capacity, decoding: int) -> float:
         """Of a round for each of so many sequences."""

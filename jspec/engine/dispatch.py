@@ -161,7 +161,7 @@ class Dispatcher:
         for budget, program in fitting.items():
             if budget in (PLAIN, likely):
                 urgent += self._needs(program)
-            elif not is_thrifty or control.may_pay(program.capacity.rows, budget):
+            elif not is_thrifty or control.may_pay(program.capacity.rows, budget, likely):
                 spare += self._needs(program)
         wishes = [*urgent, *self._missed, *spare, *([prefill] if prefill else [])]
         known = [*self._compiler.started, *self._missed] if is_thrifty else []
@@ -235,10 +235,11 @@ class Dispatcher:
         """For a pass of prefill."""
         streams = any(s.streamed for s in itertools.chain(*work.decoding))
         longest = _BESIDE_STREAMS * self._buckets.least_pass
+        sizes = [program.capacity.tokens for program in programs]
 
         def cost(program: ProgramKey) -> tuple[float, ...]:
             capacity = program.capacity
-            each = functools.partial(self._buckets.prefill_cost, capacity)
+            each = functools.partial(self._buckets.prefill_cost, capacity, sizes)
             too_long = max(capacity.tokens - longest, 0) * streams
             left_out = max(map(len, work.running), default=0) - capacity.rows
             return too_long, max(left_out, 0), max(map(each, work.lacking, map(len, work.decoding)))

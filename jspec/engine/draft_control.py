@@ -34,6 +34,7 @@ _PROBE_SECONDS = 0.05  # In a shorter burst, launching would hide the cost of a 
 _EAGER_SHARE, _IDLE_SHARE = 0.02, 0.0025
 _GAIN_PER_DOUBLING = 0.12  # A guess at the share of drafts that twice the nodes add.
 _GUESS_WEIGHT = 8  # That guess counts as so many rounds.
+_MARGIN = 1.1  # By which a length that was never timed must promise to win.
 _PATIENCE = 60  # Seconds of decoding, before programs that promise little are compiled.
 
 
@@ -145,24 +146,33 @@ class DraftControl:
                 return max(costs, key=lambda k: self.tokens(k) / costs[k])
         if len(costs := self._remembered(rows, budgets)) > 1:
             return max(costs, key=lambda k: self.tokens(k) / costs[k])
-        if self._acceptance.is_known or not (predicted or rows <= self._free_tokens):
-            return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
         # The longest shows most of a new drafter, but is dear unless its width is free.
         # A prediction is the user's word that it will pay.
         longest = max(budgets, key=lambda k: (k.drafts, -k.nodes))
-        if predicted or rows * (longest.size + 1) <= self._free_tokens:
+        is_free = predicted or rows * (longest.size + 1) <= self._free_tokens
+        if is_free and not self._acceptance.is_known:
             return longest
-        drafting = [k for k in budgets if k.drafts] or budgets
-        return max(drafting, key=lambda k: self.tokens(k) / self._work(rows, k) / self._drafting(k))
+        if is_free or rows > self._free_tokens:
+            return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
+        tried = [k for k in budgets if k.drafts or self._acceptance.is_known] or budgets
+        return max(tried, key=lambda k: self.tokens(k) / self._work(rows, k) / self._drafting(k))
 
     @property
     def is_long_job(self) -> bool:
         return self._seconds > _PATIENCE
 
-    def may_pay(self, rows: int, budget: Budget) -> bool:
-        """Going by its last cost, or else by what drafting alone is guessed to add."""
-        cost = self._ratios.get((rows, budget), self._drafting(budget))
-        return self.tokens(budget) >= cost
+    def may_pay(self, rows: int, budget: Budget, likely: Budget = PLAIN) -> bool:
+        """Whether it promises to be the best, if each draft costs what it did at another length.
+
+        With no such cost, it waits for that of the `likely` one.
+        """
+        known = {k: ratio for (own, k), ratio in self._ratios.items() if own == rows and k.drafts}
+        if not known:
+            return not likely.drafts and self.tokens(budget) >= self._drafting(budget)
+        near = min(known, key=lambda k: abs(k.size - budget.size))
+        cost = 1 + max(known[near] - 1, 0) * budget.size / near.size
+        others = (self.tokens(k) / ratio for k, ratio in known.items() if k != budget)
+        return self.tokens(budget) / cost >= max([1, *others]) * (1 if near == budget else _MARGIN)
 
     def choose(
         self,

@@ -31,6 +31,7 @@ _MOST_SHALLOW = 4  # Layers. So few compile as soon together as in pieces.
 _MOST_DIRECT = 32
 # A CPU launches a layer in about 0.1 ms, a hundredth of what it takes to read so many bytes.
 _HEAVY_LAYER = 2**28
+_LIGHT_LAYER = 2**25  # Here it is a tenth.
 _FREE_TOKENS = 4  # With more, arithmetic takes it longer than reading does.
 
 
@@ -207,7 +208,8 @@ class Compiler:
         layers, drafter = self._plan.target.num_layers, self._plan.drafting.module
         if program.capacity.drafts and isinstance(drafter, Model):
             layers += drafter.num_layers
-        return self._plan.hardware.platform == "cpu" and layers <= _MOST_DIRECT
+        is_light = self._memory.parts["target weights"] < _LIGHT_LAYER * layers
+        return self._plan.hardware.platform == "cpu" and is_light and layers <= _MOST_DIRECT
 
     def _gains_whole(self, program: ProgramKey) -> bool:
         """On a CPU, large layers hide their launches, and compiling would only take a core."""

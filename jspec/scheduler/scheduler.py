@@ -113,6 +113,8 @@ class Scheduler:
         rounds, ending = 1 if chunks else rounds, sum(chunk.ends_prompt for chunk in chunks)
         rows = self.most_overdue(rows, capacity._replace(rows=capacity.rows - ending))
         self._reserve(rows, rounds)
+        for chunk in chunks:  # Or a crowd of new requests would go ahead of a running stream.
+            chunk.sequence.turn = next(self._turns)
         return Batch(rows, chunks), rounds
 
     def most_overdue(self, decoding: list[Sequence], capacity: Capacity) -> list[Sequence]:

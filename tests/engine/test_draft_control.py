@@ -165,3 +165,13 @@ def test_a_drafter_that_would_lose_even_if_always_right_is_seldom_tried_again():
     hopeless, unlucky = Machine(2), Machine(0.5)
     tries = [np.count_nonzero(m.run(0, 4000)[1][1000:]) for m in (hopeless, unlucky)]
     assert 0 < tries[0] < 8 and tries[1] > 25
+
+
+@pytest.mark.parametrize(("rate", "pays"), [(0.6, False), (0.98, True)])
+def test_a_longer_chain_is_worth_compiling_once_the_shorter_shows_that_it_would_win(rate, pays):
+    control, rng = DraftControl(4, 0.15, ratios := {}), np.random.default_rng(0)
+    assert not control.may_pay(1, Budget(4), Budget(2))
+    ratios[1, Budget(2)] = 1.4
+    counts = np.minimum(rng.geometric(1 - rate, (16, 16)), 3)
+    control.count(Budget(2), counts, counts > 0)
+    assert control.may_pay(1, Budget(4), Budget(2)) == pays
