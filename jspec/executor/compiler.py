@@ -205,11 +205,14 @@ class Compiler:
         return any(isinstance(m, Model) and m.num_layers > _MOST_SHALLOW for m in models)
 
     def _is_soon_whole(self, program: ProgramKey) -> bool:
+        """A larger batch has less to gain, and passes through several sizes as it ends."""
+        if self._plan.hardware.platform != "cpu" or program.capacity.rows > 1:
+            return False
         layers, drafter = self._plan.target.num_layers, self._plan.drafting.module
         if program.capacity.drafts and isinstance(drafter, Model):
             layers += drafter.num_layers
         is_light = self._memory.parts["target weights"] < _LIGHT_LAYER * layers
-        return self._plan.hardware.platform == "cpu" and is_light and layers <= _MOST_DIRECT
+        return is_light and layers <= _MOST_DIRECT
 
     def _gains_whole(self, program: ProgramKey) -> bool:
         """On a CPU, large layers hide their launches, and compiling would only take a core."""
