@@ -318,6 +318,7 @@ def test_an_update_that_fails_midway_leaves_no_mixture(target, sibling):
 
 
 def test_ctrl_c_during_the_first_swap_leaves_no_mixture(target, sibling, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     plan, weights = loaded(target)
     swap = weights.swap
     monkeypatch.setattr(weights, "swap", lambda *a: (swap(*a), signal.raise_signal(signal.SIGINT)))

@@ -73,7 +73,7 @@ def test_matches_dense_attention(
     )
 
     options = {"scale": 0.3, "window": window, "kernels": kernels, "past": past}
-    attend = jax.jit(functools.partial(attention._attend, **options))
+    attend = jax.jit(functools.partial(attention.attend, **options))
     results = attend(queries, None, pages, table.reshape(3, -1), starts, counts)
     mixed, lse = (np.asarray(result, float) for result in results)
     for row, i in zip(*np.nonzero(np.arange(width) < counts[:, None]), strict=True):
