@@ -50,7 +50,7 @@ def test_the_first_cell_upgrades_the_plugin_and_says_when_to_restart(
     assert set(asked) == {f"..[{extras}]"}
 
 
-@pytest.mark.parametrize("path", [PATHS[0], *PATHS[2:]], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_it_is_stored_with_the_outputs_of_one_whole_run(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     cells = [cell for cell in cells if "%pip" not in cell.source]
