@@ -12,15 +12,15 @@ from jspec.layers import (
     HyperLayer,
     Indexer,
     KimiDeltaAttention,
-    Manifold,
     Mixer,
     Placement,
     PoolingIndexer,
     TransformerLayer,
 )
+from jspec.models._deepseek_v4_layers import make_manifold
 from jspec.models._model import Config
 from jspec.models._stored import Source
-from jspec.models.glm_moe_dsa import GLMSparse
+from jspec.models.glm_moe_dsa import GLMSparse, indexer_sizes
 from jspec.utils.errors import SetupError
 
 _RECURRENT = "linear_attention"
@@ -37,16 +37,9 @@ class GLM5Next(GLMSparse):
     def make_layer(self, config: Config, place: Placement, index: int) -> TransformerLayer:
         if index == config.num_hidden_layers:  # The MTP head has one stream.
             return super().make_layer(config, place, index)
-        manifold = Manifold(
-            streams=config.hc_mult,
-            embed=config.hidden_size,
-            iterations=config.hc_sinkhorn_iters,
-            eps=config.hc_eps,
-            norm_eps=config.rms_norm_eps,
-        )
         mixer, mlp = self.make_mixer(config, place, index), self.make_mlp(config, place, index)
         norm = functools.partial(self.make_norm, config, place)
-        return HyperLayer(mixer, mlp, norm, manifold, place)
+        return HyperLayer(mixer, mlp, norm, make_manifold(config), place)
 
     def make_mixer(self, config: Config, place: Placement, index: int) -> Mixer:
         if config.layer_types[index : index + 1] != [_RECURRENT]:
@@ -86,15 +79,7 @@ class GLM5Next(GLMSparse):
         return super().attention_options(config, place, index) | {"eps": config.rms_norm_eps}
 
     def make_indexer(self, config: Config, place: Placement) -> Indexer:
-        return PoolingIndexer(
-            place,
-            embed=config.hidden_size,
-            query_rank=config.q_lora_rank,
-            heads=config.index_n_heads,
-            head_dim=config.index_head_dim,
-            limit=config.index_topk,
-            group=config.index_kpool,
-        )
+        return PoolingIndexer(place, group=config.index_kpool, **indexer_sizes(config))
 
     def leave(
         self, x: Float[Array, "rows width streams*embed"]

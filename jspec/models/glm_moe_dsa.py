@@ -9,6 +9,16 @@ from jspec.models.glm4_moe_lite import GLM4MoELite
 from jspec.utils.errors import SetupError
 
 
+def indexer_sizes(config: Config) -> dict[str, Any]:
+    return {
+        "embed": config.hidden_size,
+        "query_rank": config.q_lora_rank,
+        "heads": config.index_n_heads,
+        "head_dim": config.index_head_dim,
+        "limit": config.index_topk,
+    }
+
+
 class GLMSparse(GLM4MoELite):
     indexer_interleaves = True
 
@@ -31,11 +41,7 @@ class GLMSparse(GLM4MoELite):
         interleaved = getattr(config, "indexer_rope_interleave", self.indexer_interleaves)
         return Indexer(
             place,
-            embed=config.hidden_size,
-            query_rank=config.q_lora_rank,
-            heads=config.index_n_heads,
-            head_dim=config.index_head_dim,
-            limit=config.index_topk,
+            **indexer_sizes(config),
             rope=Rope.from_parameters(
                 config.rope_parameters, config.qk_rope_head_dim, interleaved=interleaved
             ),
