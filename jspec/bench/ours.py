@@ -23,6 +23,7 @@ from jspec.layers import MoE
 from jspec.loader.hf import keep_torch_out
 from jspec.models import Model
 from jspec.plan import Plan, make_plan
+from jspec.plan.forms import Forms
 from jspec.plan.memory import size_of
 from jspec.text.prompts import Prompt
 from jspec.utils.errors import JspecError
@@ -103,7 +104,7 @@ class Jspec(Contender):
             "cache": parts["target cache"] + parts.get("target state", 0) + parts["drafter cache"],
             "peak": stats["peak_bytes_in_use"] if stats else peak_resident(),
             "in_use": stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss,
-            "planned": self._plan.memory.total + self._plan.hardware.process_bytes,
+            "planned": self._plan.memory.total + Forms(self._plan).process_bytes,
         }
 
     def next_logprobs(self, tokens: list[int]) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -16,23 +17,15 @@ from jspec.decode.state import State, StepFlags
 from jspec.drafters import Proposal
 from jspec.executor.corpus import blank_update
 from jspec.executor.inputs import InputBuilder, join_replicas
-from jspec.executor.piecewise import Piecewise
+from jspec.executor.piecewise import Piecewise, SharedPieces
 from jspec.executor.programs import Programs
 from jspec.executor.state_ops import allocate, copy_slot, write_corpus, write_sequence
-from jspec.models import Model
 from jspec.plan import Plan
+from jspec.plan.forms import Forms, RoundSize
 from jspec.scheduler.batch import Batch, Capacity
 from jspec.utils.background import Background, giving_way, release_memory
 
 Executable = jax.stages.Compiled | Piecewise
-
-_MOST_SHALLOW = 4  # Layers. So few compile as soon together as in pieces.
-# With so many, compiling whole takes a CPU under twice as long, so pieces first would be a detour.
-_MOST_DIRECT = 32
-# A CPU launches a layer in about 0.1 ms, a hundredth of what it takes to read so many bytes.
-_HEAVY_LAYER = 2**28
-_LIGHT_LAYER = 2**25  # Here it is a tenth.
-_FREE_TOKENS = 4  # With more, arithmetic takes it longer than reading does.
 
 
 class ProgramKey(NamedTuple):
@@ -56,6 +49,11 @@ class ProgramKey(NamedTuple):
         split = self.function is burst and self.given_drafts
         return (self._replace(function=draft), self) if split else (self,)
 
+    @property
+    def size(self) -> RoundSize:
+        width, passes = self.capacity.drafts + 1, self.settings.num_drafts if self.settings else 0
+        return RoundSize(self.capacity.rows, width, passes, width if self.is_tree else 2)
+
     def __str__(self) -> str:
         rows, drafts, tokens, *_ = self.capacity
         sizes = {"row": rows, "node" if self.is_tree else "draft": drafts, "token": tokens}
@@ -77,11 +75,12 @@ class Compiler:
         optional = plan.config.enable_lora, plan.settings.sampling.processed_logprobs
         self.inputs = InputBuilder(plan.memory, plan.target.vocab_size, *optional)
         self._programs = Programs(plan.target, plan.drafting.drafter, plan.place, plan.choices)
-        self._plan = plan
+        self._forms = Forms(plan)
         self._pool, self._most_wished = Background(threads, "jspec-compile"), max(threads // 2, 1)
         self._tracing = threading.Lock()  # Python would take turns anyway, and finish none early.
         self._lock, self._wishes = threading.RLock(), list[ProgramKey]()
         self._started: dict[ProgramKey, Future[Executable]] = {}
+        self._pieces: SharedPieces = weakref.WeakValueDictionary()
         self.provisional: set[ProgramKey] = set()
         """Those started in pieces that would run faster whole."""
         self.wholes: dict[ProgramKey, Future[Executable]] = {}
@@ -106,17 +105,21 @@ class Compiler:
         with self._lock:
             if program in self._started:
                 return
-            in_pieces = program.settings is not None and self._is_deep
-            if in_pieces and self._gains_whole(program):
-                in_pieces = not (final or self._is_soon_whole(program))
-                self.provisional |= {program} if in_pieces else set()
+            forms, size = self._forms, program.size
+            in_pieces = program.settings is not None and forms.is_deep
+            if in_pieces and forms.gains_whole(size, prefills=program.capacity.tokens > 0):
+                if final or forms.is_soon_whole(size):
+                    in_pieces = not forms.reserve(size)
+                else:
+                    self.provisional.add(program)
             compile_ = self.compile_in_pieces if in_pieces else self.compile
             future = self._started[program] = self._submit(compile_, program)
             future.add_done_callback(lambda _: self._grant_wishes())
 
     def start_whole(self, program: ProgramKey) -> None:
         self.provisional.remove(program)
-        self.wholes[program] = self._submit(self.compile, program)
+        if self._forms.reserve(program.size):
+            self.wholes[program] = self._submit(self.compile, program)
 
     def adopt_whole(self, program: ProgramKey) -> None:
         with self._lock:
@@ -153,7 +156,7 @@ class Compiler:
     def compile_in_pieces(self, program: ProgramKey) -> Piecewise:
         with self._tracing, giving_way():
             lowered = self.lower_in_pieces(program)
-        return lowered.compile()
+        return lowered.compile(self._pieces)
 
     def lower(self, program: ProgramKey) -> jax.stages.Lowered:
         (function, _, settings), memory = program, self._memory
@@ -198,34 +201,6 @@ class Compiler:
     def state(self) -> State:
         """Its shapes."""
         return self.lower(ProgramKey(allocate)).out_info[0]
-
-    @property
-    def _is_deep(self) -> bool:
-        models = self._plan.target, self._plan.drafting.module
-        return any(isinstance(m, Model) and m.num_layers > _MOST_SHALLOW for m in models)
-
-    def _is_soon_whole(self, program: ProgramKey) -> bool:
-        """A larger batch has less to gain, and passes through several sizes as it ends."""
-        if self._plan.hardware.platform != "cpu" or program.capacity.rows > 1:
-            return False
-        layers, drafter = self._plan.target.num_layers, self._plan.drafting.module
-        if program.capacity.drafts and isinstance(drafter, Model):
-            layers += drafter.num_layers
-        is_light = self._memory.parts["target weights"] < _LIGHT_LAYER * layers
-        return is_light and layers <= _MOST_DIRECT
-
-    def _gains_whole(self, program: ProgramKey) -> bool:
-        """On a CPU, large layers hide their launches, and compiling would only take a core."""
-        if self._plan.hardware.platform != "cpu":
-            return True
-        (rows, drafts, prefills, *_), parts = program.capacity, self._memory.parts
-        work = parts["target weights"] * max(rows * (drafts + 1) / _FREE_TOKENS, 1)
-        layers = self._plan.target.num_layers
-        if isinstance(drafter := self._plan.drafting.module, Model) and program.settings:
-            passes, width = program.settings.num_drafts, drafts + 1 if program.is_tree else 2
-            work += passes * parts["drafter weights"] * max(width * rows / _FREE_TOKENS, 1)
-            layers += passes * drafter.num_layers
-        return not prefills and work < _HEAVY_LAYER * layers
 
     def _submit(
         self, compile_: Callable[[ProgramKey], Executable], program: ProgramKey

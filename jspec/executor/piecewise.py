@@ -4,8 +4,9 @@ It has the arguments and results of the whole program, and copies no weight and 
 is a launch for each layer, and a wait for the device in each turn of a loop.
 """
 
+import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxtyping import Array, PyTree
 from jspec.executor.cutting import Cut, Loop, Piece, Value, pieces_of
 
 Options = dict[str, Any]
+SharedPieces = MutableMapping[Hashable, jax.stages.Compiled]
 
 
 class Piecewise:
@@ -32,9 +34,10 @@ class Piecewise:
         alike: dict[Hashable, list[Piece]] = defaultdict(list)
         for piece in pieces_of(cut.steps):
             alike[piece.layer or id(piece), *map(self._on_mesh, piece.inputs)].append(piece)
+        self._options = [between if each[0].layer is None else options for each in alike.values()]
         self.pieces: list[Any] = [
-            self._lower(name, each, between if each[0].layer is None else options)
-            for each in alike.values()
+            self._lower(name, each, own)
+            for each, own in zip(alike.values(), self._options, strict=True)
         ]
         """The distinct ones: lowered, and later compiled."""
         self._numbers = {id(p): number for number, each in enumerate(alike.values()) for p in each}
@@ -45,8 +48,14 @@ class Piecewise:
             if value.constant is not None
         }
 
-    def compile(self) -> "Piecewise":
-        self.pieces = [piece.compile() for piece in self.pieces]
+    def compile(self, shared: SharedPieces) -> "Piecewise":
+        """It takes what pieces it can from `shared`, and adds the others."""
+        for number, (piece, options) in enumerate(zip(self.pieces, self._options, strict=True)):
+            text = piece.as_text()
+            key = hashlib.sha256(text.encode()).digest(), piece.in_avals[0], *options.items()
+            self.pieces[number] = shared.get(key) or piece.compile()
+            if "callback" not in text:  # The text does not say which function that calls.
+                shared[key] = self.pieces[number]
         return self
 
     def __call__(self, *arguments: PyTree) -> PyTree:
@@ -99,6 +108,7 @@ class Piecewise:
         return jax.jit(
             program,
             donate_argnums=donated,
+            keep_unused=True,  # So that equal texts take equal arguments.
             out_shardings=tuple(like.sharding for like in given),
             compiler_options=options,
         ).lower(*taken)

@@ -76,6 +76,8 @@ class Runner:
         for program in programs:
             if program not in self.compiler.started:
                 self._tell_compilers("start", program, self.waits)
+            elif self.waits and program in self.compiler.provisional:
+                self._tell_compilers("start_whole", program)
 
     def wish(self, programs: list[ProgramKey]) -> None:
         """Compile these when there is time, the most useful first."""

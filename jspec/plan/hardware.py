@@ -23,7 +23,7 @@ from jspec.utils.errors import SetupError
 
 _SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _JAX_SHARE = 0.75  # Of a GPU, unless one of those variables is set when JAX starts.
-PROCESS_BYTES = 3 * 2**29  # Python and its libraries, the compiler, and the compiled programs.
+PROCESS_BYTES = 3 * 2**29  # Python and its libraries, the compiler, and the programs' pieces.
 _GOOGLE = "0x1ae0"  # As a vendor of PCI devices.
 
 
@@ -136,11 +136,6 @@ class Hardware:
     @property
     def platform(self) -> str:
         return str(self.device.platform)
-
-    @property
-    def process_bytes(self) -> int:
-        """What the process itself takes of the devices' memory, which is outside the `budget`."""
-        return PROCESS_BYTES if self.platform == "cpu" else 0
 
     def choose_split(self, config: EngineConfig) -> Sharding:
         stages, ways = config.pipeline_parallel_size, config.tensor_parallel_size

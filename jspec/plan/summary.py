@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from jspec.api.display import html
+from jspec.plan.forms import Forms
+from jspec.plan.hardware import PROCESS_BYTES
 from jspec.plan.kernels import describe_kernels
 from jspec.plan.plan import Plan
 from jspec.plan.tables import describe_tables
@@ -78,9 +80,10 @@ def summarise(plan: Plan) -> PlanSummary:
         "cache": _listing(cache),
         "memory": f"on each of {config.num_devices} devices" * (config.num_devices > 1),
     }
-    own = plan.hardware.process_bytes // config.num_devices
-    parts = memory.parts | ({"process": own} if own else {})
-    return PlanSummary(facts, parts, memory.budget + own)
+    if plan.hardware.platform != "cpu":
+        return PlanSummary(facts, memory.parts, memory.budget)
+    parts = memory.parts | {"process": Forms(plan).process_bytes // config.num_devices}
+    return PlanSummary(facts, parts, memory.budget + PROCESS_BYTES // config.num_devices)
 
 
 def _listing(items: Iterable[object]) -> str:

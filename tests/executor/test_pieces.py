@@ -1,6 +1,7 @@
 """A deep model's programs are compiled in pieces, and later whole."""
 
 from concurrent.futures import wait
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,13 +9,16 @@ import pytest
 
 from jspec import Drafter, Proposal
 from jspec.api.config import EngineConfig
+from jspec.decode.burst import burst
 from jspec.engine.buckets import Buckets
 from jspec.engine.dispatch import Dispatcher
-from jspec.executor import compiler, runner
-from jspec.executor.compiler import Compiler
+from jspec.executor import runner
+from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.piecewise import Piecewise
-from jspec.plan import make_plan
+from jspec.plan import forms, make_plan
+from jspec.plan.hardware import PROCESS_BYTES
 from jspec.plan.memory import size_of
+from jspec.scheduler.batch import Capacity
 from tests import tiny
 from tests.sharding.test_meshes import mesh
 
@@ -23,8 +27,8 @@ PROMPTS = [tiny.prompt(70), [5], tiny.prompt(20)]
 
 @pytest.fixture
 def in_pieces(monkeypatch):
-    monkeypatch.setattr(compiler, "_MOST_SHALLOW", 0)
-    monkeypatch.setattr(Compiler, "_gains_whole", lambda *_: False)
+    monkeypatch.setattr(forms, "_MOST_SHALLOW", 0)
+    monkeypatch.setattr(forms.Forms, "gains_whole", lambda *_, **__: False)
 
 
 def addresses(llm):
@@ -120,11 +124,28 @@ def test_programs_that_prefill_more_share_the_piece_that_samples(target):
     plan = make_plan(EngineConfig.from_keywords({"model": target}))
     first = Dispatcher(plan, compiling := Compiler(plan)).first_programs()[0]
     larger = Buckets(plan).packed(1, first.settings)[2]
-    few, many = (
-        {p.as_text() for p in compiling.lower_in_pieces(k).pieces} for k in (first, larger)
-    )
-    assert larger.capacity.tokens > first.capacity.tokens and few != many
-    assert max(few, key=len) in many
+    few, many = (compiling.compile_in_pieces(key).pieces for key in (first, larger))
+    assert larger.capacity.tokens > first.capacity.tokens and set(few) != set(many)
+    assert max(few, key=lambda piece: len(piece.as_text())) in many
+
+
+def test_whole_programs_take_only_the_memory_that_the_plan_shows(checkpoint, tmp_path, monkeypatch):
+    folder = tiny.copy(checkpoint(), tmp_path, num_hidden_layers=8)
+    plan = make_plan(EngineConfig.from_keywords({"model": folder, "load_format": "dummy"}))
+    room = 20 * forms._LAYER_BYTES
+    plan = replace(plan, memory=replace(plan.memory, budget=plan.memory.total + room))
+    assert forms.Forms(plan).process_bytes == PROCESS_BYTES + room
+
+    monkeypatch.setattr(Compiler, "compile", lambda *_: "whole")
+    monkeypatch.setattr(Compiler, "compile_in_pieces", lambda *_: "pieces")
+    compiling = Compiler(plan)
+    *early, late = (ProgramKey(burst, Capacity(rows), plan.settings) for rows in (1, 2, 4, 8))
+    compiling.start(late)
+    for program in early:
+        compiling.start(program, final=True)
+    compiling.start_whole(late)
+    assert list(map(compiling.result, early)) == ["whole", "whole", "pieces"]
+    assert compiling.result(late) == "pieces" and not (compiling.wholes or compiling.provisional)
 
 
 @pytest.mark.as_shipped("sizes", "optimised")
@@ -149,18 +170,18 @@ def test_a_layer_that_prefills_beside_decoding_copies_no_cache(checkpoint, model
 
 @pytest.mark.background
 def test_the_whole_program_takes_over_in_the_midst_of_an_answer(make_llm, oracle, monkeypatch):
-    monkeypatch.setattr(compiler, "_MOST_SHALLOW", 0)
-    monkeypatch.setattr(Compiler, "_gains_whole", lambda *_: True)
-    monkeypatch.setattr(compiler, "_MOST_DIRECT", 0)
+    monkeypatch.setattr(forms, "_MOST_SHALLOW", 0)
+    monkeypatch.setattr(forms.Forms, "gains_whole", lambda *_, **__: True)
+    monkeypatch.setattr(forms, "_MOST_DIRECT", 0)
     monkeypatch.setattr(runner, "_TRIAL_ON_CPU", 0)
     with make_llm() as llm:
-        engine, tokens, forms = tiny.engine(llm), [], []
+        engine, tokens, kinds = tiny.engine(llm), [], []
         engine.stepper.max_rounds = 2
         for result in llm.stream({"prompt_token_ids": PROMPTS[2]}, tiny.params(20)):
             tokens += result.outputs[0].token_ids
-            forms += map(type, tiny.bursts(llm).values())
+            kinds += map(type, tiny.bursts(llm).values())
             wait(
                 [*engine.runner.compiler.started.values(), *engine.runner.compiler.wholes.values()]
             )
     assert tokens == oracle.greedy(PROMPTS[2], 20)
-    assert (forms[0], forms[-1]) == (Piecewise, jax.stages.Compiled)
+    assert (kinds[0], kinds[-1]) == (Piecewise, jax.stages.Compiled)

@@ -84,16 +84,17 @@ quick.simplify(["background"])
 from jspec import LLM, SamplingParams
 from jspec.executor import compiler, runner
 from jspec.llm import engine_of
+from jspec.plan import forms
 
-compiler._MOST_SHALLOW = compiler._MOST_DIRECT = runner._TRIAL_ON_CPU = 0
-compiler.Compiler._gains_whole = lambda *_: True
+forms._MOST_SHALLOW = forms._MOST_DIRECT = runner._TRIAL_ON_CPU = 0
+forms.Forms.gains_whole = lambda *_, **__: True
 llm = LLM(model=sys.argv[1], tensor_parallel_size=2, max_num_seqs=1)
 runner, params = engine_of(llm).runner, SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 for is_idle in False, True, True:
     compiler.Compiler.is_idle = is_idle
     [result] = llm.generate([{PROMPT}], params)
-    forms = [type(form).__name__ for program, form in runner.ready.items() if program.settings]
-    print(json.dumps([result.outputs[0].token_ids, forms]), flush=True)
+    kinds = [type(form).__name__ for program, form in runner.ready.items() if program.settings]
+    print(json.dumps([result.outputs[0].token_ids, kinds]), flush=True)
     for whole in runner.compiler.wholes.values():
         whole.result()
 """
