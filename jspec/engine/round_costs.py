@@ -18,7 +18,7 @@ from jspec.engine.draft_control import Budget, Ratios
 from jspec.executor.disk_cache import cache_folder
 from jspec.plan import Plan
 
-_VERSION = 1
+_VERSION = 2
 _CHANGE = 0.1  # A ratio that has moved by less is not written again.
 
 

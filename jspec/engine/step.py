@@ -282,7 +282,9 @@ class Stepper:
         control.count(choice.budget, counts, judged, trunks)
         if pending.prefills or not counts.any():
             return
-        if choice.conditions == self._dispatcher.conditions(program):
+        # A program's first round also sets up its kernels, which takes longer than several rounds.
+        is_warm = program in self._round_seconds
+        if is_warm and choice.conditions == self._dispatcher.conditions(program):
             control.time(choice, counts, seconds, pending.catching_up)
         self._round_seconds[program] = each = seconds / counts.any(1).sum()
         self._is_slow = self.plan.hardware.platform == "cpu" and each > _AWAITED_BURST

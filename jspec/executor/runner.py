@@ -236,9 +236,9 @@ class Runner:
         return outputs
 
     def wait(self) -> None:
-        if self._state is not None and not self._state.history.is_deleted():
+        if not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state)):
             with self._across_hosts():
-                self._state.history.block_until_ready()
+                jax.block_until_ready(self._state)  # A program in pieces ends each part in turn.
 
     def _read(self, program: ProgramKey, outputs: PyTree, began: float) -> tuple[list[Any], float]:
         """A program that was queued began when the one before it ended."""

@@ -56,6 +56,21 @@ def test_it_follows_acceptance_down_to_zero_and_back(make_llm, checkpoint):
     assert set(lengths) == {0, 2}  # Its shape is fixed, so it is never asked for one draft.
 
 
+def test_a_programs_slow_first_round_is_not_held_against_the_drafter(make_llm, checkpoint):
+    folder, used = checkpoint(max_position_embeddings=1024), set()
+
+    def seconds(drafts, _):
+        setting_up = 0 if drafts in used or not drafts else 10
+        used.add(drafts)
+        return 1 + 0.4 * drafts + setting_up
+
+    llm = make_llm(RightOutside(), 2, model=folder, max_model_len=1024, max_num_seqs=1)
+    llm.warm_up(params := tiny.params(50, logit_bias={5: 100}))
+    lengths = with_clock(llm, seconds)
+    tiny.run_one(llm, PROMPT, params)
+    assert 0 in lengths and lengths[-10:] == [2] * 10
+
+
 @pytest.fixture(scope="module")
 def adaptive(make_llm, sibling):
     return make_llm(sibling, 2)
