@@ -96,6 +96,8 @@ def compiler_options(platform: str) -> dict[str, Any]:
             "xla_cpu_fast_math_honor_division": True,
             "xla_cpu_fast_math_honor_functions": True,
             "xla_cpu_prefer_vector_width": 512,
+            # It would convert a whole weight before a loop that converts one band at a time.
+            "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
         }
     if platform == "gpu":
         return {

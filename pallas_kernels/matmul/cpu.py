@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,12 @@ from jspec.pallas_kernels.matmul.packed import Matrix, Packed, unpack, unpack_pl
 from jspec.pallas_kernels.precision import einsum
 
 _IS_WIDE = __cpu_features__.get("AVX512F") and "max_isa=AVX2" not in os.getenv("XLA_FLAGS", "")
+# There a dot is about 1.5 times as fast in float32 as in bfloat16, the widening included.
+_ONLY_AVX2 = __cpu_features__.get("AVX2") and not __cpu_features__.get("AVX512F")
 _REGISTERS, _ROWS_PER_PASS = (32, 8) if _IS_WIDE else (16, 6)
 # XLA's dot takes as long for 16 rows as for 64, which is about three passes.
 _STREAMED_ROWS = 2 * _ROWS_PER_PASS
-_BAND = 1024  # Outputs.
+_BAND_SIZE = 2**21  # Weights. Their float32 copy has to stay in the cache.
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
@@ -33,14 +36,17 @@ def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "output
 
     A dot needs a copy of a matrix that is packed or held as bits. A band's stays in the cache.
     """
-    if not isinstance(weight, Packed) and weight.dtype != jnp.uint16:
+    dtype = None if isinstance(weight, Packed) else weight.dtype
+    widens = dtype is None or (_ONLY_AVX2 and dtype in (jnp.bfloat16, jnp.uint16))
+    if not widens and dtype != jnp.uint16:
         return einsum("oi,ri->or", unpack(weight), x)
+    x = x.astype(jnp.float32) if widens else x
 
-    def multiply_band(band: Matrix) -> Array:
-        values = unpack(band) if isinstance(band, Packed) else band.view(jnp.bfloat16)
+    def multiply_band(band: Any) -> Array:
+        values = unpack(band).astype(jnp.float32) if widens else band.view(jnp.bfloat16)
         return einsum("oi,ri->or", values, x)
 
-    return by_bands(multiply_band, weight, _BAND, axis=0)
+    return by_bands(multiply_band, weight, _BAND_SIZE // weight.shape[1], axis=0)
 
 
 def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:

@@ -121,20 +121,28 @@ def test_grouped_products_read_only_the_chosen_experts(
     assert groups.used == np.ceil(np.bincount(chosen[real]) / groups.members.shape[1]).sum()
 
 
-@pytest.mark.parametrize("outputs", [5, 1024, 2500])
-def test_many_rows_by_a_table_of_bits_never_widen_it_whole(outputs):
+@pytest.mark.parametrize("outputs", [5, 4500])
+@pytest.mark.parametrize(
+    ("held", "only_avx2"), [(np.uint16, False), (np.uint16, True), (jnp.bfloat16, True)]
+)
+def test_many_rows_never_widen_a_matrix_whole(monkeypatch, outputs, held, only_avx2):
+    monkeypatch.setattr(cpu, "_ONLY_AVX2", only_avx2)
+    monkeypatch.setattr(cpu, "_BAND_SIZE", 2**18)
     rng = np.random.default_rng(outputs)
     x, table = (rng.normal(size=(n, 256)).astype(jnp.bfloat16) for n in (17, outputs))
-    compiled = jax.jit(cpu.multiply).lower(x, table.view(np.uint16)).compile()
+    options = compiler_options(jax.default_backend())
+    program = jax.jit(lambda *both: cpu.multiply(*both), compiler_options=options)
+    compiled = program.lower(x, table.view(held)).compile()
     expected = x.astype(np.float64) @ table.astype(np.float64).T
-    np.testing.assert_allclose(compiled(x, table.view(np.uint16)), expected, atol=1e-3)
+    np.testing.assert_allclose(compiled(x, table.view(held)), expected, atol=1e-3)
     if outputs > 2048 and jax.default_backend() == "cpu":
-        assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.nbytes
+        assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes
 
 
 @pytest.mark.parametrize("multiply", [cpu.multiply, reference._dot])
 def test_the_reference_never_unpacks_a_matrix_whole(monkeypatch, multiply):
     monkeypatch.setattr(reference, "_BAND_SIZE", 2**18)
+    monkeypatch.setattr(cpu, "_BAND_SIZE", 2**18)
     rng = np.random.default_rng(0)
     weight, values = packed("int4", (4099, 256), 32, rng)
     x = rng.normal(size=(17, 256)).astype(np.float32)
