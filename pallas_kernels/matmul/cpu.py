@@ -21,7 +21,8 @@ _ONLY_AVX2 = __cpu_features__.get("AVX2") and not __cpu_features__.get("AVX512F"
 _REGISTERS, _ROWS_PER_PASS = (32, 8) if _IS_WIDE else (16, 6)
 # XLA's dot takes as long for 16 rows as for 64, which is about three passes.
 _STREAMED_ROWS = 2 * _ROWS_PER_PASS
-_BAND_SIZE = 2**21  # Weights. Their float32 copy has to stay in the cache.
+# In weights. The copy of a band has to stay in the cache. Between these, a matrix has four.
+_LEAST_BAND, _MOST_BAND = 2**19, 2**21
 
 
 def multiply(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:
@@ -46,7 +47,8 @@ def _dot(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "output
         values = unpack(band).astype(jnp.float32) if widens else band.view(jnp.bfloat16)
         return einsum("oi,ri->or", values, x)
 
-    return by_bands(multiply_band, weight, _BAND_SIZE // weight.shape[1], axis=0)
+    size = min(max(math.prod(weight.shape) // 4, _LEAST_BAND), _MOST_BAND)
+    return by_bands(multiply_band, weight, size // weight.shape[1], axis=0)
 
 
 def _stream(x: Float[Array, "rows inputs"], weight: Matrix) -> Float[Array, "rows outputs"]:

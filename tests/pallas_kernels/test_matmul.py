@@ -127,7 +127,7 @@ def test_grouped_products_read_only_the_chosen_experts(
 )
 def test_many_rows_never_widen_a_matrix_whole(monkeypatch, outputs, held, only_avx2):
     monkeypatch.setattr(cpu, "_ONLY_AVX2", only_avx2)
-    monkeypatch.setattr(cpu, "_BAND_SIZE", 2**18)
+    monkeypatch.setattr(cpu, "_MOST_BAND", 2**18)
     rng = np.random.default_rng(outputs)
     x, table = (rng.normal(size=(n, 256)).astype(jnp.bfloat16) for n in (17, outputs))
     options = compiler_options(jax.default_backend())
@@ -142,7 +142,7 @@ def test_many_rows_never_widen_a_matrix_whole(monkeypatch, outputs, held, only_a
 @pytest.mark.parametrize("multiply", [cpu.multiply, reference._dot])
 def test_the_reference_never_unpacks_a_matrix_whole(monkeypatch, multiply):
     monkeypatch.setattr(reference, "_BAND_SIZE", 2**18)
-    monkeypatch.setattr(cpu, "_BAND_SIZE", 2**18)
+    monkeypatch.setattr(cpu, "_MOST_BAND", 2**18)
     rng = np.random.default_rng(0)
     weight, values = packed("int4", (4099, 256), 32, rng)
     x = rng.normal(size=(17, 256)).astype(np.float32)
