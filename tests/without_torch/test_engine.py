@@ -148,8 +148,8 @@ def test_with_kernels_and_on_a_mesh(make, folders, options):
 
 def test_in_pieces(make, folders, monkeypatch):
     """Cutting reads jaxprs, which change between versions."""
-    llm = make(keep=(), tensor_parallel_size=2)
     monkeypatch.setattr("jspec.plan.forms._MOST_SHALLOW", 0)
+    llm = make(keep=(), tensor_parallel_size=2)
     assert_greedy(folders[0], outputs := generate(llm, GREEDY))
     assert_drafted(outputs)
     assert any(isinstance(each, Piecewise) for each in engine_of(llm).runner.ready.values())
