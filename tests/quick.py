@@ -18,6 +18,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.round_costs import RoundCosts
 from jspec.executor import programs, sampling_inputs
 from jspec.executor.compiler import ProgramKey
+from jspec.pallas_kernels.matmul import cpu
 from jspec.scheduler.batch import Capacity
 
 COMPILING = ("sizes", "options", "optimised")
@@ -26,6 +27,15 @@ if jax.__version_info__ < (0, 11):
     UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
     UNOPTIMISED["xla_cpu_parallel_codegen_split_count"] = 1
     UNOPTIMISED["xla_llvm_disable_expensive_passes"] = True
+
+
+class _Traces:
+    """JAX keeps the traces made under each `kind` apart, so a shortcut cannot outlive its test."""
+
+    _context = jax.make_user_context()
+    kind = property(
+        lambda own: own._context.get_global(), lambda own, kind: own._context.set_global(kind)
+    )
 
 
 def simplify(keep=(), patch=setattr):
@@ -47,6 +57,8 @@ def simplify(keep=(), patch=setattr):
     if "optimised" not in keep:
         unoptimise_engines(patch)
         unoptimise_jits(patch)
+        patch(cpu, "_STREAMED_ROWS", 0)  # XLA's own product compiles much sooner than ours.
+        patch(_Traces(), "kind", "quick")
 
 
 def unoptimise_engines(patch):

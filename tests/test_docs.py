@@ -37,7 +37,7 @@ WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8}
 SHORTER = {
     "generate": "--max-tokens 8 --max-num-seqs 1 --max-num-batched-tokens 16",
     "serve": "--port 0 --max-num-seqs 1 --max-num-batched-tokens 16",
-    "train": "--max-tokens 8 --epochs 1 --drafts 1 --max-model-len 64 --max-num-seqs 4",
+    "train": "--max-tokens 8 --epochs 1 --layers 1 --drafts 1 --max-model-len 64 --max-num-seqs 4",
 }
 
 

@@ -173,7 +173,9 @@ def test_a_leftover_is_cleared_unless_its_run_is_alive(target, tmp_path, refusal
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, tiny.extended(signal.SIGTERM)], ids=lambda s: s.name
+)
 def test_a_killed_run_leaves_nothing_complete(target, tmp_path, make_llm, answers_alike, ending):
     with start(PAUSED, target, tmp_path / "out") as run:
         assert run.stdout.readline() == "paused\n"

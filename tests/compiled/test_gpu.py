@@ -92,7 +92,7 @@ R1, GLM, NEXT, OSS = LAYERS
     [  # R1, GLM and NEXT also compile whole, as deployments, for a burst of many rows.
         (GLM, "NVIDIA H100", burst, 1),
         *(tiny.extended(target, "NVIDIA H100", burst, 1) for target in (NEXT, OSS)),
-        (R1, "NVIDIA A100", burst, 64),
+        tiny.extended(R1, "NVIDIA A100", burst, 64),
         (OSS, "NVIDIA A100", prefill, 256),
         tiny.extended(OSS, "NVIDIA A100", burst, 64),
         *(tiny.extended(target, "NVIDIA H100", prefill, 256) for target in (GLM, NEXT)),

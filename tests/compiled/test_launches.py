@@ -57,7 +57,8 @@ def test_a_layer_of_experts(tmp_path, positions):
     assert names.count("routing") == 2
 
 
-@pytest.mark.parametrize("positions", [tiny.extended(1), 8])
+@pytest.mark.extended  # The quantised hybrid's deployment compiles the same layers.
+@pytest.mark.parametrize("positions", [1, 8])
 def test_a_hybrids_mean_layer(tmp_path, positions):
     """The difference is one period: three layers of the delta rule, and one of attention."""
     count, names = launches_a_layer(

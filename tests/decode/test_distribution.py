@@ -86,7 +86,8 @@ def p_value(checkpoint, exact, monkeypatch):
         {"rejection_sample_method": "standard"},
         {"seed": 7},
         {"draft_sample_method": "greedy"},
-        {"model": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2},
+        # test_lookup_distribution.py has lookup beside other drafts.
+        tiny.extended({"model": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}),
     ],
     ids=["block", "standard", "seeded", "greedy-drafts", "ngram"],
 )
@@ -97,8 +98,8 @@ def test_sequences_follow_the_targets_distribution(p_value, options):
 @pytest.mark.parametrize(
     "name",
     [
-        *map(tiny.slow, ["eagle3", "dflash2", "medusa-truncated"]),
-        *map(tiny.extended, ["eagle", "dflash"]),  # They sample as the first two do.
+        *map(tiny.slow, ["eagle3", "dflash2"]),
+        *map(tiny.extended, ["eagle", "dflash", "medusa-truncated"]),  # They sample as those do.
     ],
 )
 def test_so_do_those_of_learned_drafters(p_value, checkpoint, tmp_path, name):
@@ -151,6 +152,8 @@ def test_it_notices_block_verification_without_its_weights(p_value, monkeypatch)
     assert p_value(slots=249, rejection_sample_method="block") < LEVEL**2
 
 
+@pytest.mark.slow
+@pytest.mark.extended
 def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, monkeypatch):
     subtract = acceptance.scores._subtract
     monkeypatch.setattr(
@@ -159,6 +162,8 @@ def test_it_notices_resampling_from_the_target_instead_of_the_residual(p_value, 
     assert p_value(slots=248, rejection_sample_method="standard") < LEVEL**2
 
 
+@pytest.mark.slow
+@pytest.mark.extended
 def test_it_notices_seeded_noise_that_ignores_the_position(p_value, monkeypatch):
     keys = sampler.Sampler._keys
     monkeypatch.setattr(sampler.Sampler, "_keys", lambda own, use, steps: keys(own, use, 0 * steps))

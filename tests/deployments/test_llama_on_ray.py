@@ -44,36 +44,36 @@ while True:
 """
 
 
-def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path):
+@pytest.mark.parametrize("killed", [False, tiny.extended(True)])  # test_hosts.py kills a host too.
+def test_small_and_whole(ray_cluster, hub, checkpoint, tmp_path, killed):
     """The second node's devices are 8 to 15 in the mesh, and 0 to 7 on the node.
 
-    The script finishes cleanly. Run again, it ends with a message when its worker is killed.
+    The script finishes cleanly, or ends with a message when its worker is killed.
     """
     variables, nodes = ray_cluster
     oracle, log = tiny.Oracle(hub(TARGET, checkpoint(**SIZES))), tmp_path / "log"
     hub(DRAFTER, checkpoint(**SIZES, noise=0.02))
-    for extra in ([], ["forever"]):
-        with log.open("w") as errors:
-            options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
-            command = [sys.executable, "-c", SCRIPT, *extra]
-            script = subprocess.Popen(command, env=variables, **options)
-        try:
-            line = next((line for line in script.stdout if line.startswith("[[")), None)
-            assert line, log.read_text()
-            answers, accepted = json.loads(line)
-            assert answers == [oracle.greedy(prompt, 3 if extra else 24) for prompt in PROMPTS]
-            assert extra or 0.25 < accepted < 0.8
-            if extra:
-                ours = nodes.children(recursive=True)
-                [worker] = [p for p in ours if "_Worker.follow" in "".join(p.cmdline())]
-                worker.kill()
-            script.communicate(timeout=120)
-        finally:
-            script.kill()
-        assert bool(script.returncode) == bool(extra), log.read_text()
+    with log.open("w") as errors:
+        options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
+        command = [sys.executable, "-c", SCRIPT, *["forever"] * killed]
+        script = subprocess.Popen(command, env=variables, **options)
+    try:
+        line = next((line for line in script.stdout if line.startswith("[[")), None)
+        assert line, log.read_text()
+        answers, accepted = json.loads(line)
+        assert answers == [oracle.greedy(prompt, 3 if killed else 24) for prompt in PROMPTS]
+        assert killed or 0.25 < accepted < 0.8
+        if killed:
+            ours = nodes.children(recursive=True)
+            [worker] = [p for p in ours if "_Worker.follow" in "".join(p.cmdline())]
+            worker.kill()
+        script.communicate(timeout=120)
+    finally:
+        script.kill()
     said = log.read_text()
+    assert bool(script.returncode) == killed, said
     assert "enforce_eager has no meaning" in said and "tokens per round" in said
-    assert "one of them ended" in said or "another task died" in said
+    assert ("one of them ended" in said or "another task died" in said) == killed
 
 
 @pytest.mark.as_shipped

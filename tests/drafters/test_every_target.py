@@ -44,7 +44,9 @@ _ON_GPU = dict.fromkeys([*((target, "scripted") for target in tiny.DEFAULTS), *_
 _ON_GPU |= dict.fromkeys((target, "mtp") for target in mtp.TYPES)
 CASES = [(target, "scripted", "auto") for target in QUICK]
 CASES += [tiny.extended("qwen4_moe_text", "dflash2", "auto")]
-CASES += [tiny.slow(*case, "auto") for case in _MET]
+# Training, the deployments and test_mtp.py bring such pairs together too.
+_MET_ELSEWHERE = {"eagle3-speculators", "dspark-glm", "mtp"}
+CASES += [(tiny.extended if k in _MET_ELSEWHERE else tiny.slow)(t, k, "auto") for t, k in _MET]
 CASES += [
     pytest.param(*case, "pallas", marks=[pytest.mark.slow, pytest.mark.gpu]) for case in _ON_GPU
 ]

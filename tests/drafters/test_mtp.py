@@ -23,8 +23,8 @@ from tests.quantizers import quantize_checkpoint
     [
         ("qwen3_next", {}),
         ("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
-        *(tiny.slow(model_type, {}) for model_type in ("deepseek_v3", "qwen3_5_moe_text")),
-        *(tiny.extended(model_type, {}) for model_type in ("glm_moe_dsa", "qwen3_5_text")),
+        *(tiny.slow(model_type, {}) for model_type in ("deepseek_v3", "qwen3_5_text")),
+        *(tiny.extended(model_type, {}) for model_type in ("glm_moe_dsa", "qwen3_5_moe_text")),
         *(tiny.extended(model_type, {}) for model_type in mtp.RELATIVES),
     ],
 )

@@ -208,7 +208,7 @@ def texts_of(target):
     return [prompt + tiny.Oracle(target).greedy(prompt, 20) for prompt in spy.PROMPTS]
 
 
-SLOW = "eagle3", "dspark-rnn", "dflash-sliding", "medusa"
+SLOW = "eagle3", "dspark-rnn", "medusa"  # DSpark branches from DFlash's block.
 
 
 @pytest.mark.parametrize(
@@ -228,8 +228,9 @@ def test_a_learned_drafters_nodes_have_the_logits_of_their_paths(
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        tiny.slow("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
-        *(tiny.extended(model_type, {}) for model_type in mtp.TYPES),
+        tiny.slow("deepseek_v3", {}),
+        tiny.extended("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
+        *(tiny.extended(model_type, {}) for model_type in mtp.TYPES if model_type != "deepseek_v3"),
     ],
 )
 def test_so_have_an_mtp_heads(make_llm, with_head, monkeypatch, model_type, options):

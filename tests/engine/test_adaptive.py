@@ -16,7 +16,7 @@ pytestmark = pytest.mark.adaptive
 PROMPT = tiny.prompt(40)
 
 
-@pytest.mark.parametrize("model_type", ["llama", tiny.slow("qwen3_next")])
+@pytest.mark.parametrize("model_type", ["llama", tiny.extended("qwen3_next")])
 def test_a_draft_model_rests_while_it_is_costly_and_comes_back_right(
     make_llm, checkpoint, model_type
 ):

@@ -7,6 +7,8 @@ import pytest
 from jspec.pallas_kernels import Packed, compiler_options, group_by_expert, grouped_matmul, matmul
 from jspec.pallas_kernels.matmul import cpu, reference
 
+pytestmark = pytest.mark.as_shipped("optimised")  # Or a CPU would use XLA's product throughout.
+
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, "bits"])
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (2, 5), (5, 131), (11, 64), (33, 131)])

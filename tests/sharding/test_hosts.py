@@ -108,7 +108,7 @@ def test_hosts_move_from_pieces_to_the_whole_program_together(launch, checkpoint
     assert (first.wait(), second.wait()) == (0, 0)
 
 
-@pytest.mark.parametrize("victim", [0, tiny.extended(1)])  # The deployment on Ray loses host 1.
+@pytest.mark.parametrize("victim", [tiny.extended(0), 1])
 def test_killing_one_host_ends_the_other_with_a_message(launch, victim):
     hosts = [launch(rank) for rank in range(2)]
     next_result(hosts[0])

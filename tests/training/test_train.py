@@ -49,7 +49,7 @@ def reported(text):
 
 @pytest.mark.as_shipped("optimised")
 @pytest.mark.parametrize(
-    ("method", "vocab"), [("eagle3", 40), tiny.extended("dflash", 48), tiny.slow("dspark", 40)]
+    ("method", "vocab"), [("eagle3", 40), tiny.extended("dflash", 48), tiny.extended("dspark", 40)]
 )
 def test_a_drafter_learns(teacher, tmp_path, capsys, monkeypatch, method, vocab):
     quick.unoptimise_engines(monkeypatch.setattr)  # Only training runs long enough to gain.
