@@ -59,7 +59,7 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._reached, self._kept = np.zeros((2, MAX_DRAFTS))
-        self._reached[0], self._kept[0] = 8, 6  # A new drafter is trusted for a few rounds.
+        self._reached[0], self._kept[0] = 4, 3  # A new drafter is trusted for a few rounds.
         self.is_known = False
 
     def add(
