@@ -10,6 +10,7 @@ from jspec.engine.engine import Engine
 from jspec.engine.metrics import Metrics
 from jspec.engine.request import Request
 from jspec.engine.request_queue import RequestQueue
+from jspec.text.grammar import index_vocabulary
 from jspec.utils.console import logger
 from jspec.utils.errors import JspecError
 
@@ -31,6 +32,7 @@ class Driver:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics, self._queue = engine, metrics, RequestQueue(engine, metrics)
         engine.stepper.expects_arrivals = True
+        index_vocabulary(engine.plan)
         self._inbox: queue.SimpleQueue[_Order | _Cancellation | None] = queue.SimpleQueue()
         self._orders: dict[Request, _Order] = {}
         self.failure: JspecError | None = None

@@ -1,8 +1,9 @@
 """Follows one sequence through its grammar, and says which tokens may come next.
 
-llguidance is imported late: only requests with a grammar need it.
+llguidance is imported late: only servers, and requests with a grammar, need it.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -143,6 +144,13 @@ class Grammar:
             except (ValueError, RecursionError) as error:
                 self._violation = f"the answer cannot be checked against the schema: {error}"
         return not self._violation
+
+
+def index_vocabulary(plan: Plan) -> None:
+    """The first grammar would do this, and stop every Python thread for about a second."""
+    if plan.text.tokenizer is not None:
+        with contextlib.suppress(ValueError):  # A request with a grammar is told of it.
+            _tokenizer(plan.text.tokenizer, plan.target.vocab_size, plan.text.end_tokens)
 
 
 def _brief(problem: str) -> str:

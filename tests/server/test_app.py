@@ -19,6 +19,7 @@ from jspec.engine.request import make_requests
 from jspec.server import sending
 from jspec.server.app import MAX_BODY_BYTES
 from jspec.server.driver import Driver
+from jspec.text import grammar
 from jspec.text.prompts import Prompt
 from tests import tiny
 
@@ -318,3 +319,12 @@ def test_two_hundred_at_once_with_preemption_and_clients_that_leave(serve, make_
         assert figures[f"{name}_total", None] > 0
     assert figures["kv_cache_usage_perc", None] == 0
     tiny.assert_idle(llm)
+
+
+def test_no_stream_has_to_wait_while_the_first_grammar_indexes_the_vocabulary(serve, plain):
+    grammar._tokenizer.cache_clear()
+    with serve(plain) as client:
+        assert grammar._tokenizer.cache_info().misses == 1
+        options = {"model": "tiny", "prompt": "a", "extra_body": {"guided_regex": "xy"}}
+        assert client.completions.create(**options).choices[0].text == "xy"
+    assert grammar._tokenizer.cache_info().misses == 1

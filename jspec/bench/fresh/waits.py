@@ -17,6 +17,7 @@ from jspec.engine.request import Request, make_requests
 from jspec.engine.request_queue import RequestQueue
 from jspec.loader.hf import keep_torch_out
 from jspec.plan import Plan, make_plan
+from jspec.text.grammar import index_vocabulary
 from jspec.text.prompts import Prompt
 from jspec.utils.console import align
 from jspec.utils.errors import JspecError
@@ -88,11 +89,12 @@ def _arrivals(plan: Plan) -> Iterator[tuple[str, Arrival]]:
 
 
 class _Traffic:
-    """Gives a first answer, and then keeps one greedy stream running."""
+    """Starts as the server does, gives a first answer, and then keeps a greedy stream running."""
 
     def __init__(self, engine: Engine) -> None:
         self._plan, self._queue = engine.plan, RequestQueue(engine)
         self._random = np.random.default_rng(0)
+        index_vocabulary(engine.plan)
         self._begin_stream(_FIRST_ANSWER_TOKENS)
         while self._queue:
             self._queue.step()
