@@ -163,7 +163,8 @@ class Dispatcher:
                 urgent += self._needs(program)
             elif not is_thrifty or control.may_pay(program.capacity.rows, budget, likely):
                 spare += self._needs(program)
-        wishes = [*urgent, *self._missed, *spare, *([prefill] if prefill else [])]
+        missed = sorted(self._missed, key=_rank, reverse=True)  # A larger one may do for the next.
+        wishes = [*urgent, *missed, *spare, *([prefill] if prefill else [])]
         known = [*self._compiler.started, *self._missed] if is_thrifty else []
         return [p for p in wishes if not any(_nearly_fits(other, p) for other in known)]
 
@@ -273,8 +274,8 @@ def _urgency(budget: Budget) -> tuple[bool, int, int]:
 
 
 def _nearly_fits(larger: ProgramKey, wanted: ProgramKey) -> bool:
-    """It does the same, with at most a quarter of its tokens as padding."""
-    if not (wanted.capacity.tokens < larger.capacity.tokens <= wanted.capacity.tokens * 4 / 3):
+    """It does the same, with at most a third of its tokens as padding."""
+    if not (wanted.capacity.tokens < larger.capacity.tokens <= wanted.capacity.tokens * 3 / 2):
         return False
     return (larger.settings, larger.capacity.rows) == (wanted.settings, wanted.capacity.rows)
 

@@ -154,7 +154,9 @@ class DraftControl:
             return longest
         if is_free or rows > self._free_tokens:
             return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
-        tried = [k for k in budgets if k.drafts or self._acceptance.is_known] or budgets
+        # A new drafter gets its trial at once, unless it is so large that no draft promises to pay.
+        is_due = not self._acceptance.is_known and self.tokens(Budget(1)) > 1 + self._draft_cost
+        tried = [k for k in budgets if k.drafts or not is_due] or budgets
         return max(tried, key=lambda k: self.tokens(k) / self._work(rows, k) / self._drafting(k))
 
     @property

@@ -19,9 +19,10 @@ pytestmark = [pytest.mark.adaptive, pytest.mark.as_shipped, pytest.mark.backgrou
 
 
 @pytest.fixture
-def make(target, sibling):
+def make(target, checkpoint):
     def make(seed=0, **keys):
-        keys = {"model": sibling, "num_speculative_tokens": 4, **keys}
+        smaller = checkpoint(num_hidden_layers=1, hidden_size=16)
+        keys = {"model": smaller, "num_speculative_tokens": 4, **keys}
         plan = make_plan(
             EngineConfig.from_keywords({"model": target, "seed": seed, "speculative_config": keys})
         )
@@ -152,5 +153,17 @@ def test_a_prompts_program_is_wished_for_until_it_is_begun_unless_one_nearly_fit
     assert wished_after(128) == []  # It may be the only prompt.
     assert wished_after(64) == [64]
     assert wished_after(48) == [64]
+    assert wished_after(96) == [96]
     dispatcher.choose(decoding(plan, 1)).control._seconds = 100
-    assert wished_after(1) == [64, 48]
+    assert wished_after(1) == [96, 64, 48]
+
+
+def test_a_drafter_as_large_as_its_target_is_compiled_only_for_a_long_job(make, sibling):
+    plan, dispatcher, done = make(model=sibling)
+    done.update(dispatcher.first_programs())
+    assert not any(p.capacity.drafts for p in done)
+    dispatcher.choose(work := decoding(plan, 1)).control._seconds = 100
+    assert [p.capacity.drafts for p in dispatcher.choose(work).wishes if p.capacity.drafts] == [
+        4,
+        2,
+    ]

@@ -153,7 +153,7 @@ def test_the_next_process_starts_from_what_rounds_cost(target, tmp_path, monkeyp
 
 
 def test_a_new_drafter_is_tried_at_once_though_plain_decoding_was_ready_first():
-    control, one = DraftControl(4, 1.0), np.ones((1, 1), int)
+    control, one = DraftControl(4, 0.5), np.ones((1, 1), int)
     control.time(control.choose(Conditions(1), CHAINS[:1], 1.0), one, 0.1, 0)
     trial = control.choose(Conditions(1), CHAINS, 1.0)
     assert (trial.drafts, trial.probe_rounds) == (2, 1)
