@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import jax
 import numpy as np
@@ -146,10 +147,10 @@ def test_with_kernels_and_on_a_mesh(make, folders, options):
     assert_drafted(outputs)
 
 
-def test_in_pieces(make, folders, monkeypatch):
+def test_in_pieces(make, folders):
     """Cutting reads jaxprs, which change between versions."""
-    monkeypatch.setattr("jspec.plan.forms._MOST_SHALLOW", 0)
-    llm = make(keep=(), tensor_parallel_size=2)
+    with mock.patch("jspec.plan.forms._MOST_SHALLOW", 0):
+        llm = make(keep=(), tensor_parallel_size=2)
     assert_greedy(folders[0], outputs := generate(llm, GREEDY))
     assert_drafted(outputs)
     assert any(isinstance(each, Piecewise) for each in engine_of(llm).runner.ready.values())
