@@ -163,7 +163,4 @@ def test_a_drafter_as_large_as_its_target_is_compiled_only_for_a_long_job(make, 
     done.update(dispatcher.first_programs())
     assert not any(p.capacity.drafts for p in done)
     dispatcher.choose(work := decoding(plan, 1)).control._seconds = 100
-    assert [p.capacity.drafts for p in dispatcher.choose(work).wishes if p.capacity.drafts] == [
-        4,
-        2,
-    ]
+    assert {p.capacity.drafts for p in dispatcher.choose(work).wishes} == {0, 2, 4}

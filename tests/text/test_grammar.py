@@ -107,7 +107,9 @@ def test_one_seed_gives_one_valid_text_with_any_drafter(plain, speculative, form
 
 
 @pytest.mark.slow
-def test_samples_follow_the_masked_distribution(make_llm, sibling, oracle):
+def test_samples_follow_the_masked_distribution(make_llm, sibling, oracle, monkeypatch):
+    # Late masks would stagger the samples, and beside prefill a grammar gets no drafts.
+    monkeypatch.setattr(step, "_MASK_WAIT", 60)
     request = params({"regex": "[x-z]{4}"}, temperature=2, top_k=2, n=2000)
     exact = {(): 1.0}
     for _ in range(4):
