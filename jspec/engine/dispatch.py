@@ -19,10 +19,11 @@ from jspec.engine.draft_control import PLAIN, Budget, Choice, Conditions, DraftC
 from jspec.engine.draft_lengths import DraftLengths
 from jspec.executor.compiler import Compiler, ProgramKey
 from jspec.executor.sampling_inputs import sampling_flags
+from jspec.models import Model
 from jspec.plan import Plan
 from jspec.scheduler.sequence import Sequence
 
-_LEAST_DRAFT_COST = 0.15
+_LEAST_DRAFT_COST, _MOST_GUESSED_COST = 0.15, 0.5
 _MOST_MISSED = 4
 _BESIDE_STREAMS = 4  # Times the least pass: the most that a stream is made to wait for.
 
@@ -66,6 +67,8 @@ class Dispatcher:
         self._buckets, self._lengths = Buckets(plan), DraftLengths(plan)
         parts = plan.memory.parts
         draft_cost = max(parts["drafter weights"] / parts["target weights"], _LEAST_DRAFT_COST)
+        if not isinstance(plan.drafting.module, Model):  # It may read little of its weights.
+            draft_cost = min(draft_cost, _MOST_GUESSED_COST)
         self._controls: dict[Any, DraftControl] = defaultdict(
             lambda: DraftControl(self._buckets.free_tokens, draft_cost)
         )

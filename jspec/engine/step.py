@@ -279,11 +279,12 @@ class Stepper:
         ]
         room = np.multiply(verified, [s.max_length - len(s.tokens) for s in decoding])
         judged = (counts > 0) & (room - counts.cumsum(0) + counts > choice.drafts)
-        control.count(choice.budget, counts, judged, trunks)
+        # A program's first round also sets up its kernels, which takes longer than several rounds.
+        # It does not count at all, so that a new drafter's trial is made again.
+        if (is_warm := program in self._round_seconds) or pending.prefills:
+            control.count(choice.budget, counts, judged, trunks)
         if pending.prefills or not counts.any():
             return
-        # A program's first round also sets up its kernels, which takes longer than several rounds.
-        is_warm = program in self._round_seconds
         if is_warm and choice.conditions == self._dispatcher.conditions(program):
             control.time(choice, counts, seconds, pending.catching_up)
         self._round_seconds[program] = each = seconds / counts.any(1).sum()

@@ -81,6 +81,7 @@ class Compiler:
         self._lock, self._wishes = threading.RLock(), list[ProgramKey]()
         self._started: dict[ProgramKey, Future[Executable]] = {}
         self._pieces: SharedPieces = weakref.WeakValueDictionary()
+        self._hasty: set[ProgramKey] = set()  # All that were ever provisional.
         self.provisional: set[ProgramKey] = set()
         """Those started in pieces that would run faster whole."""
         self.wholes: dict[ProgramKey, Future[Executable]] = {}
@@ -112,6 +113,7 @@ class Compiler:
                     in_pieces = not forms.reserve(size)
                 else:
                     self.provisional.add(program)
+                    self._hasty.add(program)
             compile_ = self.compile_in_pieces if in_pieces else self.compile
             future = self._started[program] = self._submit(compile_, program)
             future.add_done_callback(lambda _: self._grant_wishes())
@@ -156,7 +158,8 @@ class Compiler:
     def compile_in_pieces(self, program: ProgramKey) -> Piecewise:
         with self._tracing, giving_way():
             lowered = self.lower_in_pieces(program)
-        return lowered.compile(self._pieces)
+        # Hosts have to compile the same pieces, and which are at hand depends on timing.
+        return lowered.compile(self._pieces if jax.process_count() == 1 else {})
 
     def lower(self, program: ProgramKey) -> jax.stages.Lowered:
         (function, _, settings), memory = program, self._memory
@@ -170,7 +173,7 @@ class Compiler:
     def lower_in_pieces(self, program: ProgramKey) -> Piecewise:
         """Haste costs little in a program that prefills, or that will be replaced."""
         (function, capacity, flags), inputs = program, self.blank_inputs(program)
-        hasty = bool(capacity.tokens) or program in self.provisional
+        hasty = bool(capacity.tokens) or program in self._hasty
         return self._programs.lower_in_pieces(
             function, self.state, *inputs, hasty=hasty, settings=flags
         )

@@ -54,7 +54,8 @@ class Piecewise:
             text = piece.as_text()
             key = hashlib.sha256(text.encode()).digest(), piece.in_avals[0], *options.items()
             self.pieces[number] = shared.get(key) or piece.compile()
-            if "callback" not in text:  # The text does not say which function that calls.
+            # The text does not say which of the host's functions it calls.
+            if "callback" not in text and "host_transfer" not in text:
                 shared[key] = self.pieces[number]
         return self
 

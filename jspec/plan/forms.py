@@ -7,6 +7,8 @@ the weights and the cache also need.
 
 from typing import NamedTuple
 
+import jax
+
 from jspec.models import Model
 from jspec.plan.hardware import PROCESS_BYTES
 from jspec.plan.plan import Plan
@@ -38,8 +40,11 @@ class Forms:
         drafter = plan.drafting.module
         self._draft_layers = drafter.num_layers if isinstance(drafter, Model) else 0
         self.is_deep = max(plan.target.num_layers, self._draft_layers) > _MOST_SHALLOW
-        spare = (plan.memory.budget - plan.memory.total) * plan.config.num_devices
-        self._room = min(max(spare, 0), _MOST_WHOLE_BYTES) if self.is_deep else 0
+        self._room = 0
+        if self._on_cpu and self.is_deep:
+            local_devices = max(plan.config.num_devices // jax.process_count(), 1)
+            spare = (plan.memory.budget - plan.memory.total) * local_devices
+            self._room = min(max(spare, 0), _MOST_WHOLE_BYTES)
         self.process_bytes = PROCESS_BYTES + self._room if self._on_cpu else 0
         """The most that the process itself takes of the devices' memory."""
 

@@ -149,7 +149,7 @@ class Grammar:
 def index_vocabulary(plan: Plan) -> None:
     """The first grammar would do this, and stop every Python thread for about a second."""
     if plan.text.tokenizer is not None:
-        with contextlib.suppress(ValueError):  # A request with a grammar is told of it.
+        with contextlib.suppress(Exception):  # A request with a grammar is told of it.
             _tokenizer(plan.text.tokenizer, plan.target.vocab_size, plan.text.end_tokens)
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.adaptive
 PROMPT = tiny.prompt(40)
 
 
-@pytest.mark.parametrize("model_type", ["llama", tiny.extended("qwen3_next")])
+@pytest.mark.parametrize("model_type", ["llama", tiny.slow("qwen3_next")])
 def test_a_draft_model_rests_while_it_is_costly_and_comes_back_right(
     make_llm, checkpoint, model_type
 ):
@@ -68,7 +68,7 @@ def test_a_programs_slow_first_round_is_not_held_against_the_drafter(make_llm, c
     llm.warm_up(params := tiny.params(50, logit_bias={5: 100}))
     lengths = with_clock(llm, seconds)
     tiny.run_one(llm, PROMPT, params)
-    assert 0 in lengths and lengths[-10:] == [2] * 10
+    assert lengths[:2] == [2, 2] and 0 in lengths and lengths[-10:] == [2] * 10
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from jspec import Drafter, Proposal
 from jspec.api.config import EngineConfig
 from jspec.engine.dispatch import Dispatcher, Work
 from jspec.engine.draft_control import Choice, DraftControl
@@ -156,6 +159,19 @@ def test_a_prompts_program_is_wished_for_until_it_is_begun_unless_one_nearly_fit
     assert wished_after(96) == [96]
     dispatcher.choose(decoding(plan, 1)).control._seconds = 100
     assert wished_after(1) == [96, 64, 48]
+
+
+def test_a_users_drafter_is_tried_at_once_however_large(make):
+    class Table(Drafter):
+        def __init__(self):
+            self.guesses = nnx.Param(jnp.zeros((2**16, 4), int))
+
+        def propose(self, state, context):
+            return Proposal(self.guesses[context.last_tokens(1)[:, 0]]), state
+
+    plan, dispatcher, _ = make(model=Table())
+    assert plan.memory.parts["drafter weights"] > plan.memory.parts["target weights"]
+    assert any(program.capacity.drafts for program in dispatcher.first_programs())
 
 
 def test_a_drafter_as_large_as_its_target_is_compiled_only_for_a_long_job(make, sibling):
