@@ -38,7 +38,7 @@ def launches_a_layer(folder, model, positions, depths=(1, 3), **changes):
 
 @pytest.mark.parametrize(
     ("quantization", "positions"),
-    [(None, 1), (INT4, 8), tiny.extended(None, 8), tiny.extended(INT4, 1)],
+    [(None, 1), tiny.extended(INT4, 8), tiny.extended(None, 8), tiny.extended(INT4, 1)],
     ids=["bfloat16-1", "int4-8", "bfloat16-8", "int4-1"],
 )
 def test_a_dense_layer(tmp_path, quantization, positions):
@@ -57,8 +57,7 @@ def test_a_layer_of_experts(tmp_path, positions):
     assert names.count("routing") == 2
 
 
-@pytest.mark.extended  # The quantised hybrid's deployment compiles the same layers.
-@pytest.mark.parametrize("positions", [1, 8])
+@pytest.mark.parametrize("positions", [tiny.extended(1), 8])
 def test_a_hybrids_mean_layer(tmp_path, positions):
     """The difference is one period: three layers of the delta rule, and one of attention."""
     count, names = launches_a_layer(

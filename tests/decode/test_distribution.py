@@ -99,7 +99,7 @@ def test_sequences_follow_the_targets_distribution(p_value, options):
     "name",
     [
         *map(tiny.slow, ["eagle3", "dflash2"]),
-        *map(tiny.extended, ["eagle", "dflash", "medusa-truncated"]),  # They sample as those do.
+        *map(tiny.extended, ["eagle", "dflash", "medusa-truncated"]),
     ],
 )
 def test_so_do_those_of_learned_drafters(p_value, checkpoint, tmp_path, name):

@@ -59,7 +59,7 @@ def test_bad_choices_are_refused(plain, choices):
         plain.choose("abc", choices)
 
 
-@pytest.mark.parametrize("shape", [{}, tiny.slow(TREE)], ids=["chain", "tree"])
+@pytest.mark.parametrize("shape", [{}, tiny.extended(TREE)], ids=["chain", "tree"])
 def test_restrictions_are_transformers_own_with_and_without_a_drafter(
     make_llm, plain, sibling, oracle, shape
 ):

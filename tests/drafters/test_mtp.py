@@ -59,7 +59,8 @@ def test_each_module_makes_its_own_draft_and_the_last_the_rest(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafts", [tiny.extended(1), 7])
+@pytest.mark.extended
+@pytest.mark.parametrize("drafts", [1, 7])
 def test_a_seed_gives_one_text_with_any_number_of_drafts(make_llm, with_head, drafts):
     folder, seeded = with_head("qwen3_5_text"), tiny.params(40, temperature=3, seed=1)
     llm = make_llm(folder, drafts, model=folder)

@@ -228,9 +228,8 @@ def test_a_learned_drafters_nodes_have_the_logits_of_their_paths(
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        tiny.slow("deepseek_v3", {}),
-        tiny.extended("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
-        *(tiny.extended(model_type, {}) for model_type in mtp.TYPES if model_type != "deepseek_v3"),
+        tiny.slow("glm_moe_dsa", {"index_share_for_mtp_iteration": True}),
+        *(tiny.extended(model_type, {}) for model_type in mtp.TYPES),
     ],
 )
 def test_so_have_an_mtp_heads(make_llm, with_head, monkeypatch, model_type, options):

@@ -119,12 +119,14 @@ def test_an_fp8_cache_is_as_one_that_transformers_rounds(checkpoint, model_type)
 @pytest.mark.parametrize(
     ("model_type", "dtype"),
     [
-        ("llama", "bfloat16"),
+        pytest.param("llama", "bfloat16", marks=pytest.mark.as_shipped("optimised")),
         ("gpt2", "bfloat16"),
         ("opt", "float16"),
         *(tiny.extended(model_type, "bfloat16") for model_type in tiny.HYBRIDS),
-        *(tiny.slow(t, "bfloat16") for t in ("qwen3_next", "gemma3_text")),
-        *(tiny.extended(t, "bfloat16") for t in ("deepseek_v3", "gpt_oss")),
+        *(
+            tiny.slow(t, "bfloat16")
+            for t in ("qwen3_next", "deepseek_v3", "gemma3_text", "gpt_oss")
+        ),
     ],
 )
 def test_sixteen_bit_error_is_within_twice_that_of_transformers(model_type, dtype, tmp_path):

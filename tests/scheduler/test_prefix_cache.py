@@ -91,7 +91,7 @@ def test_a_users_drafter_sees_every_token_unless_it_opts_in(make_llm, caplog):
         tiny.extended("llama", "eagle3", {}),
         tiny.extended("llama", "medusa", {}),
         tiny.slow("llama", "dflash-sliding", {}),
-        tiny.extended("glm_moe_dsa", "mtp", {}),
+        tiny.slow("glm_moe_dsa", "mtp", {}),
         tiny.extended("deepseek_v3", "two-mtp", {}),
         tiny.slow("gemma3_text", "sibling", {}),
         tiny.extended("qwen3_next", "sibling", {"pipeline_parallel_size": 2}),

@@ -108,7 +108,7 @@ def test_hosts_move_from_pieces_to_the_whole_program_together(launch, checkpoint
     assert (first.wait(), second.wait()) == (0, 0)
 
 
-@pytest.mark.parametrize("victim", [tiny.extended(0), 1])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_killing_one_host_ends_the_other_with_a_message(launch, victim):
     hosts = [launch(rank) for rank in range(2)]
     next_result(hosts[0])
@@ -122,7 +122,13 @@ def test_a_server_spans_two_hosts(checkpoint):
     """With a grammar and a checkpoint, whose programs the second host repeats."""
     flags = f"--nnodes 2 -tp 2 --master-port {free_port()} --port 0 --max-num-seqs 2 --block-size 4"
     flags += " --max-num-batched-tokens 16 --spec-method ngram --spec-tokens 1"
-    command = [sys.executable, "-m", "jspec", "serve", checkpoint("mistral", sliding_window=9)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.quick",
+        "serve",
+        checkpoint("mistral", sliding_window=9),
+    ]
     command += [*flags.split(), "-sc", '{"adaptive": false}']
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
     hosts = [subprocess.Popen([*command, "--node-rank", rank], **options) for rank in "01"]

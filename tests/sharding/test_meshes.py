@@ -51,9 +51,8 @@ def held(llm):
         tiny.extended("llama", THIRDS, mesh(6), 3),
         tiny.slow("gpt2", {"vocab_size": 301}, mesh(4), None),
         tiny.slow("gpt_oss", {}, mesh(4), 2),
-        # tests/deployments has these two architectures on such meshes.
-        tiny.extended("qwen3_next", {}, mesh(2, 2, experts=True), 1),
-        tiny.extended("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
+        tiny.slow("qwen3_next", {}, mesh(2, 2, experts=True), 1),
+        tiny.slow("deepseek_v3", {}, mesh(2, experts=True, replicas=2), None),
         tiny.extended("gpt_oss", {}, mesh(1, 2, experts=True, replicas=4), 1),
         tiny.extended("glm_moe_dsa", SHARING, mesh(2, 3), 1),
     ],
