@@ -155,7 +155,8 @@ class DraftControl:
         if is_free or rows > self._free_tokens:
             return max(budgets, key=lambda k: self.tokens(k) / self._work(rows, k))
         # A new drafter gets its trial at once, unless it is so large that no draft promises to pay.
-        is_due = not self._acceptance.is_known and self.tokens(Budget(1)) > 1 + self._draft_cost
+        one = Budget(1)
+        is_due = not self._acceptance.is_known and self.tokens(one) > self._drafting(one)
         tried = [k for k in budgets if k.drafts or not is_due] or budgets
         return max(tried, key=lambda k: self.tokens(k) / self._work(rows, k) / self._drafting(k))
 
